@@ -1,0 +1,1 @@
+"""Routes, guards, a codec for each wire format, and the relay."""

@@ -1,0 +1,60 @@
+"""The `draftgate` command."""
+
+import importlib
+import sys
+from typing import Annotated
+
+import typer
+
+from draftgate import __version__
+from draftgate.errors import DraftgateError
+
+# Command name -> module under draftgate.cli with a function `command`.
+COMMANDS = {
+    "run": "run",
+    "serve": "serve",
+    "demo": "demo",
+    "import": "import_",
+    "doctor": "doctor",
+    "tune": "tune",
+    "status": "status",
+    "simulate": "simulate",
+}
+# These end in a llama-server command, whose flags are not ours to parse.
+TAKE_A_COMMAND = {"run", "doctor", "tune"}
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"draftgate {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run each request on the llama-server speculative config that finishes it soonest."""
+
+
+def build_app(only: str | None = None) -> typer.Typer:
+    """Load just the command asked for, so that serving never imports the others."""
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    for name, module in COMMANDS.items():
+        if only in COMMANDS and name != only:
+            continue
+        settings = {"allow_interspersed_args": name not in TAKE_A_COMMAND}
+        command = importlib.import_module(f"draftgate.cli.{module}").command
+        app.command(name, context_settings=settings)(command)
+    return app
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = sys.argv[1:] if argv is None else argv
+    try:
+        build_app(args[0] if args else None)(args, prog_name="draftgate")
+    except DraftgateError as error:
+        print(f"draftgate: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,1 @@
+"""Settings, their validation, llama-server arguments and pasted commands."""

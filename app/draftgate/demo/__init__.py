@@ -1,0 +1,1 @@
+"""Fetches llama-server and small models, and shows routing at work."""

@@ -1,0 +1,1 @@
+"""The scheduler, and the processes, memory and caches that it owns."""

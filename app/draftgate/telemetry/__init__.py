@@ -1,0 +1,1 @@
+"""Metrics, the request log, stored state and the status page."""
