@@ -1,0 +1,236 @@
+"""The Prometheus metrics. Label values come from the config or a fixed set, never a client."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from typing import get_args
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    Info,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from draftgate import __version__
+from draftgate.routing.types import SMALLEST_BAND, Observation, Reason, Situation, Turn, band_of
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+UNKNOWN = "none"  # the label of a request that ended before its model or profile was known
+OUTCOMES = ("ok", "refused", "cancelled", "error")
+SWITCH_KINDS = ("toggle", "handoff", "reread", "swap")
+SWITCH_CAUSES = ("route", "rescue", "failover")
+# Bands up to a million tokens exist from the start; a deeper one appears on first use.
+BANDS = tuple(SMALLEST_BAND << doubling for doubling in range(12))
+# A first token can wait minutes for a load or a long prefill.
+SECONDS_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600, 1800)
+
+# A `_created` twin would double every series and nothing reads it.
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+@dataclass(frozen=True, slots=True)
+class Gauges:
+    """The pool's state at the moment of a scrape. Keys are in the order of the labels."""
+
+    waiting: Mapping[str, int] = field(default_factory=dict)
+    in_flight: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    up: Mapping[tuple[str, str], bool] = field(default_factory=dict)
+    failed: Mapping[tuple[str, str], bool] = field(default_factory=dict)
+    memory: Mapping[tuple[str, str, str], int] = field(default_factory=dict)
+    budget: Mapping[str, int] = field(default_factory=dict)
+
+
+class Metrics:
+    """One gateway's metrics, in a registry of their own."""
+
+    CONTENT_TYPE = CONTENT_TYPE
+
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        self._profiles: dict[str, tuple[str, ...]] = {}
+        ProcessCollector(registry=self._registry)
+        Info("draftgate_build", "The gateway's version.", registry=self._registry).info(
+            {"version": __version__}
+        )
+        counter, histogram = self._counter, self._histogram
+        profile = ("model", "profile")
+        band = (*profile, "context")
+        cell = (*band, "turn")
+        self._requests = counter("requests", "Requests that ended.", *profile, "reason", "outcome")
+        self._attempts = counter(
+            "attempts", "Runs on a profile; a move or failover adds one.", *profile, "speculation"
+        )
+        self._generated = counter("generated_tokens", "Tokens generated.", *cell)
+        self._timed = counter(
+            "decode_tokens", "Tokens that decode_seconds covers: all but an answer's first.", *cell
+        )
+        self._decode = counter("decode_seconds", "Time from first token to last.", *cell)
+        self._drafted = counter("draft_tokens", "Tokens drafted.", *cell)
+        self._accepted = counter("draft_accepted_tokens", "Drafted tokens that were kept.", *cell)
+        self._compared = counter(
+            "compared_decode_seconds",
+            "Decode time for which off's speed could be estimated.",
+            *band,
+        )
+        self._baseline = counter(
+            "baseline_decode_seconds", "Estimate of compared_decode_seconds on off.", *band
+        )
+        self._prompt = counter("prompt_tokens", "Prompt tokens read.", *profile, "source")
+        self._prefill = counter("prefill_seconds", "Time spent computing prompts.", *profile)
+        self._restarts = counter("backend_restarts", "Restarts after a fault.", "model", "backend")
+        self._switches = counter("switches", "Changes of profile.", "model", "kind", "cause")
+        self._first_token = histogram("time_to_first_token_seconds", "Arrival to first token.")
+        self._duration = histogram("request_duration_seconds", "Arrival to the end of the reply.")
+        for outcome in OUTCOMES:
+            self._requests.labels(UNKNOWN, UNKNOWN, UNKNOWN, outcome)
+
+    def declare(self, model: str, profiles: Sequence[str], backends: Sequence[str]) -> None:
+        """Start a model's series at zero, so that `rate` and `increase` see their first event."""
+        self._profiles[model] = tuple(profiles)
+        cells = (profiles, BANDS, get_args(Turn))
+        label_values: list[tuple[Counter | Histogram, Iterable[Iterable[object]]]] = [
+            (self._requests, (profiles, Reason, OUTCOMES)),
+            (self._requests, ([UNKNOWN], [UNKNOWN], OUTCOMES)),
+            (self._attempts, (profiles, ("on", "off"))),
+            (self._generated, cells),
+            (self._timed, cells),
+            (self._decode, cells),
+            (self._drafted, cells),
+            (self._accepted, cells),
+            (self._compared, (profiles, BANDS)),
+            (self._baseline, (profiles, BANDS)),
+            (self._prompt, (profiles, ("computed", "cached"))),
+            (self._prefill, (profiles,)),
+            (self._first_token, (profiles,)),
+            (self._duration, (profiles,)),
+            (self._restarts, (backends,)),
+            (self._switches, (SWITCH_KINDS, SWITCH_CAUSES)),
+        ]
+        for metric, choices in label_values:
+            for values in product(*choices):
+                metric.labels(model, *values)
+
+    def request_ended(
+        self,
+        model: str,
+        profile: str,
+        reason: str,
+        outcome: str,
+        seconds: float,
+        first_token_seconds: float | None,
+    ) -> None:
+        self._requests.labels(model, profile, reason, outcome).inc()
+        if profile == UNKNOWN and reason == UNKNOWN:
+            return  # never routed: its instant refusal would flatter the latencies
+        self._duration.labels(model, profile).observe(seconds)
+        if first_token_seconds is not None:
+            self._first_token.labels(model, profile).observe(first_token_seconds)
+
+    def attempt_ended(
+        self,
+        model: str,
+        profile: str,
+        situation: Situation,
+        observation: Observation,
+        baseline_speed: float | None,
+        speculating: bool,
+    ) -> None:
+        seen = observation
+        self._attempts.labels(model, profile, "on" if speculating else "off").inc()
+        _add(self._prompt, (model, profile, "computed"), seen.prompt_tokens)
+        _add(self._prompt, (model, profile, "cached"), seen.cached_tokens)
+        _add(self._prefill, (model, profile), seen.prefill_seconds)
+        # The backend's count is exact; the situation's is an estimate made before it ran.
+        context = seen.prompt_tokens + seen.cached_tokens if seen.generated else 0
+        band = (model, profile, str(band_of(context or situation.context)))
+        cell = (*band, situation.turn_kind)
+        _add(self._generated, cell, seen.generated)
+        _add(self._drafted, cell, seen.drafted)
+        _add(self._accepted, cell, seen.accepted)
+        speed = seen.tokens_per_second
+        if speed is None:
+            return
+        _add(self._timed, cell, seen.generated - 1)
+        _add(self._decode, cell, seen.decode_seconds)
+        # Off is its own baseline: an error in its estimate must not show as a speed-up.
+        baseline = baseline_speed if speculating else speed
+        if baseline and seen.teaches:
+            _add(self._compared, band, seen.decode_seconds)
+            _add(self._baseline, band, (seen.generated - 1) / baseline)
+
+    def switched(self, model: str, kind: str, cause: str) -> None:
+        self._switches.labels(model, kind, cause).inc()
+
+    def restarted(self, model: str, backend: str) -> None:
+        self._restarts.labels(model, backend).inc()
+
+    def render(self, gauges: Gauges) -> bytes:
+        """The text that /metrics serves. Safe to call from another thread."""
+        pool = _PoolCollector(gauges, dict(self._profiles))
+        return generate_latest(self._registry) + generate_latest(pool)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"draftgate_{name}", meaning, labels, registry=self._registry)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(
+            f"draftgate_{name}",
+            meaning,
+            ("model", "profile"),
+            buckets=SECONDS_BUCKETS,
+            registry=self._registry,
+        )
+
+
+def _add(counter: Counter, labels: tuple[str, ...], amount: float) -> None:
+    # Amounts come from a backend: a negative one would raise, and a NaN would stay for good.
+    if 0 < amount < float("inf"):
+        counter.labels(*labels).inc(amount)
+
+
+@dataclass(frozen=True)
+class _PoolCollector(Collector):
+    gauges: Gauges
+    profiles: Mapping[str, Sequence[str]]
+
+    def collect(self) -> Iterable[GaugeMetricFamily]:
+        now = self.gauges
+        idle = {(model, name): 0 for model, names in self.profiles.items() for name in names}
+        waiting = dict.fromkeys(self.profiles, 0) | dict(now.waiting)
+        backend = ("model", "backend")
+        yield _gauge("requests_waiting", "Requests in the queue.", ("model",), _keyed(waiting))
+        yield _gauge(
+            "requests_in_flight",
+            "Requests running on a backend.",
+            ("model", "profile"),
+            (idle | dict(now.in_flight)).items(),
+        )
+        yield _gauge("backend_up", "1 when loaded and ready.", backend, now.up.items())
+        yield _gauge(
+            "backend_failed", "1 when down by a fault, not by choice.", backend, now.failed.items()
+        )
+        yield _gauge(
+            "backend_memory_bytes", "Memory in use.", (*backend, "device"), now.memory.items()
+        )
+        yield _gauge(
+            "memory_budget_bytes", "What backends may use.", ("device",), _keyed(now.budget)
+        )
+
+
+def _keyed(values: Mapping[str, int]) -> list[tuple[Sequence[str], float]]:
+    return [((label,), value) for label, value in values.items()]
+
+
+def _gauge(
+    name: str, meaning: str, labels: Sequence[str], samples: Iterable[tuple[Sequence[str], float]]
+) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"draftgate_{name}", meaning, labels=labels)
+    for values, value in samples:
+        family.add_metric(values, float(value))
+    return family
