@@ -1,0 +1,101 @@
+"""Real llama-server builds and real models, fetched into the user's cache on first use.
+
+What cannot be fetched fails the test. Nothing is skipped.
+"""
+
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import httpx
+from rich.console import Console
+
+from draftgate.demo.cache import cache_folder
+
+CACHE = cache_folder()  # resolved before any test redirects the user's folders
+START_TIMEOUT = 120
+
+
+@cache
+def llama_server(build=9222) -> Path:
+    from draftgate.demo.binary import install_llama_server
+
+    return install_llama_server(build, CACHE, Console(stderr=True))
+
+
+@cache
+def model(name) -> Path:
+    """SmolLM2 Instruct as "135m-q8", "360m-q8" or "360m-f32"."""
+    from draftgate.demo.models import MODELS, fetch_model
+
+    return fetch_model(MODELS[name], CACHE, Console(stderr=True))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen
+    log: Path
+
+    @property
+    def pid(self):
+        return self.process.pid
+
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def wait_until_healthy(self):
+        deadline = time.monotonic() + START_TIMEOUT
+        with httpx.Client(trust_env=False, verify=False) as client:
+            while self.process.poll() is None and time.monotonic() < deadline:
+                try:
+                    if client.get(f"{self.url}/health").status_code == 200:
+                        return
+                except httpx.TransportError:
+                    pass
+                time.sleep(0.02)
+        raise RuntimeError(f"the server did not become healthy:\n{self.output()[-4000:]}")
+
+
+@contextmanager
+def launched(command, *, env=None, wait=True):
+    """Run anything that takes llama-server's --host and --port, on a free loopback port."""
+    port = free_port()
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    with tempfile.TemporaryDirectory(prefix="llama-") as folder:
+        log = Path(folder, "output.log")
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                [*map(str, command), "--host", "127.0.0.1", "--port", str(port)],
+                env=inherited | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+        try:
+            server = Server(f"http://127.0.0.1:{port}", process, log)
+            if wait:
+                server.wait_until_healthy()
+            yield server
+        finally:
+            process.kill()
+            process.wait()
+
+
+def direct_server(*args, build=9222, env=None, wait=True):
+    """A bare llama-server. It gets one thread unless `args` say otherwise, as two spinning
+    threads collapse on a busy machine."""
+    threads = () if {"-t", "--threads"} & set(args) else ("-t", "1")
+    return launched([llama_server(build), *threads, *args], env=env, wait=wait)
