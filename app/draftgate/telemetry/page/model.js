@@ -1,0 +1,156 @@
+// A model's card: whether speculation pays, the charts, and its backends.
+
+import { chart } from "./chart.js";
+import { html, meter, table, update } from "./dom.js";
+import { band, bytes, count, percent, plural, speed } from "./format.js";
+import { chip } from "./profiles.js";
+
+// Speeds closer than this are within the noise of a few requests.
+const LEVEL = 0.05;
+const HANDOFF = {
+  works: "caches move between profiles",
+  unavailable: "a change of profile re-reads the prompt",
+};
+
+/** A drafting profile's speed over off's, wherever both have been measured. */
+function comparisons(profile, baseline) {
+  return profile.speeds
+    .flatMap((row) => {
+      const off = baseline.speeds.find((r) => r.context === row.context && r.turn === row.turn);
+      return off ? [{ ...row, ratio: row.tokens_per_second / off.tokens_per_second }] : [];
+    })
+    .sort((a, b) => a.ratio - b.ratio);
+}
+
+function verdict(profile, baseline) {
+  const compared = comparisons(profile, baseline);
+  if (!compared.length) return "has not been measured beside off yet.";
+  const [worst, best] = [compared[0], compared.at(-1)];
+  const where = ({ ratio, turn, context }) =>
+    `${ratio.toFixed(ratio < 2 ? 2 : 1)}× off’s speed on ${turn} turns up to ${band(context)}`;
+  const [wins, loses] = [best.ratio > 1 + LEVEL, worst.ratio < 1 - LEVEL];
+  if (wins && loses) return `pays in places: ${where(best)}, but ${where(worst)}.`;
+  if (wins) return `pays: at best ${where(best)}.`;
+  if (loses) return `does not pay: at worst ${where(worst)}.`;
+  return "is level with off.";
+}
+
+function findings(model) {
+  const profiles = Object.entries(model.profiles);
+  const baseline = profiles.find(([, profile]) => profile.baseline)?.[1];
+  const line = (name, text) => html("li", {}, chip(model, name), " ", text);
+  const drafting = baseline ? profiles.filter(([, profile]) => !profile.baseline) : [];
+  return [
+    html("ul", { class: "verdicts" }, drafting.map(([name, p]) => line(name, verdict(p, baseline)))),
+    profiles.map(([name, p]) => p.warning && html("p", { class: "note" }, `${name}: ${p.warning}`)),
+    model.advice.map((advice) => html("p", { class: "note" }, advice)),
+  ];
+}
+
+function firstRequest(name) {
+  const body = JSON.stringify({ model: name, messages: [{ role: "user", content: "Hello" }] });
+  const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  const url = new URL("../v1", location.href).href;
+  return html(
+    "div",
+    { class: "empty" },
+    html("p", {}, "No speeds yet. They are learned from requests, so point a client at ",
+      html("code", {}, url), " or send one (with your key, if one is set):"),
+    html("pre", {}, `curl ${url}/chat/completions -H "Authorization: Bearer $KEY" \\\n` +
+      `  --json ${quoted(body)}`),
+  );
+}
+
+function charts(model) {
+  return [
+    html(
+      "div",
+      { class: "charts" },
+      chart(model, {
+        title: "Speed, tok/s",
+        field: "tokens_per_second",
+        format: (value) => `${speed(value)} tok/s`,
+      }),
+      chart(model, {
+        title: "Drafted tokens accepted",
+        field: "acceptance",
+        format: percent,
+        tick: percent,
+        ceiling: 1,
+        empty: "Nothing has been drafted yet.",
+      }),
+    ),
+    html(
+      "p",
+      { class: "legend" },
+      Object.keys(model.profiles).map((name) => chip(model, name)),
+      html("span", { class: "quiet" }, "solid: first turn · dashed: follow-up"),
+    ),
+  ];
+}
+
+function speedTable(model) {
+  const rows = Object.entries(model.profiles)
+    .flatMap(([name, { speeds }]) => speeds.map((row) => ({ name, ...row })))
+    .sort((a, b) => a.context - b.context || a.turn.localeCompare(b.turn));
+  return table(
+    "speeds",
+    ["Profile", "Context", "Turn", "Requests", "tok/s", "Accepted", "Prefill tok/s"],
+    rows.map((row) => [
+      chip(model, row.name), band(row.context), row.turn, count(row.requests),
+      speed(row.tokens_per_second), percent(row.acceptance), speed(row.prefill_tokens_per_second),
+    ]),
+  );
+}
+
+function backendCard(model, backend) {
+  const facts = [
+    backend.attached && "attached",
+    backend.state === "ready" && `${backend.running} of ${plural(backend.slots, "slot")} busy`,
+    ...Object.entries(backend.memory).map(([device, size]) => `${bytes(size)} ${device}`),
+    backend.restarts && plural(backend.restarts, "restart"),
+    backend.pid && `pid ${backend.pid}`,
+  ];
+  return html(
+    "li",
+    { class: "backend" },
+    html("div", {}, backend.profiles.map((name) => chip(model, name)),
+      html("span", { class: `state ${backend.state}` }, backend.state)),
+    html("p", { class: "quiet" }, facts.filter(Boolean).join(" · ")),
+    backend.error && html("pre", { class: "note bad" }, backend.error),
+  );
+}
+
+/** The card's parts stay in place, so that an open table stays open while it updates. */
+export function modelCard() {
+  const [heading, summary, plots, speeds] = Array.from({ length: 4 }, () => html("div"));
+  const backends = html("ul", { class: "backends" });
+  const details = html("details", {}, html("summary", {}, "Learned speeds as a table"), speeds);
+  const element = html("section", { class: "card model" }, heading, summary, plots, backends, details);
+
+  function show(name, model) {
+    const measured = Object.values(model.profiles).some((profile) => profile.speeds.length);
+    const facts = [
+      model.aliases.length && `also ${model.aliases.join(", ")}`,
+      HANDOFF[model.handoff],
+      model.waiting && `${model.waiting} waiting`,
+    ];
+    update(heading, html("h2", {}, name), " ",
+      html("span", { class: "quiet" }, facts.filter(Boolean).join(" · ")));
+    update(summary, findings(model));
+    update(plots, measured ? charts(model) : firstRequest(name));
+    update(backends, Object.values(model.backends).map((backend) => backendCard(model, backend)));
+    update(speeds, speedTable(model));
+    details.hidden = !measured;
+  }
+  return { element, show };
+}
+
+export function memoryBars(status) {
+  const backends = Object.values(status.models).flatMap((model) => Object.values(model.backends));
+  return Object.entries(status.memory.budget).map(([device, budget]) => {
+    const used = backends.reduce((sum, { memory }) => sum + (memory[device] ?? 0), 0);
+    const text = `${device} memory: ${bytes(used)} of a budget of ${bytes(budget)}`;
+    return html("p", { class: "quiet" }, meter(used, budget, text), text);
+  });
+}
