@@ -1,0 +1,116 @@
+"""Start-up: the command line, the load log and the journal that tests read."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from .options import Options
+
+_NOTED_VARIABLES = ("LLAMA_", "CUDA_", "GGML_", "XDG_", "AIP_", "DRAFTGATE_", "FAKE_")
+
+
+def main(folder):
+    """`folder` holds the flags built into this binary, and gets one journal per process."""
+    built_in = json.loads(Path(folder, "flags.json").read_text())
+    argv = built_in["always"] + sys.argv[1:]
+    for word, flags in built_in["when"].items():
+        argv += flags if word in sys.argv else []
+    options = Options(argv)
+    if options.get("--help"):
+        return print(options.help())
+    if options.get("--version"):
+        return log("version: 1 (fake)\nbuilt with Python")
+    if options.get("--list-devices"):
+        device = options.settings.device
+        listed = "" if device == "CPU" else f"\n  {device}: Fake GPU (32768 MiB, 32000 MiB free)"
+        return print(f"Available devices:{listed}")
+
+    import asyncio  # most of the start-up time, which --help need not pay
+
+    return asyncio.run(_serve(options, Path(folder, "journal")))
+
+
+def log(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+def _open_journal(folder):
+    journal = (folder / f"{time.time_ns()}-{os.getpid()}.jsonl").open("a", buffering=1)
+    return lambda kind, fields: journal.write(json.dumps([kind, time.time(), fields]) + "\n")
+
+
+def _launches_like(settings, folder):
+    firsts = (path.read_text().partition("\n")[0] for path in folder.iterdir())
+    return sum(json.loads(line)[2]["settings"] == repr(settings) for line in firsts if line)
+
+
+async def _serve(options, journals):
+    import asyncio
+
+    from .server import Server
+    from .web import Connection
+
+    settings = options.settings
+    if settings.faulty_launches and _launches_like(settings, journals) >= settings.faulty_launches:
+        settings = settings.healed()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if settings.ignore_sigterm:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    host, port = options.get("--host", "127.0.0.1"), options.number("--port", 8080)
+    url = f"http://{host}:{port}"
+    record = _open_journal(journals)
+    env = {name: value for name, value in os.environ.items() if name.startswith(_NOTED_VARIABLES)}
+    launch = {"pid": os.getpid(), "url": url, "argv": sys.argv[1:], "env": env}
+    record("launch", launch | {"cwd": str(Path.cwd()), "settings": repr(options.settings)})
+    server = Server(options, settings, record)
+    try:
+        listener = await asyncio.get_running_loop().create_server(
+            lambda: Connection(server.handle), host, port, backlog=2048
+        )
+    except OSError:
+        sys.exit(f"srv start: couldn't bind HTTP server socket, hostname: {host}, port: {port}")
+    log(f"srv    load_model: loading model '{server.model_path}'")
+    await asyncio.sleep(settings.load_seconds)
+    _load(options, settings, server)
+    server.loading = False
+    log(f"main: model loaded\nmain: server is listening on {url}")
+    await listener.serve_forever()
+
+
+def _load(options, settings, server):
+    failure = settings.fail
+    for flag, what in (("-md", "draft model"), ("-m", "model")):
+        if (path := options.get(flag)) and not Path(path).exists():
+            failure = f"srv    load_model: failed to load {what}, '{path}'"
+    if failure:
+        sys.exit(f"{failure}\nmain: exiting due to model loading error")
+    if settings.log:
+        log(settings.log)
+    if options.era == "old" or options.number("-lv", 3) >= 4:
+        _log_buffers(settings.device, settings.memory, server.slots)
+        if options.get("-md"):
+            _log_buffers(settings.device, settings.memory / 4, server.slots)
+    if settings.never_drafts:
+        log("srv    load_model: speculative decoding not supported by this context")
+    elif server.draft_length:
+        log("srv    load_model: speculative decoding context initialized")
+
+
+def _log_buffers(device, weights, slots):
+    if device != "CPU":
+        log("load_tensors: offloaded 31/31 layers to GPU")
+    holder = "CPU_Mapped" if device == "CPU" else device
+    log(
+        f"load_tensors: {holder:>12} model buffer size = {weights:8.2f} MiB\n"
+        f"llama_context: n_seq_max     = {len(slots.all)}\n"
+        f"llama_context: n_ctx         = {slots.total_context}\n"
+        f"llama_context: n_ctx_seq     = {slots.context}\n"
+        f"llama_context: kv_unified    = {str(slots.unified).lower()}\n"
+        "llama_context:        CPU  output buffer size =     0.19 MiB\n"
+        f"llama_kv_cache: {device:>10} KV buffer size =     2.00 MiB\n"
+        "sched_reserve: Flash Attention was auto, set to enabled\n"
+        f"sched_reserve: {device:>10} compute buffer size =     1.00 MiB"
+    )

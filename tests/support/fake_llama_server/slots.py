@@ -1,0 +1,122 @@
+"""Slots and the --cache-ram prompt cache, chosen and filled as llama-server does."""
+
+import asyncio
+import json
+import time
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import eq
+
+from .web import HttpError
+
+_CACHED_PROMPTS = 32
+_RESTORE_FAILED = "Unable to restore slot, no available space in KV cache or invalid slot save file"
+
+
+@dataclass
+class Slot:
+    id: int
+    tokens: list = field(default_factory=list)
+    busy: bool = False
+    task: int | None = None
+    used: float = 0.0
+    decoded: int = 0
+    unusable: bool = False  # restored into a hybrid model
+
+
+def shared(first, second):
+    return sum(takewhile(bool, map(eq, first, second)))
+
+
+class Slots:
+    def __init__(self, options):
+        asked = options.number("-np", 256 if options.settings.vllm else -1)
+        count = asked if asked > 0 else 4
+        self.unified = asked <= 0 or options.switch("--kv-unified", options.settings.vllm)
+        self.total_context = options.number("-c", 0) or 32768
+        self.context = self.total_context if self.unified else self.total_context // count
+        self.all = [Slot(number) for number in range(count)]
+        self.waiting = 0
+        self._keeps_prompts = options.number("--cache-ram", 8192) != 0
+        self._clears_idle = (
+            options.era == "new"
+            and self.unified
+            and self._keeps_prompts
+            and options.switch("--cache-idle-slots", True)
+        )
+        self._layout = [options.get("-ctk", "f16"), options.get("-ctv", "f16")]
+        self._layout += [options.get("-fa") != "off", 1 if self.unified else count]
+        self._prompts = []
+        self._freed = asyncio.Event()
+        self._tasks = 0
+
+    @property
+    def working(self):
+        return sum(slot.busy for slot in self.all)
+
+    @asynccontextmanager
+    async def hold(self, number=None, prompt=None):
+        """Wait for slot `number`, or for the slot that suits `prompt`."""
+        allowed = self.all if number is None else [self.all[number % len(self.all)]]
+        self.waiting += 1
+        try:
+            while not (idle := [slot for slot in allowed if not slot.busy]):
+                self._freed.clear()
+                await self._freed.wait()
+        finally:
+            self.waiting -= 1
+        slot = self._choose(idle, prompt) if number is None else idle[0]
+        slot.busy = True
+        self._tasks += 1
+        if prompt is not None:
+            slot.task, slot.decoded = self._tasks, 0
+            for other in self.all if self._clears_idle else ():
+                if not other.busy:
+                    self._keep(other)
+                    other.tokens = []
+        try:
+            yield slot
+        finally:
+            slot.busy, slot.used = False, time.monotonic()
+            self._freed.set()
+
+    def _choose(self, idle, prompt):
+        slot = max(idle, key=lambda slot: shared(slot.tokens, prompt))
+        match = shared(slot.tokens, prompt)
+        if match <= 0.1 * len(prompt):
+            slot = min(reversed(idle), key=lambda slot: slot.used)
+        elif match >= 0.5 * len(slot.tokens):
+            return slot
+        self._keep(slot)
+        usable = [kept for kept in self._prompts if shared(kept, prompt) >= 0.25 * len(kept)]
+        best = max(usable, key=lambda kept: shared(kept, prompt), default=[])
+        if shared(best, prompt) > shared(slot.tokens, prompt):
+            self._prompts.remove(best)
+            slot.tokens, slot.unusable = best, False
+        return slot
+
+    def _keep(self, slot):
+        if self._keeps_prompts and slot.tokens and not slot.unusable:
+            self._prompts = [*self._prompts[-_CACHED_PROMPTS:], list(slot.tokens)]
+
+    def save(self, slot, path):
+        data = json.dumps({"layout": self._layout, "tokens": slot.tokens})
+        try:
+            size = path.write_text(data)
+        except OSError:
+            size = 0
+        return {"n_saved": len(slot.tokens), "n_written": size, "timings": {"save_ms": 1.0}}
+
+    def restore(self, slot, path, settings):
+        slot.tokens = []
+        try:
+            data = path.read_text()
+            saved = json.loads(data)
+        except (OSError, ValueError):
+            raise HttpError(400, _RESTORE_FAILED) from None
+        fits = saved["layout"] == self._layout and len(saved["tokens"]) <= self.context
+        if settings.restore_fails or not fits:
+            raise HttpError(400, _RESTORE_FAILED)
+        slot.tokens, slot.unusable = saved["tokens"], settings.hybrid
+        return {"n_restored": len(slot.tokens), "n_read": len(data), "timings": {"restore_ms": 1.0}}
