@@ -1,0 +1,7 @@
+apiVersion: 1
+providers:
+  - name: draftgate
+    type: file
+    allowUiUpdates: true
+    options:
+      path: /etc/grafana/draftgate/dashboards
