@@ -1,0 +1,73 @@
+"""The binaries and files that a config names."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from draftgate.config import flags
+from draftgate.config.fields import expand_home
+from draftgate.config.schema import Config
+from draftgate.config.text import nearest
+from draftgate.errors import ConfigError
+
+_INPUTS = flags.WEIGHTS + flags.ADAPTERS + flags.OTHER_INPUTS
+
+
+def find_binary(name: str, base_dir: Path, search_path: str | None = None) -> Path:
+    """A bare name is looked up on PATH, as a shell would. A path starts at `base_dir`."""
+    name = expand_home(name)
+    path = base_dir / name
+    is_bare = os.sep not in name and "/" not in name
+    if found := (is_bare and shutil.which(name, path=search_path)) or shutil.which(path):
+        return Path(found).absolute()
+    if os.path.isfile(path):  # noqa: PTH113 (Path raises on a name that is too long)
+        raise ConfigError(f"{path} is not executable. Run chmod +x on it.")
+    raise ConfigError(
+        f"the binary {name} is not on PATH. Install llama.cpp, or give the binary's full path."
+        if is_bare
+        else f"the binary {path} does not exist. Give the path of the llama-server file itself."
+    )
+
+
+def binary_of(config: Config, model: str, profile: str) -> Path:
+    settings = config.models[model]
+    name = settings.profiles[profile].llama_server or settings.llama_server or config.llama_server
+    return find_binary(name, config.base_dir, config.env_of(model, profile).get("PATH"))
+
+
+def missing_files(config: Config, model: str, profile: str) -> Iterator[tuple[str, str]]:
+    """The cause and the fix for each file that this profile names and that is not there."""
+    for flag, name in config.args_of(model, profile).inputs(*_INPUTS):
+        path = config.base_dir / name
+        if os.path.isdir(path):  # noqa: PTH112
+            yield f"{flag} {path} is a folder.", "Name the file itself."
+        elif not os.path.exists(path):  # noqa: PTH110
+            yield f"{flag} {path} does not exist.", _fix_for(path, name, config.base_dir)
+        elif not os.access(path, os.R_OK):
+            yield f"{flag} {path} cannot be read.", "Give this user read access to it."
+
+
+def _fix_for(path: Path, written: str, base_dir: Path) -> str:
+    try:
+        beside = [entry.name for entry in path.parent.iterdir() if entry.name != path.name]
+    except OSError:
+        beside = []
+    if close := nearest(path.name, beside[:2000], cutoff=0.8):
+        return f"Did you mean {close}?"
+    start = "" if Path(written).is_absolute() else f" Relative paths start at {base_dir}."
+    return f"Correct the path, or download the file.{start}"
+
+
+def check_files(config: Config) -> None:
+    """Name every missing binary and file at once, before anything starts."""
+    faults: dict[str, str] = {}
+    for model, profile in config.launched():
+        try:
+            binary_of(config, model, profile)
+        except ConfigError as error:
+            faults.setdefault(str(error), model)
+        for cause, fix in missing_files(config, model, profile):
+            faults.setdefault(f"{cause} {fix}", model)
+    if faults:
+        raise ConfigError("\n".join(f"{model}: {fault}" for fault, model in faults.items()))

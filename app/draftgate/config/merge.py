@@ -1,0 +1,125 @@
+"""llama-server commands as a config's settings: those for one model become its profiles."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from draftgate.config import flags, variables
+from draftgate.config.llama_args import LlamaArgs
+from draftgate.config.schema import OFF, name_for
+from draftgate.config.server_command import ServerCommand
+
+Settings = dict[str, Any]
+
+# Not ngram-mod, which is reported to freeze a slot.
+NGRAM_TO_TRY = LlamaArgs(["--spec-type", "ngram-simple"])
+
+
+def settings_for(
+    commands: Sequence[ServerCommand], cwd: Path, *, guarded: bool = False
+) -> tuple[Settings, list[str]]:
+    """Settings as a config file would hold them, with `args` as LlamaArgs, and the notices.
+
+    `guarded`: who may use the gateway is settled elsewhere.
+    """
+    notices = [notice for command in commands for notice in command.notices]
+    settings = _front(commands, cwd, guarded, notices)
+    binary = commands[0].binary
+    if binary is not None:
+        settings["llama_server"] = binary
+    by_weights: dict[object, list[ServerCommand]] = {}
+    for command in commands:
+        by_weights.setdefault(command.weights, []).append(command)
+    models: Settings = {}
+    taken: set[str] = set()
+    for group in by_weights.values():
+        names = list(dict.fromkeys(alias for command in group for alias in command.aliases))
+        name = _unused((names or [group[0].name])[0], taken)
+        aliases = [alias for alias in names[1:] if alias not in taken]
+        if names and [name, *aliases] != names:
+            notices.append(f"two models share an alias, so the later one is called {name}.")
+        taken |= {name, *aliases}
+        models[name] = _filled(aliases=aliases) | _model(name, group, binary, notices)
+    return settings | {"models": models}, list(dict.fromkeys(notices))
+
+
+def _filled(**settings: Any) -> Settings:
+    return {key: value for key, value in settings.items() if value}
+
+
+def _unused(name: str, taken: Iterable[str]) -> str:
+    candidates = (f"{name}-{number}" if number > 1 else name for number in count(1))
+    return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def _front(
+    commands: Sequence[ServerCommand], cwd: Path, guarded: bool, notices: list[str]
+) -> Settings:
+    addresses = list(dict.fromkeys(command.listen for command in commands if command.listen))
+    keys = list(dict.fromkeys(key for command in commands for key in command.read_keys(cwd)))
+    is_open = bool(addresses and not addresses[0].is_loopback and not keys and not guarded)
+    if len(addresses) > 1:
+        notices.append(f"the commands listen on different addresses. {addresses[0]} serves all.")
+    if is_open:
+        notices.append(
+            f"warning: {addresses[0]} has no key, so anyone on the network can use it, as they "
+            "could before (allow_anonymous). To add a key, pass --api-key KEY or set "
+            "DRAFTGATE_API_KEYS."
+        )
+    listen = str(addresses[0]) if addresses else None
+    return _filled(listen=listen, api_keys=keys, allow_anonymous=is_open)
+
+
+def _model(
+    name: str, group: Sequence[ServerCommand], default_binary: str | None, notices: list[str]
+) -> Settings:
+    # `off` is the model's arguments alone, so they are what every command has in common.
+    plain = [command.args.non_speculative().as_dict() for command in group]
+    shared = [
+        flag for flag, values in plain[0].items() if all(p.get(flag) == values for p in plain)
+    ]
+    env = {
+        key: value
+        for key, value in group[0].env.items()
+        if not variables.is_speculative(key) and all(c.env.get(key) == value for c in group)
+    }
+    binaries = [command.binary or "llama-server" for command in group]
+    profiles: Settings = {}
+    for command, binary in zip(group, binaries, strict=True):
+        own = command.args.without(*shared, *map(flags.negation, shared))
+        own_env = {key: value for key, value in command.env.items() if key not in env}
+        if not own.drafts():
+            if unused := own.speculative():
+                notices.append(f"{unused} is left out: the command has no drafter.")
+            own = own.non_speculative()
+            own_env = {k: v for k, v in own_env.items() if not variables.is_speculative(k)}
+        profile = _filled(args=own, env=own_env, llama_server=binary != binaries[0] and binary)
+        if profile not in profiles.values():
+            profiles[_unused(name_for(own) if own.drafts() else OFF, profiles)] = profile
+    notices += _differences(name, profiles)
+    args = group[0].args.only(*shared, *map(flags.negation, shared))
+    generates = not args.has("--embeddings", "--reranking")
+    if generates and not any(command.args.drafts() for command in group):
+        off = profiles[OFF]
+        profiles["ngram"] = off | {"args": off.get("args", LlamaArgs()) + NGRAM_TO_TRY}
+        notices.append(f"{name} has no speculation, so it gets a profile to try: {NGRAM_TO_TRY}.")
+    profiles.setdefault(OFF, {})
+    own_binary = binaries[0] != (default_binary or "llama-server") and binaries[0]
+    return _filled(llama_server=own_binary, args=args, env=env, profiles=profiles)
+
+
+def _differences(model: str, profiles: Mapping[str, Settings]) -> list[str]:
+    extras = []
+    for name, profile in profiles.items():
+        args: LlamaArgs = profile.get("args", LlamaArgs()).non_speculative()
+        own = [str(args)] * bool(args) + ["its own binary"] * ("llama_server" in profile)
+        own += [key for key in profile.get("env", ()) if not variables.is_speculative(key)]
+        if own:
+            extras.append(f"{name} has {', '.join(own)}")
+    if not extras:
+        return []
+    return [
+        f"the profiles of {model} differ in more than speculation: {'; '.join(extras)}. "
+        "That may explain a difference in speed, and may prevent hand-off."
+    ]

@@ -1,0 +1,125 @@
+"""One llama-server command, split into what the gateway takes over and what its backends get."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from draftgate.config import fields, flags, values
+from draftgate.config.key_file import read_key_file
+from draftgate.config.llama_args import LlamaArgs, Option
+from draftgate.config.values import Address
+from draftgate.config.variables import lift_variables
+from draftgate.errors import ConfigError
+
+T = TypeVar("T")
+
+_NEEDS_ONE_VALUE = (
+    *flags.MODEL_SOURCES,
+    "--host",
+    "--port",
+    "--alias",
+    "--api-key",
+    "--api-key-file",
+)
+_CHANGED = {
+    "--slot-save-path": "--slot-save-path is left out: the gateway moves slots itself, in "
+    "state_dir, and clients cannot reach /slots.",
+    "--reuse-port": "--reuse-port is left out: the gateway keeps its port to itself.",
+    "--metrics": "/metrics serves draftgate's metrics, whose names differ from llama-server's.",
+}
+
+
+@dataclass(frozen=True)
+class ServerCommand:
+    binary: str | None  # None: the default
+    args: LlamaArgs
+    env: Mapping[str, str] = field(repr=False)
+    listen: Address | None
+    aliases: Sequence[str]
+    keys: Sequence[str] = field(repr=False)
+    key_files: Sequence[str]
+    notices: Sequence[str]
+
+    @property
+    def weights(self) -> tuple[str | None, ...]:
+        """Equal for commands that load the same model."""
+        return tuple(map(self.args.value, (*flags.MODEL_SOURCES, "--hf-file")))
+
+    @property
+    def name(self) -> str:
+        """What llama-server itself would call the model."""
+        if self.aliases:
+            return self.aliases[0]
+        if repository := self.args.value("--hf-repo") or self.args.value("--docker-repo"):
+            return repository
+        path = self.args.value("--model") or (self.args.value("--model-url") or "").split("?")[0]
+        return re.split(r"[/\\]", path)[-1].strip() or "model"
+
+    def read_keys(self, cwd: Path) -> list[str]:
+        return [*self.keys, *(key for name in self.key_files for key in read_key_file(cwd / name))]
+
+
+def program_name(word: str) -> str:
+    return re.split(r"[/\\]", word)[-1].lower().removesuffix(".exe")
+
+
+def read_command(
+    binary: str | None, tokens: Sequence[str], env: Mapping[str, str]
+) -> ServerCommand:
+    """Raises ConfigError for what the gateway cannot honour, rather than drop it."""
+    written = LlamaArgs(map(fields.plain_dashes, tokens))
+    if written and not written.options[0].flag:
+        raise ConfigError(
+            f"expected a flag such as -m after {binary}. The command starts with the "
+            "llama-server binary; quote its path if that holds a space."
+        )
+    args, rest = lift_variables(fields.with_home(written), env)
+    for option in args.options:
+        _check(option, "" if written.has(option.flag) else ", set by a LLAMA_* variable,")
+    if not args.names_a_model():
+        raise ConfigError("the command names no model. Add -m FILE.gguf or -hf USER/REPOSITORY.")
+    return ServerCommand(
+        binary=binary,
+        args=args.without(*flags.GATEWAY_OWNED, "--alias"),
+        env=rest,
+        listen=_address(args),
+        aliases=_listed(args, "--alias"),
+        keys=[_read("--api-key", fields.read_key, key) for key in _listed(args, "--api-key")],
+        key_files=[fields.expand_home(name) for name in args.values("--api-key-file")],
+        notices=[notice for flag, notice in _CHANGED.items() if args.has(flag)],
+    )
+
+
+def _check(option: Option, origin: str) -> None:
+    if option.name in flags.UNSUPPORTED:
+        reason = flags.UNSUPPORTED[option.name]
+        raise ConfigError(f"{option.flag}{origin} cannot be honoured: {reason}.")
+    if option.name in _NEEDS_ONE_VALUE and len(option.values) != 1:
+        fix = "Quote a value that holds a space" if option.values else "Add it"
+        raise ConfigError(f"{option.flag} takes one value, and has {len(option.values)}. {fix}.")
+
+
+def _listed(args: LlamaArgs, flag: str) -> list[str]:
+    items = (item.strip() for value in args.values(flag) for item in value.split(","))
+    return list(dict.fromkeys(filter(None, items)))
+
+
+def _read(flag: str, parse: Callable[[str], T], text: str) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise ConfigError(f"{flag}: {error}.") from None
+
+
+def _address(args: LlamaArgs) -> Address | None:
+    host, port = args.value("--host"), args.value("--port")
+    if host is None and port is None:
+        return None
+    if host and host.endswith(".sock"):
+        raise ConfigError("--host: draftgate listens on TCP, not a UNIX socket. Give an address.")
+    return Address(
+        Address().host if host is None else _read("--host", values.parse_host, host),
+        Address().port if port is None else _read("--port", values.parse_port, port),
+    )
