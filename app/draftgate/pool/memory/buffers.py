@@ -41,20 +41,25 @@ def loaded_models(lines: Iterable[str]) -> list[LoadedModel]:
         if found := _FILE.search(line):
             models.append(LoadedModel(found[1]))
         elif found := _WEIGHTS.search(line):
-            models[-1].file_size = _bytes(found[1], found[2])
+            _loading(models).file_size = _bytes(found[1], found[2])
         elif " buffer size" in line and (found := _BUFFER.search(line)):
             printer, buffer, kind = found[1] or "", found[2], found[3]
             size = _bytes(found[4], found[5])
-            if kind == "model" and (models[-1].kv or models[-1].working):
-                models.append(LoadedModel())
             if kind == "model":
-                models[-1].weights[buffer] += size
+                _loading(models).weights[buffer] += size
             elif kind in ("KV", "RS"):
                 models[-1].kv[buffer] += size
             else:
                 context += kind != "compute"
                 models[-1].working[context, printer, kind, buffer] = size
     return [model for model in models if model.weights.total()]
+
+
+def _loading(models: list[LoadedModel]) -> LoadedModel:
+    """Weights that follow a context's buffers are the next model's."""
+    if models[-1].kv or models[-1].working:
+        models.append(LoadedModel())
+    return models[-1]
 
 
 def _bytes(number: str, unit: str) -> int:

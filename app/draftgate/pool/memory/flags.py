@@ -4,10 +4,8 @@ from draftgate.config.llama_args import LlamaArgs
 
 
 def whole_number(args: LlamaArgs, flag: str, default: int) -> int:
-    try:
-        return max(min(int(args.value(flag) or ""), 2**31), -1)
-    except ValueError:
-        return default
+    number = args.integer(flag)
+    return default if number is None else max(min(number, 2**31), -1)
 
 
 def is_off(args: LlamaArgs, flag: str) -> bool:
@@ -16,20 +14,16 @@ def is_off(args: LlamaArgs, flag: str) -> bool:
 
 def maps_weights(args: LlamaArgs) -> bool:
     mode = args.value("--load-mode") or "mmap"
-    return ("mmap" in mode or mode == "auto") and not _written(args, "--no-mmap")
+    return ("mmap" in mode or mode == "auto") and args.switch("--mmap") is not False
 
 
 def repacks_weights(args: LlamaArgs) -> bool:
-    return not _written(args, "--no-repack", "-nr")
+    return args.switch("--repack") is not False
 
 
 def offloads_cache(args: LlamaArgs) -> bool:
-    return not _written(args, "--no-kv-offload", "-nkvo")
+    return args.switch("--kv-offload") is not False
 
 
 def offloads_projector(args: LlamaArgs) -> bool:
-    return not _written(args, "--no-mmproj-offload")
-
-
-def _written(args: LlamaArgs, *spellings: str) -> bool:
-    return any(spelling in args.tokens for spelling in spellings)
+    return args.switch("--mmproj-offload") is not False
