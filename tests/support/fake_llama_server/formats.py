@@ -77,7 +77,7 @@ class Format:
         return {"usage": usage | {"prompt_tokens_details": details}}
 
     def logprobs(self, pieces, first=0):
-        """A drafter zeroes every log-probability but the first."""
+        """A drafter zeroes all but the first. The real b8646 leaves some of those out, too."""
         entries = []
         for index, piece in enumerate(pieces, first):
             entry = {"id": token_id(piece), "token": piece, "bytes": list(piece.encode())}

@@ -92,8 +92,7 @@ class Generation:
         speed = self.settings.prefill_speed
         if self.draft_length:
             speed = self.settings.draft_prefill_speed or speed
-        if self.settings.era == "new":
-            yield "progress", None
+        yield "progress", None
         while (done := self.cached + self.read) < self.prompt_tokens:
             batch = min(self.server.batch_size, self.prompt_tokens - done)
             await self._spend(batch / speed)
@@ -166,7 +165,7 @@ class Generation:
             raise ConnectionAbortedError
         while self._fault == "hang":
             try:
-                await asyncio.Event().wait()
+                await asyncio.sleep(3600)
             except asyncio.CancelledError:
                 continue  # a frozen slot does not notice that its client left
         return _GARBAGE

@@ -1,0 +1,326 @@
+"""What the gateway relies on, asserted alike on the fake and on both real builds."""
+
+import json
+import re
+import subprocess
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support import real
+from tests.support.fake_llama import fake_binary, fake_model
+
+CHAT = "/v1/chat/completions"
+KEY = "secret"
+COUNT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Count to fifty."},
+]
+STARTED = [*COUNT, {"role": "assistant", "content": "1, 2, 3, 4,"}]
+BUILDS = {"new": 9222, "old": 8646}
+
+
+@dataclass
+class Build:
+    era: str
+    binary: Path
+    model: Path
+    folder: Path
+
+    def run(self, *args):
+        command = [self.binary, *args]
+        return subprocess.run(command, capture_output=True, text=True, cwd=self.folder, timeout=60)
+
+    @contextmanager
+    def serve(self, *args):
+        command = [self.binary, "-m", self.model, "-t", "1", "-c", "512", "--no-warmup", *args]
+        command += ["--slot-save-path", self.folder, "--metrics"]
+        # The real server drops a connection after a stream, although it promises to keep it.
+        headers = {"Authorization": f"Bearer {KEY}", "Connection": "close"}
+        with (
+            real.launched(command, env={"LLAMA_API_KEY": KEY}) as server,
+            httpx.Client(base_url=server.url, headers=headers, timeout=120) as client,
+        ):
+            client.output = server.output
+            yield client
+
+
+def make_fake(era, folder):
+    return Build(era, fake_binary(folder, era=era), fake_model(folder), folder)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param((kind, era), id=f"{kind}-{era}", marks=marks)
+        for kind, marks in (("fake", []), ("real", [pytest.mark.real]))
+        for era in BUILDS
+    ],
+)
+def build(request, tmp_path_factory):
+    kind, era = request.param
+    folder = tmp_path_factory.mktemp("build")
+    if kind == "fake":
+        return make_fake(era, folder)
+    return Build(era, real.llama_server(BUILDS[era]), real.model("135m-q8"), folder)
+
+
+@pytest.fixture(scope="module")
+def off(build):
+    with build.serve("-np", "1", "--alias", "small") as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def drafting(build):
+    length = "--spec-draft-n-max" if build.era == "new" else "--draft-max"
+    draft = ["-md", build.model, length, "3", "--draft-p-min", "0"]
+    verbose = ["-lv", "4"] if build.era == "new" else []
+    with build.serve("-np", "1", *draft, *verbose) as client:
+        yield client
+
+
+def post(client, path=CHAT, **body):
+    defaults = {"temperature": 0, "max_tokens": 2, "max_output_tokens": 2}
+    if path == "/v1/responses":
+        defaults["input"] = COUNT
+    elif path in (CHAT, "/v1/messages"):
+        defaults["messages"] = COUNT
+    else:
+        defaults["prompt"] = "1, 2, 3,"
+    return client.post(path, json=defaults | body)
+
+
+def ask(client, path=CHAT, **body):
+    return post(client, path, **body).raise_for_status().json()
+
+
+def events(response):
+    lines = [line[6:] for line in response.text.split("\n") if line.startswith("data: ")]
+    return [line if line == "[DONE]" else json.loads(line) for line in lines]
+
+
+def chat_stream(client, **body):
+    *chunks, done = events(post(client, stream=True, **body))
+    assert done == "[DONE]"
+    return chunks
+
+
+def streamed_text(chunks):
+    return "".join(c["choices"][0]["delta"].get("content") or "" for c in chunks if c["choices"])
+
+
+def shape(value):
+    """Keys and types, without the values."""
+    if isinstance(value, dict):
+        opaque = {"generation_settings"}
+        named = {"type", "object", "role", "finish_reason", "stop_reason", "status", "stop_type"}
+        return {k: v if k in named else k in opaque or shape(v) for k, v in value.items()}
+    if isinstance(value, list):
+        return list(map(shape, value))
+    return "number" if type(value) in (int, float) else type(value).__name__
+
+
+def slot_action(client, action, name):
+    return client.post("/slots/0", params={"action": action}, json={"filename": name})
+
+
+def counters(client):
+    pairs = re.findall(r"^llamacpp:(\w+) (\S+)$", client.get("/metrics").text, re.MULTILINE)
+    return {name: float(value) for name, value in pairs}
+
+
+def story(topic):
+    return f"{topic} " * 12
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("era", BUILDS)
+def test_replies_have_the_real_shape(era, tmp_path):
+    genuine = Build(era, real.llama_server(BUILDS[era]), real.model("135m-q8"), tmp_path)
+    watched = {"return_progress": True, "timings_per_token": True}
+    streams = [{}, watched | {"stream_options": {"include_usage": True}}]
+    with genuine.serve("-np", "1") as first, make_fake(era, tmp_path).serve("-np", "1") as second:
+        for path in (CHAT, "/v1/completions", "/completion", "/v1/messages", "/v1/responses"):
+            assert shape(ask(second, path)) == shape(ask(first, path)), path
+            for extra in streams[: 1 if path == "/completion" else 2]:
+                replies = [post(client, path, stream=True, **extra) for client in (first, second)]
+                assert shape(events(replies[1])) == shape(events(replies[0])), (path, extra)
+                names = [re.findall("^event: .*", reply.text, re.MULTILINE) for reply in replies]
+                assert names[1] == names[0]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("era", BUILDS)
+def test_help_lists_the_real_flags(era, tmp_path):
+    def flags(binary):
+        text = subprocess.run([binary, "--help"], capture_output=True, text=True).stdout
+        usages = re.findall(r"^(?:-[\w.-]+,\s+)*--?\w[\w.-]*", text, re.MULTILINE)
+        names = {name for usage in usages for name in re.split(r",\s+", usage)}
+        types = re.search(r"^--spec-type (\S+)", text, re.MULTILINE)[1]
+        return {n for n in names if not n.startswith("--fake-")}, set(re.findall(r"[\w-]+", types))
+
+    assert flags(fake_binary(tmp_path, era=era)) == flags(real.llama_server(BUILDS[era]))
+
+
+def test_bad_command_lines_name_their_cause(build):
+    cases = [
+        (["--np", "2"], "error: invalid argument: --np"),
+        (["-m", "absent.gguf", "--port", "0"], "exiting due to model loading error"),
+    ]
+    if build.era == "new":
+        cases.append((["--draft-max", "4"], 'error while handling argument "--draft-max"'))
+    for args, line in cases:
+        result = build.run(*args)
+        assert result.returncode == 1
+        assert line in result.stdout + result.stderr
+
+
+def test_new_builds_log_memory_only_when_verbose(build, off, drafting):
+    assert ("KV buffer size" in off.output()) == (build.era == "old")
+    assert len(re.findall(r"CPU_Mapped model buffer size = +[\d.]+ MiB", drafting.output())) == 2
+
+
+def test_the_key_guards_all_but_health(off):
+    wrong = {"Authorization": "Bearer wrong"}
+    assert off.get("/health", headers=wrong).json() == {"status": "ok"}
+    refused = off.get("/props", headers=wrong)
+    assert (refused.status_code, refused.json()["error"]["type"]) == (401, "authentication_error")
+
+
+def test_it_describes_itself(off, drafting):
+    props = off.get("/props").json()
+    assert (props["total_slots"], props["default_generation_settings"]["n_ctx"]) == (1, 512)
+    assert off.get("/v1/models").json()["data"][0]["id"] == "small"
+    assert ask(off, model="other")["model"] == "small"
+    assert [c.get("/slots").json()[0]["speculative"] for c in (off, drafting)] == [False, True]
+
+
+def test_template_and_tokenizer_give_the_prompts_count(off):
+    prompt = off.post("/apply-template", json={"messages": COUNT}).json()["prompt"]
+    tokens = off.post("/tokenize", json={"content": prompt}).json()["tokens"]
+    assert off.post("/detokenize", json={"tokens": tokens}).json()["content"] == prompt
+    assert ask(off)["usage"]["prompt_tokens"] == len(tokens)
+    counted = off.post("/v1/messages/count_tokens", json={"messages": COUNT}).json()
+    assert counted == {"input_tokens": len(tokens)}
+
+
+def test_errors_before_the_first_token_keep_their_status(off):
+    overflow = post(off, messages=[{"role": "user", "content": "a " * 600}], stream=True)
+    error = overflow.json()["error"]
+    assert overflow.status_code == 400
+    assert (error["type"], error["n_ctx"]) == ("exceed_context_size_error", 512)
+    assert f"request ({error['n_prompt_tokens']} tokens) exceeds" in error["message"]
+    assert post(off, n=2).status_code == 400
+    assert post(off, messages=[*STARTED, STARTED[-1]]).status_code == 400
+    assert off.post(CHAT, content=b"{x").status_code == 500
+
+
+def test_only_old_builds_honour_the_toggle(build, off, drafting):
+    timings = ask(drafting, messages=STARTED, max_tokens=6)["timings"]
+    assert 0 < timings["draft_n_accepted"] <= timings["draft_n"]
+    toggled = ask(drafting, messages=STARTED, max_tokens=6, **{"speculative.n_max": 0})
+    assert ("draft_n" in toggled["timings"]) == (build.era == "new")
+    assert "draft_n" not in ask(off)["timings"]
+
+
+def test_a_draft_model_spoils_logprobs(off, drafting):
+    def later_logprobs(client):
+        reply = ask(client, messages=STARTED, max_tokens=5, logprobs=True, top_logprobs=1)
+        return [entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"][1:]]
+
+    assert max(later_logprobs(off)) < 0
+    assert set(later_logprobs(drafting)) == {0.0}
+
+
+def test_a_trailing_assistant_message_is_continued(build, off):
+    whole = streamed_text(chat_stream(off, messages=STARTED, max_tokens=4))
+    half = streamed_text(chat_stream(off, messages=STARTED, max_tokens=2))
+    written = STARTED[-1]["content"] + half
+    resumed = [*COUNT, {"role": "assistant", "content": written}]
+    rest = streamed_text(chat_stream(off, messages=resumed))
+    assert half + rest == whole
+    echo = written if build.era == "new" else ""
+    assert ask(off, messages=resumed)["choices"][0]["message"]["content"] == echo + rest
+
+
+def test_the_end_of_text_counts_as_a_token(off):
+    chunks = chat_stream(off, max_tokens=100, grammar='root ::= "a"')
+    assert chunks[-1]["choices"][0]["finish_reason"] == "stop"
+    words = sum(bool(chunk["choices"][0]["delta"].get("content")) for chunk in chunks)
+    assert chunks[-1]["timings"]["predicted_n"] == words + 1
+
+
+def test_the_prompt_cache_outlives_the_slot_unless_a_slot_is_named(off):
+    def cached_after_another(topic, other, **named):
+        for prompt in (topic, other, topic):
+            timings = ask(off, "/completion", prompt=story(prompt), **named)["timings"]
+        return timings["cache_n"], timings["prompt_n"]
+
+    cached, read = cached_after_another("red", "blue")
+    assert cached >= 12 and read == 1
+    assert cached_after_another("cat", "dog", id_slot=0)[0] == 0
+    assert (
+        ask(off, "/completion", prompt=story("cat"), cache_prompt=False)["timings"]["cache_n"] == 0
+    )
+
+
+def test_a_slot_moves_between_processes(off, drafting):
+    total = ask(off, "/completion", prompt=story("sun"))["tokens_evaluated"]
+    saved = slot_action(off, "save", "moved").json()
+    assert saved["n_saved"] == total + 1  # the last token sampled is not in the cache
+    assert slot_action(drafting, "restore", "moved").json()["n_restored"] == saved["n_saved"]
+    reply = post(
+        drafting, "/v1/completions", prompt=story("sun"), stream=True, return_progress=True
+    )
+    assert events(reply)[0]["prompt_progress"]["cache"] == total - 1
+
+
+def test_a_failed_restore_empties_the_slot(off):
+    ask(off)
+    assert slot_action(off, "save", "../outside").status_code == 400
+    assert slot_action(off, "restore", "absent").status_code == 400
+    assert slot_action(off, "save", "empty").json()["n_saved"] == 0
+
+
+def test_new_builds_clear_idle_slots_unless_told_not_to(build):
+    def slots_holding_a_prompt(*args):
+        with build.serve(*args) as client:
+            numbers = [ask(client, "/completion", prompt=story(t))["id_slot"] for t in ("up", "on")]
+            assert len(client.get("/slots").json()) == 4
+            saves = [
+                client.post(f"/slots/{n}?action=save", json={"filename": "x"}) for n in numbers
+            ]
+            return {n for n, save in zip(numbers, saves, strict=True) if save.json()["n_saved"]}
+
+    if build.era == "new":
+        assert slots_holding_a_prompt() == {2}
+    keep = ["--no-cache-idle-slots"] if build.era == "new" else []
+    assert slots_holding_a_prompt(*keep) == {3, 2}
+
+
+def test_a_client_that_leaves_frees_the_slot(off):
+    ask(off)
+    before = off.get("/slots").json()[0]["id_task"]
+    messages = [{"role": "user", "content": "[fake speed=20]"}]
+    body = {"messages": messages, "max_tokens": 400, "ignore_eos": True, "stream": True}
+    with off.stream("POST", CHAT, json=body) as response:
+        lines = response.iter_lines()
+        next(lines)
+        slot = off.get("/slots").json()[0]
+        assert slot["is_processing"] and slot["id_task"] != before
+    while (slot := off.get("/slots").json()[0])["is_processing"]:
+        time.sleep(0.05)
+    assert slot["next_token"][0]["n_decoded"] < 400
+
+
+def test_metrics_add_up_the_timings(off):
+    before = counters(off)
+    timings = ask(off, "/completion", prompt=story("tea"), max_tokens=3)["timings"]
+    grown = {name: value - before[name] for name, value in counters(off).items()}
+    assert grown["prompt_tokens_total"] == timings["prompt_n"]
+    assert grown["tokens_predicted_total"] == timings["predicted_n"] == 3
