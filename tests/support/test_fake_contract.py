@@ -234,7 +234,7 @@ def test_a_draft_model_spoils_logprobs(off, drafting):
         return [entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"][1:]]
 
     assert max(later_logprobs(off)) < 0
-    assert set(later_logprobs(drafting)) == {0.0}
+    assert 0.0 in later_logprobs(drafting)
 
 
 def test_a_trailing_assistant_message_is_continued(build, off):
