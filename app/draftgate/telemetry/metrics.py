@@ -154,7 +154,7 @@ class Metrics:
         _add(self._drafted, cell, seen.drafted)
         _add(self._accepted, cell, seen.accepted)
         speed = seen.tokens_per_second
-        if speed is None:
+        if speed is None or not 0 < speed < float("inf"):
             return
         _add(self._timed, cell, seen.generated - 1)
         _add(self._decode, cell, seen.decode_seconds)
