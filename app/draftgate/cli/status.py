@@ -1,0 +1,166 @@
+"""`draftgate status`: what a running gateway has learned."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import httpx
+import typer
+from pydantic import TypeAdapter, ValidationError
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from draftgate.config.environment import read_overrides
+from draftgate.config.fields import ApiKeys
+from draftgate.errors import ConfigError, DraftgateError
+
+TIMEOUT = 10
+STATE_STYLES = {"ready": "green", "starting": "yellow", "failed": "red"}
+# An error line is a backend's output, and must not steer the terminal.
+NO_CONTROLS = dict.fromkeys([*range(10), *range(11, 32), *range(127, 160)], " ")
+
+
+def command(
+    url: Annotated[str, typer.Option(help="The gateway's address.")] = "http://127.0.0.1:8080",
+    api_key: Annotated[
+        str | None,
+        typer.Option(help="Its key, if it has one. Default: the first in DRAFTGATE_API_KEYS."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON.")] = False,
+) -> None:
+    """Show what a running gateway has learned."""
+    address = _status_address(url)
+    status = _fetch(address, api_key or _key_from_environment())
+    if as_json:
+        typer.echo(json.dumps(status, indent=2))
+        return
+    try:
+        parts = list(_report(status))
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise DraftgateError(
+            f"cannot read the status from {address}, which may be another version's. "
+            "--json prints it as it is."
+        ) from error
+    console = Console()
+    for part in parts:
+        console.print(part, soft_wrap=isinstance(part, Text))
+
+
+def _status_address(url: str) -> httpx.URL:
+    """Takes the address as clients are given it, too: with /v1, or without a scheme."""
+    text = url.strip()
+    try:
+        parsed = httpx.URL(text if "://" in text else f"http://{text}")
+    except httpx.InvalidURL:
+        parsed = httpx.URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
+        raise ConfigError(f"--url {url!r} is not an address such as http://127.0.0.1:8080")
+    root = parsed.path.rstrip("/")
+    for ending in ("/v1", "/draftgate", "/draftgate/status"):
+        root = root.removesuffix(ending)
+    return parsed.copy_with(path=f"{root}/draftgate/status", userinfo=b"")
+
+
+def _key_from_environment() -> str | None:
+    written = read_overrides(os.environ, [Path.cwd()]).values.get("api_keys", [])
+    try:
+        keys: list[str] = TypeAdapter(ApiKeys).validate_python(written)
+    except ValidationError:
+        raise ConfigError("DRAFTGATE_API_KEYS: expected keys, separated by commas") from None
+    return keys[0] if keys else None
+
+
+def _fetch(address: httpx.URL, key: str | None) -> dict[str, Any]:
+    key = (key or "").strip()
+    if not key.isprintable():
+        raise ConfigError("the API key holds a line break or another control character")
+    headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
+    try:
+        # The gateway is on this machine or its network, where a proxy would only see the key.
+        response = httpx.get(address, headers=headers, timeout=TIMEOUT, trust_env=False)
+    except httpx.HTTPError as error:
+        raise DraftgateError(
+            f"no answer from {address}: {error}. Start the gateway, or give its address with --url."
+        ) from error
+    if response.status_code == httpx.codes.UNAUTHORIZED:
+        problem = "refused the key" if key else "asks for a key"
+        raise DraftgateError(f"the gateway {problem}. Set DRAFTGATE_API_KEYS, or give --api-key.")
+    try:
+        status = response.json()
+    except ValueError:
+        status = None
+    if not isinstance(status, dict) or "models" not in status:
+        raise DraftgateError(
+            f"{address} answered {response.status_code}, but not with a gateway's status. "
+            "Check --url."
+        )
+    return status
+
+
+def _text(value: object, style: str = "") -> Text:
+    return Text(str(value).translate(NO_CONTROLS), style)
+
+
+def _report(status: dict[str, Any]) -> Iterator[RenderableType]:
+    for index, (name, model) in enumerate(status["models"].items()):
+        if index:
+            yield ""
+        waiting = f"  {model['waiting']} waiting" if model["waiting"] else ""
+        yield _text(name, "bold") + waiting
+        yield from _profile_lines(model)
+        yield _speed_table(model["profiles"])
+        for advice in model["advice"]:
+            yield _text(advice, "yellow")
+
+
+def _profile_lines(model: dict[str, Any]) -> Iterator[Text]:
+    width = max(map(len, model["profiles"]), default=0)
+    for name, profile in model["profiles"].items():
+        memory = model["backends"].get(profile["backend"], {}).get("memory", {})
+        sizes = ", ".join(f"{size / 2**30:.1f} GiB {device}" for device, size in memory.items())
+        parts = [
+            _text(f"  {name:<{width}}"),
+            _text(profile["state"], STATE_STYLES.get(profile["state"], "dim")),
+            _text(sizes),
+            _text(profile["error"] or "", "red"),
+            _text(profile["warning"] or "", "yellow"),
+        ]
+        yield Text("  ").join(part for part in parts if part)
+
+
+def _speed_table(profiles: dict[str, Any]) -> RenderableType:
+    rows = [(row, name) for name, profile in profiles.items() for row in profile["speeds"]]
+    if not rows:
+        return Text("No speeds yet: they are learned from requests, or by `draftgate tune`.")
+    off = {
+        (row["context"], row["turn"]): row["tokens_per_second"]
+        for row, name in rows
+        if profiles[name]["baseline"]
+    }
+    table = Table(box=box.SIMPLE)
+    for heading in ("context", "turn", "profile"):
+        table.add_column(heading, overflow="fold")
+    for heading in ("requests", "tok/s", "vs off", "accepted", "prefill"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    rows.sort(key=lambda pair: (pair[0]["context"], pair[0]["turn"], -pair[0]["tokens_per_second"]))
+    for row, name in rows:
+        speed, baseline = row["tokens_per_second"], off.get((row["context"], row["turn"]))
+        table.add_row(
+            _text(row["context"]),
+            _text(row["turn"]),
+            _text(name),
+            _text(row["requests"]),
+            f"{speed:.1f}",
+            f"{speed / baseline:.2f}x" if baseline and not profiles[name]["baseline"] else "-",
+            _number(row["acceptance"], ".0%"),
+            _number(row["prefill_tokens_per_second"], ".0f"),
+        )
+    return table
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
