@@ -96,7 +96,7 @@ def bars(title: str, unit: str, description: str, expression: str, across: str) 
         conversions = [{"targetField": across, "destinationType": kind}]
         return "convertFieldType", {"conversions": conversions}
 
-    order = ("sortBy", {"sort": [{"field": across}]})
+    order: tuple[str, dict[str, Any]] = ("sortBy", {"sort": [{"field": across}]})
     # Labels are text, and as text 16384 sorts before 512.
     steps = [as_type("number"), order, as_type("string")] if across == "context" else [order]
     matrix = {"rowField": across, "columnField": "profile", "valueField": "Value"}
@@ -201,7 +201,7 @@ def speculation_row() -> list[Any]:
         bars(
             "Acceptance: first turn against follow-up",
             "percentunit",
-            "The share of drafted tokens that were kept. Some drafters only do well on first turns.",
+            "The share of drafted tokens that were kept. Some drafters fade on follow-ups.",
             acceptance(RANGE, "profile, turn"),
             across="turn",
         ).max(1),
