@@ -1,4 +1,4 @@
-"""Find a llama-server, or install conda-forge's CPU build into the cache."""
+"""Install conda-forge's CPU build of llama-server into the cache."""
 
 import asyncio
 import shutil
@@ -15,17 +15,19 @@ DEFAULT_BUILD = 9222
 _EXECUTABLE = "Library/bin/llama-server.exe" if sys.platform == "win32" else "bin/llama-server"
 
 
-def find_llama_server(cache: Path, console: Console) -> Path:
-    """The user's own llama-server if there is one, since it may have GPU support."""
-    on_path = shutil.which("llama-server")
-    return Path(on_path) if on_path else install_llama_server(DEFAULT_BUILD, cache, console)
+def _prefix(build: int, cache: Path) -> Path:
+    return cache / f"llama.cpp-b{build}"
+
+
+def installed_path(build: int, cache: Path) -> Path:
+    return _prefix(build, cache) / _EXECUTABLE
 
 
 def install_llama_server(build: int, cache: Path, console: Console) -> Path:
-    prefix = cache / f"llama.cpp-b{build}"
+    prefix = _prefix(build, cache)
     # A conda prefix has its own path written into it, so it cannot be built aside and renamed.
     complete = prefix / ".complete"
-    executable = prefix / _EXECUTABLE
+    executable = installed_path(build, cache)
     with building(prefix, console):
         if not (complete.exists() and executable.exists()):
             console.print(f"Installing llama.cpp b{build} (CPU) from conda-forge")

@@ -21,9 +21,8 @@ class Model:
     def name(self) -> str:
         return self.repository.rpartition("/")[2]
 
-    @property
-    def file_name(self) -> str:
-        return f"{self.name}-{self.file_type.name.partition('_')[2]}.gguf"
+    def path_in(self, cache: Path) -> Path:
+        return cache / "models" / f"{self.name}-{self.file_type.name.partition('_')[2]}.gguf"
 
 
 MODELS = {
@@ -34,7 +33,7 @@ MODELS = {
 
 
 def fetch_model(model: Model, cache: Path, console: Console) -> Path:
-    target = cache / "models" / model.file_name
+    target = model.path_in(cache)
     with building(target, console):
         if not target.exists():
             console.print(f"Fetching {model.repository}")
@@ -43,6 +42,12 @@ def fetch_model(model: Model, cache: Path, console: Console) -> Path:
             try:
                 convert_llama(sources, partial, model.name, model.file_type, console)
                 partial.replace(target)
+            except (ValueError, KeyError) as error:
+                raise DraftgateError(
+                    f"cannot convert {model.repository}: {error}\n"
+                    f"The download may be damaged. Delete {sources['config.json'].parents[2]} "
+                    "and try again."
+                ) from error
             finally:
                 partial.unlink(missing_ok=True)
     return target

@@ -1,0 +1,68 @@
+"""The demo from start to end: fetch, serve, tour, and stay up."""
+
+import asyncio
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import httpx
+from rich.console import Console
+
+from draftgate.config.schema import Config
+from draftgate.demo.binary import DEFAULT_BUILD, install_llama_server, installed_path
+from draftgate.demo.cache import cache_folder
+from draftgate.demo.models import fetch_model
+from draftgate.demo.settings import DRAFTER, MODEL_NAME, TARGET, demo_config
+from draftgate.demo.tour import Tour
+from draftgate.service.server import serve
+
+
+def show_demo(listen: str | None, tour: bool) -> None:
+    console = Console(markup=False, highlight=False, soft_wrap=True)
+    cache = cache_folder()
+    own = shutil.which("llama-server")  # preferred, since it may have GPU support
+    binary = Path(own).absolute() if own else installed_path(DEFAULT_BUILD, cache)
+    with tempfile.TemporaryDirectory(prefix="draftgate-demo-") as folder:
+        # Settings are checked first, so that a typo does not wait for a download.
+        file = Path(folder, "draftgate.yaml")
+        config = demo_config(file, binary, cache, listen)
+        if not own:
+            install_llama_server(DEFAULT_BUILD, cache, console)
+        for model in (TARGET, DRAFTER):
+            fetch_model(model, cache, console)
+        console.print(f"Serving {TARGET.name} as {MODEL_NAME}. The config is {file}")
+
+        async def on_ready(url: str) -> None:
+            if tour:
+                await _take_tour(config, url, console)
+            console.print(invitation(url, keyed=bool(config.api_keys)))
+
+        asyncio.run(serve(config, on_ready=on_ready, report_requests=not tour))
+
+
+async def _take_tour(config: Config, url: str, console: Console) -> None:
+    headers = {"Authorization": f"Bearer {config.api_keys[0]}"} if config.api_keys else {}
+    # No time limit: the gateway has its own, and a slow machine should still get its figures.
+    async with httpx.AsyncClient(
+        base_url=url, headers=headers, timeout=None, trust_env=False
+    ) as client:
+        await Tour(client, list(config.models[MODEL_NAME].profiles), console).run()
+
+
+def invitation(url: str, keyed: bool) -> str:
+    message = {"role": "user", "content": "Name three colours."}
+    body = json.dumps({"model": MODEL_NAME, "messages": [message], "max_tokens": 40})
+    if sys.platform == "win32":  # for cmd.exe, which has no single quotes
+        quoted = '"' + body.replace('"', '\\"') + '"'
+    else:
+        quoted = f"'{body}'"
+    headers = '-H "Content-Type: application/json"'
+    if keyed:
+        headers += ' -H "Authorization: Bearer YOUR_KEY"'
+    return (
+        "\nThe gateway stays up until Ctrl+C. Try it; the X-Draftgate headers say what ran:\n\n"
+        f"  curl -i {url}/v1/chat/completions {headers} -d {quoted}\n"
+        f"\nStatus page: {url}/draftgate/"
+    )
