@@ -21,7 +21,7 @@ TARGET = Path(__file__).parent / "dashboards" / "draftgate.json"
 SOURCE = shared.DataSourceRef("prometheus", "${datasource}")
 MODEL = 'model="$model"'
 PROFILE = f'{MODEL}, profile=~"$profile"'
-SPEED = "suffix: tok/s"
+SPEED = "suffix:tok/s"
 # Counters move when a request ends, so a shorter window would be mostly gaps.
 RECENT = "5m"
 RANGE = "$__range"
