@@ -1,7 +1,7 @@
 // One measure against context depth: a line for each profile and kind of turn.
 
 import { html, svg } from "./dom.js";
-import { band, plural } from "./format.js";
+import { band, depth, plural } from "./format.js";
 import { colourOf } from "./profiles.js";
 
 const BOX = { width: 440, height: 200, left: 40, right: 432, top: 10, bottom: 164 };
@@ -56,7 +56,7 @@ export function chart(model, { title, field, format, tick = String, ceiling, emp
       { class: `line ${turn} ${colourOf(model, name)}` },
       svg("polyline", { points: rows.map((row) => `${x(row.context)},${y(row[field])}`).join(" ") }),
       rows.map((row) => {
-        const where = `${name}, ${turn} turn, up to ${band(row.context)}`;
+        const where = `${name}, ${turn} turn, ${depth(row.context)} tokens`;
         const tip = `${where}: ${format(row[field])} over ${plural(row.requests, "request")}`;
         return svg("circle", { cx: x(row.context), cy: y(row[field]), r: 3 }, svg("title", {}, tip));
       }),

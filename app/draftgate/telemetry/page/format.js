@@ -6,6 +6,7 @@ export const count = orDash((value) => value.toLocaleString("en"));
 export const speed = orDash((value) => (value < 100 ? value.toFixed(1) : count(Math.round(value))));
 export const percent = orDash((value) => `${Math.round(value * 100)}%`);
 export const band = (tokens) => (tokens < 1024 ? `${tokens}` : `${tokens / 1024}k`);
+export const depth = (edge) => (edge > 512 ? `${band(edge / 2)}–${band(edge)}` : "up to 512");
 
 export const bytes = orDash((value) =>
   value < 2 ** 30 ? `${Math.round(value / 2 ** 20)} MiB` : `${(value / 2 ** 30).toFixed(1)} GiB`,

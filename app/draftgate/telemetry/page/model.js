@@ -2,7 +2,7 @@
 
 import { chart } from "./chart.js";
 import { html, meter, table, update } from "./dom.js";
-import { band, bytes, count, percent, plural, speed } from "./format.js";
+import { bytes, count, depth, percent, plural, speed } from "./format.js";
 import { chip } from "./profiles.js";
 
 // Speeds closer than this are within the noise of a few requests.
@@ -27,7 +27,7 @@ function verdict(profile, baseline) {
   if (!compared.length) return "has not been measured beside off yet.";
   const [worst, best] = [compared[0], compared.at(-1)];
   const where = ({ ratio, turn, context }) =>
-    `${ratio.toFixed(ratio < 2 ? 2 : 1)}× off’s speed on ${turn} turns up to ${band(context)}`;
+    `${ratio.toFixed(ratio < 2 ? 2 : 1)}× off’s speed on ${turn} turns of ${depth(context)} tokens`;
   const [wins, loses] = [best.ratio > 1 + LEVEL, worst.ratio < 1 - LEVEL];
   if (wins && loses) return `pays in places: ${where(best)}, but ${where(worst)}.`;
   if (wins) return `pays: at best ${where(best)}.`;
@@ -97,7 +97,7 @@ function speedTable(model) {
     "speeds",
     ["Profile", "Context", "Turn", "Requests", "tok/s", "Accepted", "Prefill tok/s"],
     rows.map((row) => [
-      chip(model, row.name), band(row.context), row.turn, count(row.requests),
+      chip(model, row.name), depth(row.context), row.turn, count(row.requests),
       speed(row.tokens_per_second), percent(row.acceptance), speed(row.prefill_tokens_per_second),
     ]),
   );
