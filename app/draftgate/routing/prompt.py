@@ -22,6 +22,5 @@ class Prompt:
         """Finished assistant turns. A trailing one is being continued, so it does not count."""
         roles = [message.role for message in self.messages]
         return sum(
-            role == "assistant" and following != "assistant"
-            for role, following in pairwise(roles)
+            role == "assistant" and following != "assistant" for role, following in pairwise(roles)
         )

@@ -1,0 +1,105 @@
+"""A child's output, bounded, and what it says about a failure."""
+
+import re
+from collections import deque
+
+STARTUP_LINES = 5000
+RECENT_LINES = 200
+LINE_LENGTH = 600
+
+_DECORATION = re.compile(r"\x1b\[[0-9;]*m|^\d+(?:\.\d+){3} [IWED] ")
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "unable to allocate",
+    "failed to allocate",
+    "outofdevicememory",
+    "bad_alloc",
+)
+# The most telling first: later lines of a failure only say that it happened.
+_CAUSES = (
+    *_OUT_OF_MEMORY,
+    "unknown model architecture",
+    "has offset",
+    "error: invalid argument",
+    "error while handling argument",
+    "error while loading shared libraries",
+    "couldn't bind",
+    "invalid magic",
+    "error loading model:",
+    "failed to load draft model",
+    "failed to create mtp context",
+    "ggml_assert",
+    "cuda error",
+)
+_VAGUE_CAUSES = ("error", "failed", "exception")
+_WARNINGS = {
+    "failed to initialize CUDA": "CUDA failed to start, so it runs on the CPU",
+    "speculative decoding not supported": "this model does not support speculation",
+    "failed to initialize speculative": "speculation failed to start",
+}
+_CHECKPOINTED = re.compile(r"llama_memory_(?:recurrent|hybrid)|creating\s+SWA KV cache")
+
+
+class ChildLog:
+    """Lines after the load may quote a prompt, so they never leave this object whole."""
+
+    def __init__(self) -> None:
+        self.startup: list[str] = []
+        self._recent: deque[bytes] = deque(maxlen=RECENT_LINES)
+        self._unfinished = b""
+        self._loading = True
+
+    def feed(self, output: bytes) -> None:
+        *lines, unfinished = (self._unfinished + output).split(b"\n")
+        self._unfinished = unfinished[:LINE_LENGTH]
+        self._recent.extend(line[:LINE_LENGTH] for line in lines)
+        if self._loading:
+            self.startup.extend(map(_clean, lines[: STARTUP_LINES - len(self.startup)]))
+
+    def end_startup(self) -> None:
+        self._loading = False
+        self._recent.clear()
+
+    @property
+    def out_of_memory(self) -> bool:
+        return _find(self._last_lines(), _OUT_OF_MEMORY) is not None
+
+    def cause(self) -> str | None:
+        """The line that says why the child ended."""
+        lines = self._last_lines()
+        if not self._loading:
+            known = (cause for cause in _CAUSES if _find(lines[-30:], (cause,)))
+            return next((f'its output says "{cause}"' for cause in known), None)
+        last = lines[-1] if lines else None
+        return _find(lines, _CAUSES) or _find(lines[-10:], _VAGUE_CAUSES) or last
+
+    def warning(self) -> str | None:
+        """A fault that llama-server only logs, while it reports itself healthy."""
+        found = (text for mark, text in _WARNINGS.items() if self._mentions(mark))
+        return next(found, None)
+
+    def flash_attention(self) -> str | None:
+        """What `-fa auto` came to."""
+        if self._mentions("Flash Attention was auto, set to disabled"):
+            return "off"
+        return "on" if self._mentions("Flash Attention was auto, set to enabled") else None
+
+    def needs_checkpoints(self) -> bool:
+        """Hybrid and sliding-window models keep state that a slot file leaves out."""
+        return any(map(_CHECKPOINTED.search, self.startup))
+
+    def _mentions(self, text: str) -> bool:
+        return any(text in line for line in self.startup)
+
+    def _last_lines(self) -> list[str]:
+        return [line for line in map(_clean, (*self._recent, self._unfinished)) if line]
+
+
+def _clean(line: bytes) -> str:
+    return _DECORATION.sub("", line[:LINE_LENGTH].decode(errors="replace")).strip()
+
+
+def _find(lines: list[str], marks: tuple[str, ...]) -> str | None:
+    lowered = [line.lower() for line in lines]
+    hits = (lines[at] for mark in marks for at, line in enumerate(lowered) if mark in line)
+    return next(hits, None)

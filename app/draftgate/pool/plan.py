@@ -1,0 +1,161 @@
+"""The config, resolved against the binaries and files that it names."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from draftgate.config.binary import BinaryInfo, inspect_binary
+from draftgate.config.eras import translate
+from draftgate.config.files import binary_of, check_files
+from draftgate.config.llama_args import LlamaArgs
+from draftgate.config.schema import OFF, Config, ProfileConfig
+from draftgate.errors import DraftgateError
+from draftgate.pool.memory import Devices, device_fingerprint
+from draftgate.routing.types import Profile
+
+# Flags that a binary with the toggle takes per request, and their names there.
+_PER_REQUEST = {
+    "--draft-max": "speculative.n_max",
+    "--draft-min": "speculative.n_min",
+    "--draft-p-min": "speculative.p_min",
+}
+# Two processes can exchange a slot file only where they agree on all of these.
+_CACHE_LAYOUT = (
+    *("-m", "-hf", "-hff", "-mu", "--mmproj", "--lora", "--lora-scaled", "--control-vector"),
+    *("-ctk", "-ctv", "-fa", "-np", "--kv-unified", "--no-kv-unified", "--swa-full"),
+    *("--rope-scaling", "--rope-scale", "--rope-freq-base", "--rope-freq-scale"),
+)
+NO_DRAFTING = {"speculative.n_max": 0}
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """How to start one process, but for what the gateway adds."""
+
+    binary: Path
+    args: LlamaArgs
+    env: Mapping[str, str] = field(repr=False)
+    cwd: Path
+    info: BinaryInfo = field(compare=False, repr=False)
+
+    @property
+    def cache_layout(self) -> str:
+        return digest(self.binary, sorted(self.args.only(*_CACHE_LAYOUT).as_dict().items()))
+
+    def toggle_for(self, guest: "Launch") -> dict[str, float] | None:
+        """Request fields that make this process run as `guest`; None where none would."""
+        if (self.binary, self.env, self.cwd) != (guest.binary, guest.env, guest.cwd):
+            return None
+        if not guest.args.drafts():
+            same = self.args.non_speculative().as_dict() == guest.args.non_speculative().as_dict()
+            return dict(NO_DRAFTING) if same else None
+        fixed, other = (args.without(*_PER_REQUEST).as_dict() for args in (self.args, guest.args))
+        if fixed != other or any(self.args.has(f) > guest.args.has(f) for f in _PER_REQUEST):
+            return None
+        try:
+            return {
+                name: float(value) if name.endswith("p_min") else int(value)
+                for flag, name in _PER_REQUEST.items()
+                if (value := guest.args.value(flag)) is not None
+            }
+        except ValueError:
+            return None
+
+
+@dataclass(frozen=True, slots=True)
+class ProfilePlan:
+    model: str
+    name: str
+    config: ProfileConfig
+    launch: Launch | None  # None: attached
+    key: str  # names its stored speeds; changes with the binary, files, arguments or device
+    binary_key: str = ""
+    fault: str | None = None  # why its binary cannot run
+
+    @property
+    def label(self) -> str:
+        return f"{self.model}@{self.name}"
+
+    @property
+    def baseline(self) -> bool:
+        return not self.launch.args.drafts() if self.launch else self.name == OFF
+
+    @property
+    def profile(self) -> Profile:
+        rules = self.config
+        return Profile(
+            self.name, self.baseline, rules.max_context, rules.turns, rules.min_acceptance
+        )
+
+    def runs_like(self, other: "ProfilePlan") -> bool:
+        """Whether a server started for one of the two serves the other as it is."""
+        reach = {"url", "api_key", "model", "slots"}
+        same_server = self.config.model_dump(include=reach) == other.config.model_dump(
+            include=reach
+        )
+        return same_server and (self.key, self.launch) == (other.key, other.launch)
+
+
+Plans = dict[str, dict[str, ProfilePlan]]
+
+
+def make_plans(config: Config, devices: Devices) -> tuple[Plans, list[str]]:
+    """Each model's enabled profiles, and notices for the user. Blocks; raises ConfigError."""
+    check_files(config)
+    plans: Plans = {model: {} for model in config.models}
+    notices: list[str] = []
+    for model, settings in config.models.items():
+        for name, profile in settings.profiles.items():
+            if not profile.enabled:
+                continue
+            if profile.url:
+                key = digest(model, name, profile.url, profile.model)
+                plans[model][name] = ProfilePlan(model, name, profile, None, key)
+                continue
+            binary, env, fault = binary_of(config, model, name), config.env_of(model, name), None
+            try:
+                info = inspect_binary(binary, env)
+            except DraftgateError as error:
+                info, fault = BinaryInfo(), str(error)
+            args, translated = config.args_of(model, name), list[str]()
+            if not fault:
+                args, translated = translate(args, info, config.base_dir)
+            notices += [f"{model}: {notice}" for notice in translated]
+            launch = Launch(binary, args, env, config.base_dir, info)
+            key = _key(launch, devices)
+            if any(key == other.key for other in plans[model].values()):
+                key = digest(key, name)
+            plan = ProfilePlan(model, name, profile, launch, key, _binary_key(binary), fault)
+            plans[model][name] = plan
+    return plans, list(dict.fromkeys(notices))
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:20]
+
+
+def _key(launch: Launch, devices: Devices) -> str:
+    return digest(
+        _binary_key(launch.binary),
+        [_identity(launch.cwd / name) for name in launch.args.files()],
+        sorted(launch.args.without("--alias").as_dict().items()),
+        sorted(launch.env.items()),
+        device_fingerprint(devices, {**os.environ, **launch.env}),
+    )
+
+
+def _binary_key(binary: Path) -> str:
+    # The executable is a thin shell: a rebuild may change only the libraries beside it.
+    folder = binary.resolve().parent
+    libraries = [*folder.glob("*llama*.so*"), *folder.glob("*llama*.d[ly]l*")]
+    return digest([_identity(path) for path in (binary, *sorted(libraries))])
+
+
+def _identity(path: Path) -> tuple[str, int, int]:
+    try:
+        status = path.stat()
+    except OSError:
+        return str(path), 0, 0
+    return str(path.resolve()), status.st_size, status.st_mtime_ns
