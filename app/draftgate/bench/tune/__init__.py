@@ -1,0 +1,1 @@
+"""`draftgate tune`: measure every profile, advise, and seed the router."""

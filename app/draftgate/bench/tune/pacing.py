@@ -1,0 +1,71 @@
+"""What a step will cost, and which steps are not worth their time."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from draftgate.bench.tune.client import Patience
+from draftgate.bench.tune.grid import Step
+from draftgate.bench.tune.samples import Run
+
+HOPELESS = 3.0  # times slower than with speculation off
+LEAST_PATIENCE = 5.0  # seconds; a shorter run is cheap, and a hiccup could explain it
+PREFILL_GROWTH = 1.3  # prefill time grows as this power of the depth
+
+
+def expected_seconds(step: Step, runs: Sequence[Run]) -> float | None:
+    """From the most similar of `runs`; None where there are none."""
+    if not runs:
+        return None
+
+    def distance(run: Run) -> tuple[float, bool, bool]:
+        ratio = max(run.step.depth / step.depth, step.depth / run.step.depth)
+        return ratio, run.step.streams != step.streams, run.step.content != step.content
+
+    least = min(map(distance, runs))
+    return median(_scaled(run, step) for run in runs if distance(run) == least)
+
+
+def _scaled(run: Run, step: Step) -> float:
+    decoding = sum(sample.observation.decode_seconds for sample in run.samples) / run.step.streams
+    decoding = min(decoding, run.seconds)
+    growth = (step.depth / run.step.depth) ** PREFILL_GROWTH * step.streams / run.step.streams
+    return float((run.seconds - decoding) * growth + decoding)
+
+
+def patience_for(step: Step, baseline: Sequence[Run], tokens: int) -> Patience:
+    seen = [s.observation for run in baseline if run.step.same_cell(step) for s in run.samples]
+    speeds = [speed for o in seen if (speed := o.tokens_per_second)]
+    if not speeds:
+        return Patience()
+    # Streams are primed in one go, which their own timings leave out.
+    prefill = max(run.seconds for run in baseline if run.step.same_cell(step))
+    if step.streams == 1:
+        prefill = max(o.prefill_seconds for o in seen)
+    return Patience(
+        prefill=HOPELESS * prefill + 2 * LEAST_PATIENCE,
+        decode=max(HOPELESS * tokens / median(speeds), LEAST_PATIENCE),
+    )
+
+
+def is_hopeless(step: Step, runs: Sequence[Run], baseline: Sequence[Run]) -> bool:
+    """Whether an earlier run makes this one pointless.
+
+    A cell far behind the baseline is not repeated, and no prompt is tried that is as long as one
+    that could not be read in time.
+    """
+    own = [run for run in runs if run.step.same_cell(step)]
+    stuck = (run.step for run in runs if _stuck_in_prefill(run))
+    if any(step.depth >= other.depth and step.streams >= other.streams for other in stuck):
+        return True
+    ours = _speeds(own)
+    theirs = _speeds([run for run in baseline if run.step.same_cell(step)])
+    return bool(ours and theirs) and max(ours) * HOPELESS < median(theirs)
+
+
+def _stuck_in_prefill(run: Run) -> bool:
+    return any(s.flaw == "cut" and not s.observation.generated for s in run.samples)
+
+
+def _speeds(runs: Sequence[Run]) -> list[float]:
+    seen = (sample.observation for run in runs for sample in run.samples)
+    return [speed for o in seen if (speed := o.tokens_per_second)]

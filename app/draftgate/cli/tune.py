@@ -1,0 +1,167 @@
+"""`draftgate tune`."""
+
+import asyncio
+import io
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+from rich.console import Console
+
+from draftgate.bench.tune.formats import as_json, print_report
+from draftgate.bench.tune.grid import CONTENTS, Settings
+from draftgate.bench.tune.progress import Progress
+from draftgate.bench.tune.report import Report
+from draftgate.bench.tune.session import prepare_folder, tune, write_report
+from draftgate.config.command import config_from_command
+from draftgate.config.load import DEFAULT_PATH, load_config
+from draftgate.config.schema import Config
+from draftgate.config.values import parse_context, parse_seconds
+from draftgate.errors import ConfigError, DraftgateError
+from draftgate.routing.types import Content
+
+T = TypeVar("T")
+Listed = list[str] | None
+
+
+def _list(flag: str, example: str, text: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(flag, metavar=example, help=text)
+    return option
+
+
+def command(
+    words: Annotated[
+        Listed, typer.Argument(metavar="[COMMAND]...", help="A llama-server command, as for run.")
+    ] = None,
+    config_path: Annotated[
+        Path | None, typer.Option("--config", help="The config; draftgate.yaml by default.")
+    ] = None,
+    as_data: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+    budget: Annotated[str, typer.Option(metavar="TIME", help="Stop after this long.")] = "20m",
+    out: Annotated[
+        Path | None, typer.Option(help="The reports' folder; state_dir/tune by default.")
+    ] = None,
+    model: Annotated[Listed, typer.Option(metavar="NAME", help="Only this model.")] = None,
+    depth: Annotated[
+        Listed, _list("--depth", "2k,8k", "Depths of context; by default 2k, doubling.")
+    ] = None,
+    max_depth: Annotated[str | None, typer.Option(metavar="32k", help="No deeper.")] = None,
+    content: Annotated[Listed, _list("--content", "prose,code,edit", "Kinds of answer.")] = None,
+    concurrency: Annotated[
+        Listed, _list("--concurrency", "1,4", "Requests at once; by default up to the slots.")
+    ] = None,
+    temperature: Annotated[
+        Listed, _list("--temperature", "0,1", "Also measure at these temperatures.")
+    ] = None,
+    draft_length: Annotated[
+        Listed, _list("--draft-length", "4,8", "Also try each drafter with these lengths.")
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=8, max=8192, help="Length of each answer.")] = 128,
+    runs: Annotated[int, typer.Option(min=1, max=25, help="Runs of each cell.")] = 3,
+    filler: Annotated[
+        Path | None, typer.Option(help="Fill the context from this text file.")
+    ] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume.")] = False,
+    seed: Annotated[bool, typer.Option(help="Give the results to the router.")] = True,
+) -> None:
+    """Measure every profile across depth, content and concurrency, and say what to use."""
+    settings = Settings(
+        depths=_parsed("--depth", depth, parse_context),
+        max_depth=None if max_depth is None else _one("--max-depth", max_depth, parse_context),
+        contents=_parsed("--content", content, _content) or CONTENTS,
+        concurrency=_parsed("--concurrency", concurrency, _count),
+        temperatures=_parsed("--temperature", temperature, _temperature),
+        draft_lengths=_parsed("--draft-length", draft_length, _count),
+        tokens=tokens,
+        runs=runs,
+        budget=_one("--budget", budget, _budget),
+        filler=filler,
+        fresh=fresh,
+        seed=seed,
+    )
+    config = _only(_read_config(words, config_path), model)
+    if out:
+        prepare_folder(out)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a legacy code page may lack a name's letters
+    with Progress(Console(stderr=True)) as progress:
+        for notice in config.notices:
+            progress.say(notice)
+        report = asyncio.run(tune(config, settings, progress))
+    if as_data:
+        typer.echo(as_json(report), nl=False)
+    else:
+        print_report(report, Console(width=None if sys.stdout.isatty() else 200))
+    _conclude(report, out or config.state_dir / "tune", progress)
+
+
+def _conclude(report: Report, folder: Path, progress: Progress) -> None:
+    if not any(model.cells for model in report.models):
+        if report.interrupted:
+            raise DraftgateError("interrupted before anything was measured.")
+        fix = "`draftgate doctor --start` may say why" if report.complete else "Raise --budget"
+        raise DraftgateError(f"nothing was measured. {fix}.")
+    write_report(report, folder)
+    progress.say(f"\nThe report is {folder / 'tune.html'}, with .md, .csv and .json beside it.")
+    if report.seeded:
+        progress.say("A gateway with these profiles and this state_dir starts from these speeds.")
+    if report.interrupted:
+        raise DraftgateError("interrupted. Run the same command again to resume.")
+    if not report.complete:
+        progress.say("The time budget ran out. Run the same command again to measure the rest.")
+
+
+def _read_config(words: Listed, path: Path | None) -> Config:
+    if words and path:
+        raise ConfigError("give either --config or a llama-server command, not both.")
+    if words:
+        return config_from_command(words, os.environ, Path.cwd())[0]
+    return load_config(path or DEFAULT_PATH)
+
+
+def _only(config: Config, names: Listed) -> Config:
+    owners = {alias: name for name, m in config.models.items() for alias in (name, *m.aliases)}
+    for name in names or ():
+        if name not in owners:
+            raise ConfigError(f"--model {name}: the models are {', '.join(config.models)}.")
+    chosen = {owners[name]: config.models[owners[name]] for name in names or owners}
+    return config.model_copy(update={"models": chosen})
+
+
+def _parsed(flag: str, given: Listed, parse: Callable[[str], T]) -> tuple[T, ...]:
+    items = (item for text in given or () for item in text.replace(",", " ").split())
+    return tuple(dict.fromkeys(_one(flag, item, parse) for item in items))
+
+
+def _one(flag: str, text: str, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise ConfigError(f"{flag} {text}: {error}.") from None
+
+
+def _content(text: str) -> Content:
+    if text.lower() not in CONTENTS:
+        raise ValueError("expected prose, code or edit")
+    return Content(text.lower())
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 5 and 1 <= int(text) <= 1024):
+        raise ValueError("expected a whole number from 1 to 1024")
+    return int(text)
+
+
+def _temperature(text: str) -> float:
+    if not (text.replace(".", "", 1).isdecimal() and float(text) <= 5):
+        raise ValueError("expected a number from 0 to 5")
+    return float(text)
+
+
+def _budget(text: str) -> float:
+    if not (seconds := parse_seconds(text)):
+        raise ValueError("expected some time, such as 10m")
+    return seconds
