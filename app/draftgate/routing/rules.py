@@ -1,8 +1,21 @@
 """Hard limits: pins, what a request requires, and the user's rules."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from draftgate.routing.types import NoProfile, Option, Profile, Reason, Situation
+from draftgate.routing.types import (
+    NoProfile,
+    Observation,
+    Option,
+    Profile,
+    Reason,
+    Situation,
+    band_of,
+)
+
+FEWEST_DRAFTED = 16  # tokens, before acceptance is judged
+FIRST_REST = 50  # requests
+LONGEST_REST = 800
 
 
 def forbids(profile: Profile, depth: float, turn: int) -> str | None:
@@ -46,3 +59,52 @@ def allowed(
     if len(left) < len(options) and reason is Reason.BEST:
         reason = Reason.RULE
     return left, reason
+
+
+@dataclass(slots=True)
+class _Acceptance:
+    drafted: float = 0.0
+    accepted: float = 0.0
+    rests_until: int = 0  # tick
+    rest: int = FIRST_REST
+
+
+class Rests:
+    """`min_acceptance`: a profile rests in a band and turn where its drafts are refused.
+
+    Acceptance can only be measured by running, so a rest ends, and each is longer than the last.
+    """
+
+    def __init__(self, profiles: Mapping[str, Profile]) -> None:
+        self._least = {
+            name: profile.min_acceptance
+            for name, profile in profiles.items()
+            if profile.min_acceptance
+        }
+        self._cells: dict[tuple[str, int, bool], _Acceptance] = {}
+
+    def add(self, profile: str, situation: Situation, seen: Observation, tick: int) -> None:
+        if profile not in self._least or not seen.drafted:
+            return
+        cell = self._cells.setdefault(_cell(profile, situation), _Acceptance())
+        cell.drafted = cell.drafted * 0.7 + seen.drafted
+        cell.accepted = cell.accepted * 0.7 + seen.accepted
+        if cell.drafted < FEWEST_DRAFTED:
+            return
+        if cell.accepted >= self._least[profile] * cell.drafted:
+            cell.rests_until, cell.rest = 0, FIRST_REST
+        elif tick >= cell.rests_until:
+            cell.drafted = cell.accepted = 0.0
+            cell.rests_until, cell.rest = tick + cell.rest, min(LONGEST_REST, 2 * cell.rest)
+
+    def awake(self, options: Sequence[Option], situation: Situation, tick: int) -> Sequence[Option]:
+        """The options that are not resting, or all of them if none is left."""
+        if not self._cells:
+            return options
+        cells = [self._cells.get(_cell(option.profile, situation)) for option in options]
+        pairs = zip(options, cells, strict=True)
+        return [o for o, cell in pairs if not cell or tick >= cell.rests_until] or options
+
+
+def _cell(profile: str, situation: Situation) -> tuple[str, int, bool]:
+    return profile, band_of(situation.context), situation.turn > 0

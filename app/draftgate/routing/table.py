@@ -37,10 +37,6 @@ class Table:
             cell.prompt_tokens = cell.prompt_tokens * KEPT + seen.prompt_tokens
             cell.prefill_seconds = cell.prefill_seconds * KEPT + seen.prefill_seconds
 
-    def acceptance(self, situation: Situation, least_drafted: float) -> float | None:
-        cell = self._cells.get((band_of(situation.context), situation.turn > 0))
-        return cell.accepted / cell.drafted if cell and cell.drafted >= least_drafted else None
-
     def rows(self) -> list[SpeedRow]:
         return [
             SpeedRow(

@@ -108,6 +108,8 @@ class Decision:
     predicted: Mapping[str, float] = field(default_factory=dict)  # seconds to finish, by profile
     expected_tokens: int = 0
     expected_prefill_seconds: float | None = None  # None until prefill has been measured
+    reread: bool = False  # reading the prompt again beats the hand-off that is on offer
+    notes: object = field(default=None, repr=False, compare=False)  # the policy's own
 
 
 @dataclass(slots=True)

@@ -1,0 +1,172 @@
+"""What is known of one profile's decode speed: a bounded set of samples, and a fit to them."""
+
+import math
+from collections import Counter
+from typing import Any, Self
+
+from draftgate.routing import features as f
+from draftgate.routing import stored
+from draftgate.routing.regression import Features
+from draftgate.routing.structure import Sample, explain
+
+KEPT_SAMPLES = 72
+LONGEST_REFIT_INTERVAL = 64
+SURPRISE = 2.7  # standard deviations
+STREAK = 4.5  # the same, for a fading sum of them
+HALF_WEIGHT_AGE = 150  # requests
+# A refit takes milliseconds, so a backend that surprises all the time cannot have one each time.
+REFITS_SAVED = 12.0
+REFITS_PER_SAMPLE = 0.1
+# Log-speed variance between runs, and that which 1 / tokens adds: with a drafter, and without.
+RUN_NOISE = {False: 0.25**2, True: 0.12**2}
+TOKEN_NOISE = {False: 2.0, True: 0.2}
+LEAST_NOISE = 0.04**2
+
+
+class DecodeModel:
+    def __init__(self, baseline: bool) -> None:
+        self.baseline = baseline
+        self.samples: list[Sample] = []
+        self.noise = RUN_NOISE[baseline]
+        self.token_noise = TOKEN_NOISE[baseline]
+        self.revision = 0  # goes up with every refit
+        self._structure = explain([], [], baseline)
+        self._doubt = 0.0  # by how much the latest run was odd: the next tells whether it was alone
+        self._streak = 0.0
+        self._until_refit = 0
+        self._refits = REFITS_SAVED
+
+    @property
+    def handoff_effect(self) -> float:
+        return self._structure.fit.mean[f.HANDED_OFF]
+
+    def typical(self, point: f.Point) -> float:
+        """Log seconds per token."""
+        return self._structure.fit.value(self._structure.encode(point))
+
+    def predict(self, depth: float, features: Features) -> tuple[float, float]:
+        """Log seconds per token, and the variance of that belief. Features come from `encode`."""
+        fit = self._structure.fit
+        unsure = self._doubt**2 / 4
+        for index, cliff in enumerate(self._structure.cliffs, f.COUNT):
+            share = cliff.share(depth)
+            if share:
+                features = [*features, (index, share)]
+            thin = share / cliff.above**3 + (1 - share) / cliff.below**3
+            unsure += fit.mean[index] ** 2 * (share * (1 - share) + thin / 6)
+        return fit.value(features) + 0.3 * self._doubt, min(1.0, fit.variance(features) + unsure)
+
+    def add(self, sample: Sample) -> None:
+        self.samples.append(sample)
+        structure = self._structure
+        features = structure.encode(sample.point)
+        spread = structure.fit.variance(features) + self._noise_of(sample)
+        error = (sample.value - structure.fit.value(features)) / math.sqrt(spread)
+        self._streak = 0.8 * self._streak + error
+        self._until_refit -= 1
+        self._refits = min(REFITS_SAVED, self._refits + REFITS_PER_SAMPLE)
+        news = (
+            abs(error) > SURPRISE
+            or abs(self._streak) > STREAK
+            or error * self._doubt > abs(self._doubt)
+            or any(0 < cliff.share(sample.point.depth) < 1 for cliff in structure.cliffs)
+        )
+        self._doubt = 0.0
+        if news and self._refits >= 1:
+            self._refits -= 1
+            self._refit()
+        elif self._until_refit <= 0:
+            self._refit()
+        else:
+            damping = max(1.0, (error / SURPRISE) ** 4)
+            structure.fit.add(features, sample.value, self._weighed(sample, sample.tick) * damping)
+
+    def _noise_of(self, sample: Sample) -> float:
+        return self.noise + self.token_noise / sample.tokens + sample.blur
+
+    def _weighed(self, sample: Sample, now: int) -> float:
+        fading = min(4.0, 1 + (now - sample.tick) / HALF_WEIGHT_AGE)
+        return (self._noise_of(sample) + self.noise * sample.repeats / 3) * fading
+
+    def _refit(self) -> None:
+        self._thin()
+        self._explain(drift=True)
+        if self._structure.drift:
+            self._demote(self._structure.drift, self._structure.drift_size)
+            self._explain(drift=False)
+        structure, samples = self._structure, self.samples
+        errors = [s.value - structure.fit.value(structure.encode(s.point)) for s in samples]
+        if len(samples) - 1 in structure.odd:
+            self._doubt = errors[-1]
+        self._learn_noise(errors)
+        self._streak = 0.0
+        self._until_refit = min(len(samples), LONGEST_REFIT_INTERVAL)
+        self.revision += 1
+
+    def _explain(self, *, drift: bool) -> None:
+        noises = [self._weighed(sample, self.samples[-1].tick) for sample in self.samples]
+        self._structure = explain(self.samples, noises, self.baseline, drift=drift)
+
+    def _learn_noise(self, errors: list[float]) -> None:
+        usual = RUN_NOISE[self.baseline]
+        total, count = 6 * usual, 6.0
+        for sample, error in zip(self.samples, errors, strict=True):
+            spread = self._noise_of(sample)
+            share = self.noise / spread
+            total += share**2 * min(error * error, 9 * spread) + share * self.noise * 0.1
+            count += share
+        self.noise = max(LEAST_NOISE, total / count)
+
+    def _demote(self, count: int, change: float) -> None:
+        """After a change, old samples hint at the shape of things; the more it changed, the less."""
+        for sample in self.samples[:count]:
+            sample.value += change
+            sample.blur = min(1000.0, sample.blur + change * change * max(1.0, count / 12))
+
+    def _thin(self) -> None:
+        """Drop the oldest samples of the commonest conditions, so that rare ones stay known."""
+        excess = len(self.samples) - KEPT_SAMPLES
+        if excess <= 0:
+            return
+        edges = {depth for cliff in self._structure.cliffs for depth in cliff[:2]}
+        newer: Counter[tuple[int, ...]] = Counter()
+        ranks = []
+        for index in reversed(range(len(self.samples))):
+            point, blur = self.samples[index].point, self.samples[index].blur
+            depth = int(max(point.depth, 256)).bit_length()
+            kind = (depth, point.follow_up, point.content, round(math.log2(point.load)))
+            newer[kind] += 1
+            needed = index >= len(self.samples) - 12 or point.depth in edges
+            edges.discard(point.depth)
+            ranks.append((0 if needed else newer[kind] + blur, -index))
+        dropped = {-negated for _, negated in sorted(ranks)[-excess:]}
+        self.samples = [s for index, s in enumerate(self.samples) if index not in dropped]
+
+    def export(self, now: int) -> dict[str, Any]:
+        return {
+            "noise": [[self.noise]],
+            "decode": [
+                [*map(float, s.point), s.value, s.tokens, now - s.tick, s.repeats, s.blur]
+                for s in self.samples
+            ],
+        }
+
+    @classmethod
+    def restore(cls, data: Any, baseline: bool, now: int) -> Self:
+        model = cls(baseline)
+        for (noise,) in stored.rows(data, "noise", 1, limit=1):
+            stored.require(LEAST_NOISE <= noise <= 1e4, "noise")
+            model.noise = noise
+        for row in stored.rows(data, "decode", 13, limit=KEPT_SAMPLES + LONGEST_REFIT_INTERVAL):
+            depth, follow_up, content, heat, images, load, apart, handed_off = row[:8]
+            value, tokens, age, repeats, blur = row[8:]
+            sound = min(depth, load, tokens) >= 1 and min(age, repeats, blur, apart) >= 0
+            sound &= content in range(len(f.CONTENTS)) and abs(value) < 100 and apart <= 1
+            stored.require(sound and heat == f.temperature_of(heat), "decode")
+            point = f.Point(depth, follow_up > 0, int(content), heat, images > 0, load, apart)
+            point = point._replace(handed_off=handed_off > 0)
+            model.samples.append(Sample(point, value, tokens, now - int(age), repeats, blur))
+        model.samples.sort(key=lambda sample: sample.tick)
+        if model.samples:
+            model._refit()
+        return model

@@ -1,0 +1,161 @@
+"""Trials on live requests: which are worth their cost, and the budget that pays for them."""
+
+import math
+from dataclasses import dataclass, field
+
+from draftgate.routing.knowledge import Knowledge
+from draftgate.routing.pricing import Pricing, Quote, Quotes
+from draftgate.routing.traffic import band_index
+
+SHARE = 0.015  # of the time served
+ADVANCE = 5.0  # in typical requests, as is the next
+MOST_SAVED = 30.0
+HORIZON = 40.0  # requests that are expected to gain from what a trial finds
+# A loser runs again when that costs this share of the time served since it last ran anywhere,
+# or since it last ran in such a situation.
+RECHECK_SHARE = 0.003
+LOCAL_RECHECK_SHARE = 0.002
+RECHECK_AFTER = 20  # requests
+TRIAL_TOKENS = 24  # of its rival's, in which time a collapsing trial is found out
+REVIEW_SECONDS = 0.35  # and no sooner than this
+
+Region = tuple[int, bool, bool]
+
+
+@dataclass(slots=True)
+class Trial:
+    quote: Quote
+    rival: Quote
+    cost: float  # expected seconds lost
+    region: Region
+
+
+@dataclass(slots=True)
+class _History:
+    tick: int = 0  # of its last run
+    served: float = 0.0  # seconds served by then
+    regions: dict[Region, tuple[int, float]] = field(default_factory=dict)  # the same, in each
+    fruitless: int = 0  # trials in a row that measured nothing
+    busy_until: int = 0  # tick; a trial is running
+
+
+def region_of(quotes: Quotes, load: float) -> Region:
+    return (band_index(quotes.context) + 1) // 2, quotes.situation.turn > 0, load > 1
+
+
+class Explorer:
+    def __init__(self, knowledge: Knowledge, pricing: Pricing) -> None:
+        self._knowledge, self._pricing = knowledge, pricing
+        self._history = {name: _History() for name in knowledge.records}
+        self._served = 0.0
+        self._served_in: dict[Region, float] = {}
+        self._requests = 0
+        self._typical = 0.0  # seconds a request
+        self._balance = 0.0
+
+    def typical(self, best: Quote) -> float:
+        return self._typical if self._requests > 3 else max(self._typical, best.steady)
+
+    def out_of_reach(self, cost: float) -> bool:
+        """Whether the budget would take hundreds of requests to pay for this."""
+        return self._requests > 3 and cost > (ADVANCE + 200 * SHARE) * self._typical
+
+    def choose(
+        self, quotes: Quotes, best: Quote, load: int, swap_costs: dict[str, float]
+    ) -> Trial | None:
+        """`swap_costs` names the profiles that are not resident and may be tried all the same."""
+        tick, typical = self._knowledge.traffic.tick, self.typical(best)
+        funds = self._balance + ADVANCE * typical
+        region = region_of(quotes, load)
+        chosen, most = None, 0.0
+        for quote in quotes.all:
+            history = self._history[quote.option.profile]
+            swap = 0.0 if quote.option.resident else swap_costs.get(quote.option.profile)
+            if quote is best or swap is None or tick < history.busy_until:
+                continue
+            cost = self._cost(quotes, quote, best)
+            # A cheaper occasion usually comes soon, so the price accepted rises slowly.
+            if cost > typical * (0.5 + (tick - history.tick) / 25) or cost + swap > funds:
+                continue
+            cost += swap
+            value = self._information(quotes, quote, best) * (4 if swap else 1)
+            value *= 0.25**history.fruitless
+            value = max(value, self._recheck(history, region) / (len(quotes.all) - 1))
+            if value - cost > most:
+                chosen, most = Trial(quote, best, cost, region), value - cost
+        return chosen
+
+    def _cost(self, quotes: Quotes, quote: Quote, best: Quote) -> float:
+        """Expected seconds lost, given that a trial that goes badly is cut short."""
+        later = max(0.0, quote.future - best.future)
+        start = quote.wait + quote.prefill - best.wait - best.prefill
+        decode = quotes.tokens * (quote.pace - best.pace)
+        back = 0.0
+        if quote.option.backend != best.option.backend:
+            back = self._pricing.fetch_seconds(best.option, quotes.context, best.option.cached)
+            if not quote.known:
+                later = max(later, quotes.prospect.goes_on * back)
+        whole = start + decode + later
+        if not quote.option.resident:
+            return max(0.0, whole)
+        if quote.prefill > 8 * (best.prefill + back):  # its prefill would be given up
+            whole = min(whole, max(REVIEW_SECONDS, 4 * (best.prefill + back)))
+        if quotes.situation.rescuable:
+            whole = min(whole, start + max(REVIEW_SECONDS, TRIAL_TOKENS * best.pace) + back)
+        elif not quote.record.served:
+            whole += quotes.tokens * best.pace  # it may be broken, and could not be left
+        return max(whole, 0.01 * best.steady)
+
+    def _information(self, quotes: Quotes, quote: Quote, best: Quote) -> float:
+        """Seconds that later requests are expected to gain from knowing this profile better."""
+        model = quote.record.decode
+        decode = quotes.tokens * quote.pace
+        prefill = quote.steady - decode
+        decode *= math.exp(-quote.variance / 2)
+        total = decode + prefill
+        learned = quote.variance**2 / (quote.variance + model.noise / 2)
+        unsure = self._knowledge.prefill.variance(quote.option.profile, best.option.profile)
+        spread = math.sqrt(learned * decode**2 + unsure * prefill**2) / total + 1e-9
+        behind = abs(math.log(total / best.steady)) / spread
+        density = math.exp(-behind * behind / 2) / math.sqrt(2 * math.pi)
+        gain = spread * (density - behind * math.erfc(behind / math.sqrt(2)) / 2)
+        if not quote.record.served:
+            gain = max(gain, 0.05)
+        return HORIZON * best.steady * gain
+
+    def _recheck(self, history: _History, region: Region) -> float:
+        tick = self._knowledge.traffic.tick
+        last, served_then = history.regions.get(region, (0, 0.0))
+        value = 0.0
+        if tick - history.tick >= RECHECK_AFTER:
+            value = RECHECK_SHARE * (self._served - history.served)
+        if tick - last >= RECHECK_AFTER:
+            since = self._served_in.get(region, 0.0) - served_then
+            value = max(value, LOCAL_RECHECK_SHARE * since)
+        return value
+
+    def begin(self, trial: Trial) -> None:
+        self._balance -= trial.cost
+        history = self._history[trial.quote.option.profile]
+        history.busy_until = self._knowledge.traffic.tick + 32
+
+    def ran(self, profile: str, region: Region, seconds: float, finished: bool) -> None:
+        self._served += seconds
+        self._served_in[region] = self._served_in.get(region, 0.0) + seconds
+        if finished:
+            self._requests += 1
+            self._typical += (seconds - self._typical) / min(self._requests, 50)
+        self._balance = min(self._balance + SHARE * seconds, MOST_SAVED * self._typical)
+        history = self._history[profile]
+        history.tick, history.served = self._knowledge.traffic.tick, self._served
+        history.regions[region] = history.tick, self._served_in[region]
+
+    def end(self, trial: Trial, lost: float, measured: bool) -> None:
+        """`lost` is what it turned out to cost."""
+        history = self._history[trial.quote.option.profile]
+        history.busy_until = 0
+        history.fruitless = 0 if measured else min(history.fruitless + 1, 10)
+        if trial.quote.option.resident:
+            # One bad surprise must not stop the other profiles from ever being tried.
+            most = max(trial.cost, 2 * self.typical(trial.rival))
+            self._balance += trial.cost - max(0.0, min(lost, most))

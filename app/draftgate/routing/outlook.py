@@ -1,0 +1,125 @@
+"""What the rest of a conversation will cost, given the profile that holds its cache.
+
+Conversations move through bands of context as the traffic has been seen to. Working back from
+the deepest band gives the cost of going on from each, with a switch wherever one pays.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from draftgate.routing import rules
+from draftgate.routing.features import Point
+from draftgate.routing.knowledge import CONTENT_INDEX, Knowledge, Record
+from draftgate.routing.traffic import BANDS, Stage
+from draftgate.routing.types import SMALLEST_BAND, Content, Option, Situation
+
+KEPT_PLANS = 32
+PLAN_LIFE = 32  # requests
+FORBIDDEN = 1e9
+
+Layout = tuple[tuple[str, str, bool, bool], ...]  # profile, backend, hand-off, needs a swap
+Key = tuple[Content, bool, int, Layout]  # with tools and load
+
+
+class Prospect(NamedTuple):
+    goes_on: float  # the chance of another turn
+    turns: float  # how many more are expected
+    seconds: dict[str, float]  # by profile, switching later where that pays
+    staying: dict[str, float]  # by profile, never switching
+
+
+class Outlook:
+    def __init__(self, knowledge: Knowledge) -> None:
+        self._knowledge = knowledge
+        self._plans: dict[Key, _Plan] = {}
+
+    def prospect(
+        self, situation: Situation, stage: Stage, options: Sequence[Option], load: int
+    ) -> Prospect:
+        swaps = any([option.evicts for option in options])
+        layout = tuple([(o.profile, o.backend, o.handoff, swaps) for o in options])
+        key = (situation.content, situation.tools, 1 << (load.bit_length() - 1), layout)
+        plan = self._plans.get(key)
+        if plan is None or stage[2] > plan.top or self._knowledge.traffic.tick >= plan.expires:
+            if len(self._plans) >= KEPT_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = _Plan(self._knowledge, key, stage[2])
+        return plan.prospect(stage)
+
+    def forget(self) -> None:
+        self._plans.clear()
+
+
+class _Plan:
+    def __init__(self, knowledge: Knowledge, key: Key, band: int) -> None:
+        self._knowledge = knowledge
+        self._content, tools, self._load, layout = key
+        tick = knowledge.traffic.tick
+        self.expires = tick + min(PLAN_LIFE, 1 + tick // 4)
+        self.top = min(BANDS - 1, max(band, knowledge.traffic.deepest) + 1)
+        self._layout = [place for place in layout if knowledge.records[place[0]].decode.samples]
+        self._names = [place[0] for place in self._layout]
+        self._prospects: dict[Stage, Prospect] = {}
+        # From the start of a follow-up in each band: turns, and seconds by profile.
+        self._turns: dict[int, float] = {}
+        self._best: dict[int, list[float]] = {}
+        self._staying: dict[int, list[float]] = {}
+        for index in range(self.top, -1, -1):
+            self._solve(index, self._onward((tools, True, index)))
+
+    def prospect(self, stage: Stage) -> Prospect:
+        if stage not in self._prospects:
+            onward = self._onward(stage)
+            self._prospects[stage] = Prospect(
+                sum(onward.values()),
+                sum(chance * self._turns[band] for band, chance in onward.items()),
+                dict(zip(self._names, self._expected(self._best, onward), strict=True)),
+                dict(zip(self._names, self._expected(self._staying, onward), strict=True)),
+            )
+        return self._prospects[stage]
+
+    def _onward(self, stage: Stage) -> dict[int, float]:
+        onward: dict[int, float] = {}
+        for band, chance in self._knowledge.traffic.onward(stage).items():
+            onward[min(band, self.top)] = onward.get(min(band, self.top), 0.0) + chance
+        return onward
+
+    def _expected(self, seconds: dict[int, list[float]], onward: dict[int, float]) -> list[float]:
+        return [
+            sum([chance * seconds[band][index] for band, chance in onward.items()])
+            for index in range(len(self._names))
+        ]
+
+    def _solve(self, band: int, onward: dict[int, float]) -> None:
+        leaves = 1 - onward.pop(band, 0.0)
+        depth = (SMALLEST_BAND << band) * 0.72
+        turn = [self._turn(self._knowledge.records[name], band, depth) for name in self._names]
+        self._turns[band] = (1 + sum(p * self._turns[b] for b, p in onward.items())) / leaves
+        self._staying[band], through = (
+            [(own + later) / leaves for own, later in zip(turn, seconds, strict=True)]
+            for seconds in (self._expected(t, onward) for t in (self._staying, self._best))
+        )
+        if min(turn, default=0) >= FORBIDDEN:  # the conversation ends here, wherever it is
+            self._staying[band] = through = [0.0] * len(turn)
+        knowledge, best = self._knowledge, list(through)
+        for target, (name, backend, takes_cache, swap) in enumerate(self._layout):
+            load = knowledge.load_seconds(name) if swap else 0.0
+            reread = knowledge.prefill.seconds(name, depth, 0)
+            moved = min(reread, knowledge.handoff_seconds(depth)) if takes_cache else reread
+            for source, (_, own_backend, gives_cache, _) in enumerate(self._layout):
+                switch = (
+                    0.0 if backend == own_backend else load + (moved if gives_cache else reread)
+                )
+                best[source] = min(best[source], through[target] + switch)
+        self._best[band] = best
+
+    def _turn(self, record: Record, band: int, depth: float) -> float:
+        if rules.forbids(record.profile, depth, 1):
+            return FORBIDDEN
+        traffic, model = self._knowledge.traffic, record.decode
+        tokens = traffic.answer(self._content)
+        point = Point(depth + tokens / 2, True, CONTENT_INDEX[self._content], load=self._load)
+        pace = math.exp(model.typical(point) + model.noise / 2)
+        name = record.profile.name
+        return tokens * pace + self._knowledge.prefill.seconds(name, traffic.growth(band), depth)

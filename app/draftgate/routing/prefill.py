@@ -1,0 +1,95 @@
+"""Prefill speed: one curve for the model, and for each profile a factor on it.
+
+Profiles share the curve because they see different depths. Fitted apart, the one that gets the
+deep prompts would look slower at prefill.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from draftgate.routing import stored
+from draftgate.routing.regression import Features, Fit
+
+FEWEST_TOKENS = 8  # fewer measure only the overhead
+KEPT_SAMPLES = 16
+SURPRISE = 3.5  # standard deviations
+WANDER = 0.01**2  # variance that a factor gains with each sample, so that old ones fade
+# Log seconds per token: level, short prompts, depth, and other streams.
+_MEANS = (math.log(1 / 500), 0.5, 0.2, 0.4)
+_VARIANCES = (9.0, 0.25, 0.16, 0.16)
+_FACTOR_VARIANCE = 0.12**2
+
+
+class PrefillModel:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._index = {name: index for index, name in enumerate(names, len(_MEANS))}
+        self._fit = Fit(
+            [*_MEANS, *[0.0] * len(names)], [*_VARIANCES, *[_FACTOR_VARIANCE] * len(names)]
+        )
+        self._samples: dict[str, deque[list[float]]] = {}
+        self._last_surprise = dict.fromkeys(names, 0.0)
+        self._noise = 0.15**2
+
+    @property
+    def measured(self) -> bool:
+        return bool(self._samples)
+
+    def seconds(self, profile: str, tokens: float, cached: float, load: float = 1.0) -> float:
+        if tokens < 1:
+            return 0.0
+        mean = self._fit.mean
+        short, deep, busy = _conditions(tokens, cached, load)
+        curve = mean[0] + mean[1] * short + mean[2] * deep + mean[3] * busy
+        return tokens * math.exp(min(10.0, curve + mean[self._index[profile]]))
+
+    def variance(self, profile: str, other: str) -> float:
+        """Of the log of one profile's prefill time over the other's."""
+        return self._fit.variance(((self._index[profile], 1.0), (self._index[other], -1.0)))
+
+    def add(self, profile: str, tokens: float, cached: float, load: float, seconds: float) -> None:
+        if tokens < FEWEST_TOKENS or seconds <= 0:
+            return
+        fit, own = self._fit, self._index[profile]
+        features: Features = [(0, 1.0), *enumerate(_conditions(tokens, cached, load), 1), (own, 1)]
+        value = math.log(seconds / tokens)
+        error = value - fit.value(features)
+        noise = self._noise * (1 + 64 / tokens)
+        unsure = fit.variance(features)
+        squared = error * error / (unsure + noise)
+        samples = self._samples.setdefault(profile, deque(maxlen=KEPT_SAMPLES))
+        surprise = error if squared > SURPRISE**2 else 0.0
+        if surprise and (len(samples) < 3 or surprise * self._last_surprise[profile] > 0):
+            fit.covariance[own][own] += error * error
+        else:
+            share = noise / (unsure + noise)
+            self._noise *= 1 + 0.1 * share * (min(squared, 9.0) - 1)
+            self._noise = min(1.0, max(0.03**2, self._noise))
+            noise += 100 * surprise * surprise
+        self._last_surprise[profile] = surprise
+        fit.covariance[0][0] += WANDER
+        fit.covariance[own][own] += WANDER / 4
+        fit.add(features, value, noise)
+        samples.append([tokens, cached, load, seconds])
+        if len(self._samples) < len(self._index):
+            # A profile that has not run gets the benefit of the doubt.
+            quickest = min(fit.mean[self._index[name]] for name in self._samples)
+            for name, index in self._index.items():
+                if name not in self._samples:
+                    fit.mean[index] = quickest
+
+    def export(self, profile: str) -> list[list[float]]:
+        return list(self._samples.get(profile, ()))
+
+    @staticmethod
+    def checked(data: Any) -> list[list[float]]:
+        """Stored rows, each the arguments of one `add`."""
+        rows = stored.rows(data, "prefill", 4, limit=KEPT_SAMPLES)
+        for tokens, cached, load, seconds in rows:
+            stored.require(min(tokens, load) >= 1 and cached >= 0 and seconds > 1e-9, "prefill")
+        return rows
+
+
+def _conditions(tokens: float, cached: float, load: float) -> tuple[float, float, float]:
+    return math.log1p(32 / tokens), math.log1p((cached + tokens / 2) / 32_768), math.log(load)
