@@ -1,0 +1,1 @@
+"""The serving policy on a table of speeds and a virtual clock."""
