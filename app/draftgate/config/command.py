@@ -1,6 +1,5 @@
 """A llama-server command as the config that `draftgate run` serves."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,13 +8,16 @@ from draftgate.config.fields import as_list
 from draftgate.config.load import dotted, validate
 from draftgate.config.merge import settings_for
 from draftgate.config.schema import Config
-from draftgate.config.server_command import ServerCommand, program_name, read_command
+from draftgate.config.server_command import (
+    ASSIGNMENT,
+    WRAPPERS,
+    ServerCommand,
+    program_name,
+    read_command,
+)
 from draftgate.config.values import split_arguments
 from draftgate.config.yaml_file import KeyPath
 from draftgate.errors import ConfigError
-
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.DOTALL)
-_WRAPPERS = ("sudo", "nohup", "nice", "taskset", "numactl", "time", "exec", "stdbuf", "chrt")
 
 
 def config_from_command(
@@ -49,13 +51,13 @@ def _read_argv(argv: list[str], env: dict[str, str]) -> ServerCommand:
             argv = split_arguments(argv[0])
         except ValueError:
             raise ConfigError("a quote in the command is never closed. Close it.") from None
-    while argv and (argv[0] in ("--", "env") or _ASSIGNMENT.fullmatch(argv[0])):
+    while argv and (argv[0] in ("--", "env") or ASSIGNMENT.fullmatch(argv[0])):
         name, equals, value = argv.pop(0).partition("=")
         env |= {name: value} if equals else {}
     if not argv:
         raise ConfigError("give a llama-server command, as in: llama-server -m model.gguf")
     program = program_name(argv[0])
-    if program in _WRAPPERS:
+    if program in WRAPPERS:
         raise ConfigError(f"put {program} and its options before draftgate; backends inherit them.")
     if program in ("docker", "podman"):
         raise ConfigError(

@@ -23,8 +23,10 @@ def drafter_type(args: LlamaArgs, base_dir: Path | None) -> str:
             return _by_header(Path(base_dir or "", name))
         except GgufError:
             break
-    source = args.value("--hf-repo-draft") or args.value("--model-draft") or ""
-    return _by_name(re.split(r"[/\\]", source)[-1]) or PLAIN
+    repository = args.value("--hf-repo-draft")
+    kind = _by_name(re.split(r"[/\\]", repository or args.value("--model-draft") or "")[-1])
+    # A repository with MTP in its name mostly holds a whole model.
+    return PLAIN if kind is None or (repository and kind == "draft-mtp") else kind
 
 
 def _by_name(name: str) -> str | None:
@@ -34,11 +36,10 @@ def _by_name(name: str) -> str | None:
 
 def _by_header(path: Path) -> str:
     header = read_gguf(path)
-    architecture = str(header.metadata.get("general.architecture", ""))
     names = [tensor.name for tensor in header.tensors]
     if any("markov" in name for name in names):
         return "draft-dspark"
-    if kind := _by_name(architecture.replace("assistant", " mtp")):
+    if kind := _by_name(header.architecture.replace("assistant", " mtp")):
         return _by_name(path.name) or kind if kind == "draft-dflash" else kind
     # A whole model that also carries an MTP head can draft as any other does.
     is_head_alone = not any(name.startswith("blk.1.") for name in names)

@@ -126,7 +126,7 @@ def _spell_out_type(
 ) -> LlamaArgs:
     """Newer builds load a drafter that no --spec-type names, and then never use it."""
     kinds = args.spec_types()
-    if not args.has(*flags.DRAFTER_SOURCES) or any(kind.startswith("draft-") for kind in kinds):
+    if not args.has(*flags.DRAFTER_SOURCES) or not all(k.startswith("ngram-") for k in kinds):
         return args
     kind = drafter_type(args, base_dir)
     if kind not in binary.spec_types:

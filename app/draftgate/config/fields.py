@@ -64,7 +64,7 @@ def plain_dashes(token: str) -> str:
 
 def read_args(value: Any) -> LlamaArgs:
     if isinstance(value, LlamaArgs):
-        return value
+        return with_home(value)
     if isinstance(value, list | tuple):
         tokens = [token for item in value for token in _list_item(_text(item))]
     else:

@@ -112,6 +112,7 @@ _SPELLINGS = """
 """
 _GROUPS = [tuple(line.split()) for line in _SPELLINGS.strip().splitlines()]
 _GROUP_OF = {spelling: group for group in _GROUPS for spelling in group}
+ALL_SPELLINGS = tuple(_GROUP_OF)
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 

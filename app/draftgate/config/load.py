@@ -51,7 +51,7 @@ def load_config(
             "To turn a llama-server command into a config, use `draftgate import`."
         )
     if "base_dir" in data:
-        raise ConfigError(f"{file.where(['base_dir'])}: {_unknown_key(('base_dir',))}.")
+        raise ConfigError(f"{file.where(['base_dir'])}: base_dir: unknown key. Remove it.")
     base_dir = path.absolute().parent
     overrides = read_overrides(os.environ if environ is None else environ, [Path.cwd(), base_dir])
     if listen is not None:

@@ -104,7 +104,9 @@ def _model(
         off = profiles[OFF]
         profiles["ngram"] = off | {"args": off.get("args", LlamaArgs()) + NGRAM_TO_TRY}
         notices.append(f"{name} has no speculation, so it gets a profile to try: {NGRAM_TO_TRY}.")
-    profiles.setdefault(OFF, {})
+    # Where all set a flag but differ, as with -c, its default suits `off` less than any of them.
+    disputed = [flag for flag in plain[0] if flag not in shared and all(flag in p for p in plain)]
+    profiles.setdefault(OFF, _filled(args=group[0].args.only(*disputed)))
     own_binary = binaries[0] != (default_binary or "llama-server") and binaries[0]
     return _filled(llama_server=own_binary, args=args, env=env, profiles=profiles)
 

@@ -15,6 +15,22 @@ from draftgate.errors import ConfigError
 
 T = TypeVar("T")
 
+ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.DOTALL)
+# Programs that run the command after them. The first kind decides where and how it runs.
+PLACING_WRAPPERS = ("taskset", "numactl", "nice", "chrt", "ionice", "caffeinate")
+WRAPPERS = (
+    *PLACING_WRAPPERS,
+    "sudo",
+    "nohup",
+    "setsid",
+    "time",
+    "exec",
+    "env",
+    "stdbuf",
+    "start",
+    "call",
+)
+
 _NEEDS_ONE_VALUE = (
     *flags.MODEL_SOURCES,
     "--host",
@@ -75,7 +91,7 @@ def read_command(
             f"expected a flag such as -m after {binary}. The command starts with the "
             "llama-server binary; quote its path if that holds a space."
         )
-    args, rest = lift_variables(fields.with_home(written), env)
+    args, rest = lift_variables(written, env)
     for option in args.options:
         _check(option, "" if written.has(option.flag) else ", set by a LLAMA_* variable,")
     if not args.names_a_model():

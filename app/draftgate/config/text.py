@@ -62,6 +62,11 @@ def _encoding(data: bytes) -> str:
     return "utf-8"
 
 
+def printable(text: str) -> str:
+    """With nothing that could end a line or steer a terminal."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The choice that `word` is most likely a slip for."""
     folded = {choice.lower(): choice for choice in choices}

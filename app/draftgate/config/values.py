@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-_QUANTITY = re.compile(r"(\d{1,3}(?:,\d{3})+|[\d_]{1,20}(?:\.\d{1,20})?|\.\d{1,20})\s*([a-z]*)")
+_QUANTITY = re.compile(r"(\d{1,3}(?:,\d{3})+|\d[\d_]{0,19}(?:\.\d{1,20})?|\.\d{1,20})\s*([a-z]*)")
 _BYTES = {"": 1, "b": 1, "bytes": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -36,7 +36,7 @@ def _quantity(value: Any, units: dict[str, int] | dict[str, float], expected: st
         match = _QUANTITY.fullmatch(value.strip().lower())
         # 1,500 GB is 1500 to some and 1.5 to others.
         if match and match[2] in units and not ("," in match[1] and match[2]):
-            digits = re.sub("[,_]", "", match[1]) or "0"
+            digits = re.sub("[,_]", "", match[1])
             return (float(digits) if "." in digits else int(digits)) * units[match[2]]
     raise ValueError(f"expected {expected}")
 
