@@ -12,6 +12,7 @@ from draftgate.routing.types import Content
 
 TIE = 0.05  # a smaller lead, or one within the runs' own noise, is none
 SLOW_PREFILL = 0.9
+PREFILL_RUNS = 6  # with fewer, only a halving is told from noise
 USUAL_ANSWER = 300
 
 _CONTENTS = {Content.PROSE: "On prose", Content.CODE: "On new code", Content.EDIT: "On edits"}
@@ -115,12 +116,17 @@ def _on_prefill(cells: Sequence[Cell], baseline: str) -> Iterator[str]:
     for name in dict.fromkeys(cell.profile for cell in cells if cell.profile != baseline):
         pairs = [(c, theirs[c.place]) for c in cells if c.profile == name and c.place in theirs]
         ratios = [a.prefill / b.prefill for a, b in pairs if a.prefill and b.prefill]
-        if not ratios or median(ratios) > SLOW_PREFILL or max(ratios) >= 1:
+        is_repeated = sum(a.runs for a, _ in pairs) >= PREFILL_RUNS
+        if (
+            not ratios
+            or max(ratios) >= 1
+            or median(ratios) > (SLOW_PREFILL if is_repeated else 0.5)
+        ):
             continue
         line = f"{name} reads prompts at {median(ratios):.2g}× the speed of {baseline}"
         lost = median(1 / a.prefill - 1 / b.prefill for a, b in pairs if a.prefill and b.prefill)
         won = [1 / b.decode - 1 / a.decode for a, b in pairs if a.decode and b.decode]
-        if won and median(won) > 0:
+        if won and min(won) > 0:
             tokens = 1000 * lost / median(won)
             line += f", so it needs {tokens:,.0f} tokens of answer for each 1,000 read to pay"
         yield f"{line}."

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from draftgate.bench.tune.samples import Flaw, Run, Sample
 from draftgate.routing.types import Content, Turn
 
+LONE_RUN_NOISE = 0.1
+
 
 class Place(NamedTuple):
     depth: int
@@ -46,8 +48,8 @@ class Cell:
     @property
     def noise(self) -> float:
         """Half the range of the runs, as a share of their median."""
-        if not (self.decode and self.decode_low and self.decode_high):
-            return 0.0
+        if self.runs < 2 or not (self.decode and self.decode_low and self.decode_high):
+            return LONE_RUN_NOISE
         return (self.decode_high - self.decode_low) / 2 / self.decode
 
 

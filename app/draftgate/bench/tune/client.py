@@ -160,7 +160,7 @@ class Client:
         if not (cut or stream.ended):
             raise UpstreamError("the answer broke off")
         text = "".join(stream.pieces)
-        seen = stream.observation(expected_prompt)
+        seen = replace(stream.observation(expected_prompt), finished=not cut)
         if text and not seen.generated:  # a chunk may hold several tokens
             seen = replace(seen, generated=await self.count(text))
         return Reply(seen, text, stream.answered, cut, stream.first or 0.0, stream.last)

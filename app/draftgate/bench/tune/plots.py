@@ -49,9 +49,11 @@ def figure(plot: Plot, classes: Mapping[str, str], top: float | None = None) -> 
     for at, label in plot.x_labels.items():
         parts.append(f'<text x="{x(at)}" y="{HEIGHT - BOTTOM + 16}">{escape(label)}</text>')
     parts.append(f'<text x="{(WIDTH + LEFT - RIGHT) / 2}" y="{HEIGHT - 6}">{plot.x_title}</text>')
-    for name, line in plot.lines.items():
+    for index, (name, line) in enumerate(plot.lines.items()):
+        shift = 3 * index - 1.5 * (len(plot.lines) - 1)  # or equal speeds would hide each other
         path = " ".join(f"{x(point.x)},{y(point.value)}" for point in line)
-        parts.append(f'<g class="series {classes[name]}"><polyline points="{path}"/>')
+        parts.append(f'<g class="series {classes[name]}" transform="translate({shift})">')
+        parts.append(f'<polyline points="{path}"/>')
         for point in line:
             hint = escape(f"{name}, {plot.x_labels[point.x]}: {speed_label(point.value)} tok/s")
             parts.append(f'<path d="M{x(point.x)} {y(point.low)}V{y(point.high)}"/>')

@@ -1,25 +1,23 @@
 """Hand the measurements to the router, through the speeds that a gateway stores."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 from draftgate.bench.tune.cells import is_trusted
 from draftgate.bench.tune.sweep import Subject
-from draftgate.routing.router import Router
+from draftgate.pool.learned import restore_router, store_router
 from draftgate.routing.types import Situation
 from draftgate.telemetry.store import Store
 
 
 def seed_store(store: Store, subjects: Sequence[Subject]) -> None:
     """Add one model's new runs to what is known of its profiles."""
+    model = subjects[0].plan.model
     subjects = [subject for subject in subjects if not subject.trial]
-    router = Router([subject.plan.profile for subject in subjects])
+    plans = {subject.plan.name: subject.plan for subject in subjects}
+    router = restore_router(store, model, plans)
     conversation = 0
     for subject in subjects:
         plan = subject.plan
-        if (stored := store.get("profiles", plan.key, "speeds")) is not None:
-            with suppress(ValueError):
-                router.restore_profile(plan.name, stored)
         if subject.load_seconds:
             router.observe_load(plan.name, subject.load_seconds)
         for run in (run for run in subject.runs if not run.seeded):
@@ -35,6 +33,4 @@ def seed_store(store: Store, subjects: Sequence[Subject]) -> None:
                 )
                 router.seed(plan.name, situation, seen)
             run.seeded = True
-    for subject in subjects:
-        if subject.runs:
-            store.put("profiles", subject.plan.key, speeds=router.export_profile(subject.plan.name))
+    store_router(store, model, plans, router)

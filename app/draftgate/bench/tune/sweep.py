@@ -27,6 +27,7 @@ from draftgate.pool.upstream import UpstreamError
 from draftgate.pool.workspace import Workspace
 
 MAX_FAILURES = 3
+PASSES = 3
 
 
 @dataclass(slots=True, eq=False)
@@ -66,11 +67,13 @@ class Sweep:
 
     async def run(self) -> None:
         """Each profile gets an even share of the time left. What a fast one saves is handed on."""
-        for _ in range(2):
+        for _ in range(PASSES):
             waiting = [s for s in self._subjects if not s.error]
             while waiting := [s for s in waiting if self._is_worth_loading(s)]:
                 share = (self._end - time.monotonic()) / len(waiting)
-                await self._measure(waiting.pop(0), time.monotonic() + share)
+                subject = waiting.pop(0)
+                if subject.steps is None or self._next(subject, self._end - time.monotonic()):
+                    await self._measure(subject, time.monotonic() + share)
 
     def pending(self, subject: Subject) -> list[Step]:
         if subject.error:
@@ -101,12 +104,17 @@ class Sweep:
         left = self._end - time.monotonic() - (subject.load_seconds or 0)
         if subject.error or left <= 0:
             return False
-        return subject.steps is None or self._next(subject, left) is not None
+        costs = (pacing.expected_seconds(step, subject.runs) or 0 for step in self.pending(subject))
+        return subject.steps is None or any(cost < left for cost in costs)
 
     def _next(self, subject: Subject, seconds: float) -> Step | None:
-        """The first step that should end in time."""
+        """The first step that should end in time, and that has something to be compared with."""
+        unmatched = set(self.pending(self._first(subject)) if self._baseline(subject) else ())
         for step in self.pending(subject):
-            if (pacing.expected_seconds(step, subject.runs) or 0) < seconds:
+            if (
+                step not in unmatched
+                and (pacing.expected_seconds(step, subject.runs) or 0) < seconds
+            ):
                 return step
         return None
 
