@@ -324,3 +324,28 @@ def test_metrics_add_up_the_timings(off):
     grown = {name: value - before[name] for name, value in counters(off).items()}
     assert grown["prompt_tokens_total"] == timings["prompt_n"]
     assert grown["tokens_predicted_total"] == timings["predicted_n"] == 3
+
+
+def test_a_tiny_task_moves_a_slots_content_out_of_a_restores_way(off):
+    ask(off, "/completion", prompt=story("sea"))
+    slot_action(off, "save", "sea").raise_for_status()
+    ask(off, "/completion", prompt=story("ice"))
+    ask(off, "/completion", prompt="~", max_tokens=1)
+    slot_action(off, "restore", "sea").raise_for_status()
+    for topic in ("sea", "ice"):
+        assert ask(off, "/completion", prompt=story(topic))["timings"]["prompt_n"] == 1
+
+
+def test_a_server_with_other_cache_types_and_several_slots(build, off):
+    ask(off, "/completion", prompt=story("map"))
+    slot_action(off, "save", "f16").raise_for_status()
+    with build.serve("-np", "2", "-ctk", "q8_0") as client:
+        assert slot_action(client, "restore", "f16").status_code == 400
+        for topic in ("up", "on", "up"):
+            used = ask(client, "/completion", prompt=story(topic))["id_slot"]
+            slots = client.get("/slots").json()
+            assert max(slots, key=lambda slot: slot.get("id_task", -1))["id"] == used
+        assert [slot["n_ctx"] for slot in slots] == [256, 256]
+        filled = ask(client, "/v1/completions", prompt="a " * 250, max_tokens=50, ignore_eos=True)
+    assert filled["choices"][0]["finish_reason"] == "length"
+    assert filled["usage"]["total_tokens"] == 256
