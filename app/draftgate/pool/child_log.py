@@ -37,6 +37,7 @@ _WARNINGS = {
     "speculative decoding not supported": "this model does not support speculation",
     "failed to initialize speculative": "speculation failed to start",
 }
+_OFFLOADED = re.compile(r"offloaded (\d+)/(\d+) layers to GPU")
 _CHECKPOINTED = re.compile(r"llama_memory_(?:recurrent|hybrid)|creating\s+SWA KV cache")
 
 
@@ -83,6 +84,10 @@ class ChildLog:
         if self._mentions("Flash Attention was auto, set to disabled"):
             return "off"
         return "on" if self._mentions("Flash Attention was auto, set to enabled") else None
+
+    def left_layers_on_cpu(self) -> bool:
+        counts = (found for line in self.startup if (found := _OFFLOADED.search(line)))
+        return any(0 < int(found[1]) < int(found[2]) for found in list(counts)[-1:])
 
     def needs_checkpoints(self) -> bool:
         """Hybrid and sliding-window models keep state that a slot file leaves out."""

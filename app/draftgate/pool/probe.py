@@ -63,7 +63,7 @@ async def probe_toggle(server: Server) -> bool | None:
 
 async def probe_speed(server: Server, fields: Mapping[str, float]) -> Observation | None:
     """A few words of prose: `off`'s speed, or the sign of a drafter that is broken outright."""
-    request = {"prompt": _PROSE, "n_predict": 16, "cache_prompt": False, **fields}
+    request = {"prompt": _PROSE, "n_predict": 24, "cache_prompt": False, **fields}
     return await _complete(server, request)
 
 

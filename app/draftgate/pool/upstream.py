@@ -38,9 +38,10 @@ class Upstream:
         headers: Iterable[tuple[str, str]] = (),
         *,
         stream: bool = False,
+        anonymous: bool = False,
     ) -> httpx.Response:
         """Send a request and return at its headers. The caller closes the response."""
-        sent = [*headers, *self.headers.items()]
+        sent = [*headers] if anonymous else [*headers, *self.headers.items()]
         if stream:
             # llama-server closes after a stream, although it has promised to keep alive.
             sent.append(("connection", "close"))

@@ -12,10 +12,16 @@ WORTH_COPYING = 200
 
 _WORD = re.compile(r"[a-z+#]+")
 _EDIT_WORDS = frozenset(
-    ["rename", "renamed", "rewrite", "refactor", "replace", "replaced", "repeat", "change", "changed", "fix", "correct", "edit", "modify", "update", "proofread", "reformat", "copy", "verbatim", "unchanged", "remove", "add", "insert"]
+    _WORD.findall(
+        "rename renamed rewrite refactor replace replaced repeat change changed fix correct edit "
+        "modify update proofread reformat copy verbatim unchanged remove add insert"
+    )
 )
 _CODE_WORDS = frozenset(
-    ["code", "function", "script", "implement", "regex", "sql", "python", "javascript", "typescript", "java", "golang", "c++", "c#", "bash", "html", "css", "json", "yaml", "compile", "traceback", "dockerfile"]
+    _WORD.findall(
+        "code function script implement regex sql python javascript typescript java golang c++ "
+        "c# bash html css json yaml compile traceback dockerfile"
+    )
 )
 _CODE_MARKS = (";\n", "{\n", "):\n", "()", " = ", "\n    ", "\n\t", "=>")
 

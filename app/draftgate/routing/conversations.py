@@ -15,6 +15,7 @@ RECENT_MARKS = 6
 TEMPLATE_CHARS = 16  # what a chat template adds to a message
 IMAGE_CHARS = 2000
 FIRST_GUESS_CHARS_PER_TOKEN = 3.6
+CALIBRATION_TOKENS = 6000
 
 _serial = count(1)
 
@@ -54,9 +55,15 @@ class Conversations:
         self._threads: OrderedDict[int, _Thread] = OrderedDict()
         self._by_mark: dict[int, _Thread] = {}
         self._chars_per_token = FIRST_GUESS_CHARS_PER_TOKEN
+        self._counted = 0
 
     def __len__(self) -> int:
         return len(self._threads)
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether enough text has been counted exactly for an estimate to be trusted."""
+        return self._counted >= CALIBRATION_TOKENS
 
     def recognise(self, prompt: Prompt, session: str | None = None) -> Match:
         head = hash(("head", prompt.head))
@@ -64,10 +71,10 @@ class Conversations:
         # The loose chain leaves the head out, to follow a client that varies its system prompt.
         loose: list[int] = []
         sizes: list[int] = []
-        link, chars = 0, len(prompt.head) + TEMPLATE_CHARS
+        link, chars = 0, _size(prompt.head) + TEMPLATE_CHARS
         for message in prompt.messages:
             link = hash((link, message))
-            chars += len(message.text) + TEMPLATE_CHARS
+            chars += _size(message.text) + TEMPLATE_CHARS
             loose.append(link)
             sizes.append(chars)
         chars += prompt.images * IMAGE_CHARS
@@ -79,7 +86,7 @@ class Conversations:
             shared=0,
             context=self._tokens(chars),
             head=head,
-            head_tokens=self._tokens(len(prompt.head)) if prompt.head else 0,
+            head_tokens=self._tokens(_size(prompt.head)),
             chars=chars,
             marks=_marks(loose, head),
             hint=hint,
@@ -112,7 +119,8 @@ class Conversations:
         if len(self._threads) > self._capacity:
             self._unindex(self._threads.popitem(last=False)[1])
         if prompt_tokens:
-            weight = min(0.3, prompt_tokens / 4000)
+            self._counted += prompt_tokens
+            weight = max(min(0.3, prompt_tokens / 4000), prompt_tokens / (self._counted + 500))
             measured = min(8.0, max(1.0, match.chars / prompt_tokens))
             self._chars_per_token += weight * (measured - self._chars_per_token)
 
@@ -140,6 +148,11 @@ class Conversations:
         for mark in thread.marks:
             if self._by_mark.get(mark) is thread:
                 del self._by_mark[mark]
+
+
+def _size(text: str) -> int:
+    """In UTF-8, where a token is about as long in any script."""
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
 
 def _marks(loose: list[int], head: int) -> tuple[int, ...]:

@@ -1,0 +1,265 @@
+"""One run of a request on one backend: relay its reply, and watch whether it should move."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from draftgate import loose
+from draftgate.api.call import Call
+from draftgate.api.client import Client
+from draftgate.api.continuation import Continuation, plan_continuation
+from draftgate.api.errors import JSON, Headers
+from draftgate.api.situate import name_at
+from draftgate.api.wire import sse
+from draftgate.api.wire.answer import Answer, Carried, Extras
+from draftgate.api.wire.meter import Meter
+from draftgate.pool.backend import State
+from draftgate.pool.lease import Lease
+from draftgate.pool.scheduler import Scheduler
+from draftgate.routing.types import Decision, Progress
+
+REVIEW_EVERY = 0.25
+CHECKS_ALLOWED = 3  # a partial answer that a template would trim may be fine a word later
+_GONE = (502, 503, 504)
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    """The stream has ended. A streaming client is still owed these last bytes."""
+
+    last: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Whole:
+    """The backend's reply as it is: an answer that was not streamed, or an error."""
+
+    status: int
+    headers: Headers
+    body: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Moved:
+    decision: Decision
+    continuation: Continuation | None
+
+
+@dataclass(frozen=True, slots=True)
+class Broken:
+    cause: str
+
+
+Ending = Finished | Whole | Moved | Broken
+
+
+class Attempt:
+    _answer: Answer
+
+    def __init__(
+        self,
+        call: Call,
+        client: Client,
+        lease: Lease,
+        scheduler: Scheduler,
+        send: Callable[[bytes], Awaitable[None]],
+        *,
+        may_move: bool,
+    ) -> None:
+        self.lease = lease
+        self.meter = Meter(now := time.monotonic(), now)
+        self._call = call
+        self._client = client
+        self._scheduler = scheduler
+        self._send = send
+        self._may_move = may_move
+        self._streams = False
+        self._continuation: Continuation | None = None
+        self._next_review = now + REVIEW_EVERY
+        self._checks = 0
+        self._scope: asyncio.Timeout | None = None
+        self._interruption: Ending | None = None
+
+    async def run(
+        self, answer: Answer, continuation: Continuation | None, carried: Carried | None
+    ) -> Ending:
+        self._answer, self._continuation = answer, continuation
+        self.meter.began = time.monotonic()
+        body, extras = self._request()
+        self._answer.start(self.meter, extras, carried)
+        try:
+            async with asyncio.timeout(None) as self._scope:
+                return await self._relay(body)
+        except TimeoutError:
+            return self._interruption or Broken("its connection timed out")
+        except httpx.HTTPError:
+            return self._cut_short("its connection broke")
+        except sse.BrokenStream as error:
+            return self._cut_short(str(error))
+        finally:
+            self._scope = None
+            self.meter.now = time.monotonic()
+
+    @property
+    def was_moved(self) -> bool:
+        return isinstance(self._interruption, Moved)
+
+    def tick(self, now: float) -> None:
+        """While no frame arrives, only a timer can notice a death or a prefill's collapse."""
+        if self._scope is None or self._interruption:
+            return
+        if self.lease.death and not self.lease.held_by_client:
+            self._interruption = Broken(self.lease.death.cause)
+        elif self._may_move and self._streams and not self.meter.frames:
+            fresh = not self._answer.begun or self._continuation
+            decision = self._review(now) if fresh and not self.lease.held_by_client else None
+            if decision and (not self._continuation or self._is_twin(decision)):
+                self._interruption = Moved(decision, self._continuation)
+        if self._interruption:
+            self._scope.reschedule(0)
+
+    def _request(self) -> tuple[bytes, Extras]:
+        call, lease, continuation = self._call, self.lease, self._continuation
+        is_llama, has_timings = lease.server.facts.is_llama, call.codec.has_timings
+        changes: dict[str, Any] = dict(lease.route.fields)
+        if lease.backend.attached:
+            changes["model"] = name_at(lease.server, lease.backend.plan.config.model, call.model)
+        if continuation and continuation.remaining:
+            changes |= call.limited_to(continuation.remaining)
+        watched = self._may_move or continuation is not None or not has_timings
+        self._streams = call.stream or (watched and is_llama and call.rebuildable)
+        progress = usage = False
+        if self._streams:
+            changes["stream"] = True
+            progress = has_timings and is_llama and not call.settings.get("return_progress")
+            if progress:
+                changes["return_progress"] = True
+            if has_timings and not call.wants_usage and not (call.stream and is_llama):
+                options = loose.mapping(call.settings.get("stream_options"))
+                changes["stream_options"] = {**options, "include_usage": True}
+                usage = call.stream
+        return call.encode(changes, continuation and continuation.body), Extras(progress, usage)
+
+    async def _relay(self, body: bytes) -> Ending:
+        response = await self.lease.server.upstream.open(
+            "POST",
+            self._call.codec.path + self._client.query,
+            body,
+            self._client.forwarded_headers(),
+            stream=self._streams,
+        )
+        try:
+            kind = response.headers.get("content-type", "")
+            if response.status_code == 200 and kind.startswith("text/event-stream"):
+                return await self._relay_stream(response)
+            return self._whole(response, await response.aread())
+        finally:
+            await response.aclose()
+
+    def _whole(self, response: httpx.Response, body: bytes) -> Ending:
+        status = response.status_code
+        if status in _GONE or not 200 <= status < 600:
+            return Broken(f"it answered {status}")
+        if status == 200:
+            if self._answer.begun or self._client.status is not None:
+                return Broken("it did not stream its reply")
+            self.meter.totals(sse.parse(body))
+        kept = [
+            h for h in response.headers.raw if h[0].lower() in (b"content-type", b"retry-after")
+        ]
+        return Whole(status, kept or [JSON], body)
+
+    async def _relay_stream(self, response: httpx.Response) -> Ending:
+        answer, meter, lease, splitter = self._answer, self.meter, self.lease, sse.FrameSplitter()
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        async for chunk in response.stream:
+            meter.now = now = time.monotonic()
+            before = meter.frames, meter.read
+            output = await self._take(splitter.feed(chunk))
+            if answer.ended:
+                return Finished(output)
+            if before != (meter.frames, meter.read):
+                lease.progressed, lease.decoding, lease.reply_id = now, meter.frames > 0, answer.id
+            if output:
+                await self._pass_on(output)
+            if self._may_move and now >= self._next_review and meter.frames:
+                self._next_review = now + REVIEW_EVERY
+                if moved := await self._consider_moving(now):
+                    return moved
+        last = await self._take(splitter.finish())
+        if answer.complete or answer.ended:
+            return Finished(last)
+        await self._pass_on(last)
+        return Broken("its stream ended before the answer did")
+
+    async def _take(self, frames: list[bytes]) -> bytes:
+        answer, output = self._answer, []
+        try:
+            for frame in frames:
+                output.append(answer.take(frame))
+                if answer.ended:
+                    break
+        except sse.BrokenStream:
+            await self._pass_on(b"".join(output))  # the answer already counts these as sent
+            raise
+        return b"".join(output) if answer.streamed else b""
+
+    async def _pass_on(self, output: bytes) -> None:
+        if not (output and self._answer.streamed):
+            return
+        began, self.lease.held_by_client = time.monotonic(), True
+        await self._send(output)
+        self.lease.held_by_client = False
+        if (waited := self._client.last_write - began) > 0.005:
+            self.meter.client_seconds += waited
+            self.lease.progressed = self._client.last_write
+
+    def _cut_short(self, cause: str) -> Ending:
+        owed = self._answer.complete and (self._answer.streamed or self.meter.generated)
+        return Finished(self._answer.closing()) if owed else Broken(cause)
+
+    async def _consider_moving(self, now: float) -> Moved | None:
+        situation = self.lease.ticket.situation
+        if not self._answer.is_continuable or self._checks >= CHECKS_ALLOWED:
+            situation.rescuable = False
+        if self.meter.client_seconds > REVIEW_EVERY:
+            return None
+        decision = self._review(now)
+        if decision is None or not situation.rescuable:
+            return None
+        target = self.lease.ticket.model.hosts[decision.profile][0].backend
+        server = target.server if target.state is State.READY else None
+        if server is None and self._is_twin(decision):
+            server = self.lease.server
+        self._checks += 1
+        partial = self._answer.continuable_text()
+        continuation = server and await plan_continuation(self._call, partial, server)
+        return Moved(decision, continuation) if continuation else None
+
+    def _is_twin(self, decision: Decision) -> bool:
+        """Whether what holds for continuing on this backend holds on the decision's too."""
+        ours, hosts = self.lease.backend, self.lease.ticket.model.hosts[decision.profile]
+        return ours.layout is not None and hosts[0].backend.layout == ours.layout
+
+    def _review(self, now: float) -> Decision | None:
+        meter, lease, match = self.meter, self.lease, self.lease.ticket.match
+        assert match
+        prompt = meter.prompt or match.context
+        cached = (
+            meter.cached if meter.prompt else min(prompt, max(lease.route.cached, lease.restored))
+        )
+        read = prompt if meter.frames else meter.read
+        first = now if meter.first_token is None else meter.first_token
+        progress = Progress(
+            prefill_seconds=first - meter.began,
+            prefilled=None if read is None else read - cached,
+            to_prefill=prompt - cached,
+            generated=meter.frames,
+            decode_seconds=max(0.0, now - first - meter.client_seconds),
+        )
+        decision = self._scheduler.review(lease, progress, (read or cached) + meter.frames)
+        return decision if decision and decision.profile != lease.profile else None

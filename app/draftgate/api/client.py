@@ -1,0 +1,146 @@
+"""One HTTP request's client, over bare ASGI: a framework would cost more than the relay does."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from urllib.parse import quote_from_bytes
+
+from starlette.types import Receive, Scope, Send
+
+from draftgate.api.errors import Headers, error_reply
+from draftgate.errors import RequestError
+
+LEAST_UPLOAD_RATE = 64 * 1024  # bytes a second that earn a large body more time
+_FORWARDED = ("anthropic-", "openai-", "user-agent", "traceparent", "tracestate")
+
+
+class ClientGone(Exception):
+    """The client has left, or has stopped reading."""
+
+
+class Client:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.arrived = time.monotonic()
+        self.id = f"req_{secrets.token_hex(8)}"
+        self.method: str = scope["method"]
+        self.path: str = scope["path"]
+        self.headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+        self.reply_headers: Headers = [(b"x-request-id", self.id.encode())]
+        self.status: int | None = None  # once the reply has started
+        self.ended = False
+        self.last_write = self.arrived
+        self.writing_since: float | None = None
+        self._query: bytes = scope["query_string"]
+        self._receive = receive
+        self._send = send
+        self._order = asyncio.Lock()  # a heartbeat writes from another task
+        self._attention: asyncio.Timeout | None = None
+        self._interruption: Exception | None = None
+
+    @property
+    def query(self) -> str:
+        """With its question mark, if there is one."""
+        return f"?{quote_from_bytes(self._query, '%&=+/:;,@$!*()')}" if self._query else ""
+
+    def forwarded_headers(self, *also: str) -> list[tuple[str, str]]:
+        """By allow-list, so that no key or cookie reaches a backend under any name."""
+        return [
+            (name, value)
+            for name, value in self.headers.items()
+            if (name.startswith(_FORWARDED) or name in also)
+            and value.isascii()
+            and value.isprintable()
+        ]
+
+    def set_header(self, name: bytes, value: bytes) -> None:
+        self.reply_headers = [*(h for h in self.reply_headers if h[0] != name), (name, value)]
+
+    async def read_body(self, limit: int, timeout: float) -> bytes:
+        if self.headers.get("content-encoding", "identity").lower() != "identity":
+            raise RequestError(415, "unsupported_encoding", "Send the body without compression.")
+        length = self.headers.get("content-length", "")
+        if length.isdecimal() and (len(length) > 18 or int(length) > limit):
+            raise _too_large(limit)
+        parts: list[bytes] = []
+        size, more = 0, True
+        loop = asyncio.get_running_loop()
+        began = loop.time()
+        try:
+            async with asyncio.timeout_at(began + timeout) as patience:
+                while more:
+                    message = await self._receive()
+                    if message["type"] == "http.disconnect":
+                        raise ClientGone
+                    parts.append(message.get("body", b""))
+                    size, more = size + len(parts[-1]), message.get("more_body", False)
+                    if size > limit:
+                        raise _too_large(limit)
+                    if more:
+                        earned = began + size / LEAST_UPLOAD_RATE
+                        patience.reschedule(min(loop.time(), earned) + timeout)
+        except TimeoutError:
+            reason = (
+                "The request's body arrived too slowly. Send it faster, or raise upload_timeout."
+            )
+            raise RequestError(408, "upload_timeout", reason) from None
+        return b"".join(parts)
+
+    @asynccontextmanager
+    async def attended(self) -> AsyncIterator[None]:
+        """Raise ClientGone inside the block as soon as the client leaves. Read the body first."""
+        listener = asyncio.create_task(self._listen())
+        try:
+            async with asyncio.timeout(0 if self._interruption else None) as self._attention:
+                yield
+        except TimeoutError:
+            if self._interruption is None:
+                raise
+            raise self._interruption from None
+        finally:
+            self._attention = None
+            listener.cancel()
+
+    def interrupt(self, reason: Exception) -> None:
+        """End the attended block with this exception."""
+        if self._interruption is None and not self.ended:
+            self._interruption = reason
+            if self._attention:
+                self._attention.reschedule(0)
+
+    async def _listen(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.interrupt(ClientGone())
+
+    async def write(self, status: int, headers: Headers, body: bytes, *, last: bool) -> None:
+        """The status and headers count only the first time. Waits while the client lags."""
+        async with self._order:
+            if self.ended:
+                return
+            self.writing_since = time.monotonic()
+            try:
+                if self.status is None:
+                    self.status, headers = status, [*headers, *self.reply_headers]
+                    await self._send(
+                        {"type": "http.response.start", "status": status, "headers": headers}
+                    )
+                await self._send(
+                    {"type": "http.response.body", "body": body, "more_body": not last}
+                )
+                self.ended = last
+            finally:
+                self.writing_since, self.last_write = None, time.monotonic()
+
+    async def respond(self, status: int, headers: Headers, body: bytes) -> None:
+        length = [] if status in (204, 304) else [(b"content-length", b"%d" % len(body))]
+        await self.write(status, [*headers, *length], body if length else b"", last=True)
+
+    async def refuse(self, error: RequestError) -> None:
+        await self.respond(*error_reply(error, self.path))
+
+
+def _too_large(limit: int) -> RequestError:
+    message = f"The request is larger than {limit:,} bytes. Send less, or raise max_body_size."
+    return RequestError(413, "request_too_large", message)

@@ -1,0 +1,46 @@
+"""The gateway's own errors, in the shape of the API that was called."""
+
+from typing import Any
+
+import orjson
+
+from draftgate.api.wire.messages import anthropic_error
+from draftgate.errors import RequestError
+
+Headers = list[tuple[bytes, bytes]]
+JSON = (b"content-type", b"application/json; charset=utf-8")
+
+_OPENAI_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    503: "unavailable_error",
+}
+
+
+def openai_error(error: RequestError) -> dict[str, Any]:
+    usual = "invalid_request_error" if error.status < 500 else "server_error"
+    kind = _OPENAI_TYPES.get(error.status, usual)
+    return {"message": error.message, "type": kind, "param": None, "code": error.code}
+
+
+def error_reply(error: RequestError, path: str) -> tuple[int, Headers, bytes]:
+    headers = [JSON]
+    if error.retry_after:
+        headers.append((b"retry-after", b"%d" % error.retry_after))
+    if error.status == 401:
+        headers.append((b"www-authenticate", b"Bearer"))
+    if error.status == 408:
+        headers.append((b"connection", b"close"))
+    message = error.message.encode(errors="replace").decode()
+    if path.startswith("/v1/messages"):
+        return error.status, headers, orjson.dumps(anthropic_error(error.status, message))
+    return (
+        error.status,
+        headers,
+        orjson.dumps({"error": openai_error(error) | {"message": message}}),
+    )
+
+
+def shutting_down() -> RequestError:
+    return RequestError(503, "shutting_down", "The gateway is shutting down.", retry_after=5)

@@ -1,0 +1,19 @@
+"""What every route shares."""
+
+import time
+from dataclasses import dataclass, field
+
+from draftgate.api.client import Client
+from draftgate.pool.pool import Pool
+from draftgate.telemetry.metrics import Metrics
+from draftgate.telemetry.requests import RequestLog
+
+
+@dataclass(slots=True)
+class Gateway:
+    pool: Pool
+    metrics: Metrics
+    requests: RequestLog
+    clients: set[Client] = field(default_factory=set)  # whose requests are under way
+    draining: bool = False
+    started: float = field(default_factory=time.monotonic)

@@ -1,0 +1,117 @@
+"""The routes that the gateway answers itself."""
+
+import asyncio
+import time
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Any
+
+import orjson
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import RedirectResponse
+from starlette.exceptions import HTTPException
+
+from draftgate import __version__
+from draftgate.api.errors import error_reply
+from draftgate.api.gateway import Gateway
+from draftgate.errors import RequestError
+from draftgate.pool.model import ServedModel
+from draftgate.pool.report import describe_pool, read_gauges
+from draftgate.telemetry.requests import KEPT
+
+_PAGE_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+PAGE_FILES = {
+    f"/draftgate/{file.name.removesuffix('index.html')}": (file.read_bytes(), kind)
+    for file in files("draftgate.telemetry").joinpath("page").iterdir()
+    if (kind := _PAGE_TYPES.get(PurePath(file.name).suffix))
+}
+
+
+def create_info_app(gateway: Gateway) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    pool, created = gateway.pool, int(time.time())
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.api_route("/v1/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if pool.can_serve and not gateway.draining:
+            return _json({"status": "ok"})
+        state = "Loading model" if not pool.scheduler.is_open else "No backend can serve"
+        message = "Shutting down" if gateway.draining else state
+        raise RequestError(503, "unavailable", message, retry_after=5)
+
+    @app.get("/v1/models")
+    @app.get("/models")
+    async def models() -> Response:
+        entries = [_entry(name, model, created) for name, model in pool.names.items()]
+        return _json({"object": "list", "data": entries})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        found, pin = pool.find(name)
+        if pin is not None and pin not in found.plans:
+            raise RequestError(404, "profile_not_found", f"{found.name} has no such profile.")
+        return _json(_entry(name if pin or name in pool.names else found.name, found, created))
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = await asyncio.to_thread(gateway.metrics.render, await read_gauges(pool))
+        return Response(text, headers={"content-type": gateway.metrics.CONTENT_TYPE})
+
+    @app.get("/draftgate/status")
+    async def status() -> Response:
+        uptime = round(time.monotonic() - gateway.started)
+        return _json(
+            {"version": __version__, "uptime_seconds": uptime, **await describe_pool(pool)}
+        )
+
+    @app.get("/draftgate/requests")
+    async def requests(limit: str = str(KEPT)) -> Response:
+        if not (limit.isascii() and limit.isdecimal() and len(limit) < 10):
+            raise RequestError(400, "invalid_request", "`limit` must be a whole number.")
+        return _json({"requests": gateway.requests.newest(int(limit))})
+
+    @app.get("/draftgate")
+    async def to_the_page() -> Response:
+        return RedirectResponse("draftgate/")
+
+    async def page(request: Request) -> Response:
+        content, kind = PAGE_FILES[request.scope["path"]]
+        return Response(content, media_type=kind, headers=_PAGE_HEADERS)
+
+    for path in PAGE_FILES:
+        app.add_route(path, page)
+    app.add_exception_handler(RequestError, _refusal)
+    app.add_exception_handler(HTTPException, _refusal)
+    return app
+
+
+async def _refusal(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if not isinstance(error, RequestError):
+        error = RequestError(404, "not_found", f"There is no route {request.method} {path[:200]}.")
+    status, headers, body = error_reply(error, path)
+    return Response(body, status, {name.decode(): value.decode() for name, value in headers})
+
+
+def _json(content: object) -> Response:
+    body = orjson.dumps(content, default=dict)
+    return Response(body, media_type="application/json", headers={"cache-control": "no-store"})
+
+
+def _entry(name: str, model: ServedModel, created: int) -> dict[str, Any]:
+    entry: dict[str, Any] = {"id": name, "object": "model", "created": created}
+    entry |= {"owned_by": "draftgate", "aliases": model.config.aliases}
+    # Clients look for the context length under any of these names.
+    entry |= {"context_length": model.context, "max_model_len": model.context}
+    return entry | {"meta": {**model.meta, "n_ctx": model.context}}

@@ -1,0 +1,82 @@
+"""Enter a request and each of its attempts in the policy, the metrics and the request log."""
+
+import time
+
+from draftgate.api.attempt import Attempt
+from draftgate.api.call import Call
+from draftgate.api.client import Client
+from draftgate.api.gateway import Gateway
+from draftgate.pool.lease import Lease
+from draftgate.routing.types import Observation
+from draftgate.telemetry.metrics import UNKNOWN
+from draftgate.telemetry.requests import AttemptRecord, RequestRecord
+
+
+class Ledger:
+    def __init__(self, gateway: Gateway, client: Client, api: str) -> None:
+        self.record = RequestRecord(client.id, time.time(), api)
+        self.written: list[Observation] = []  # the attempts whose output is part of the answer
+        self._gateway = gateway
+        self._client = client
+
+    def starts_on(self, lease: Lease) -> None:
+        """The answer begins, or begins again, on this lease."""
+        record, situation, decision = self.record, lease.ticket.situation, lease.route.decision
+        record.profile, record.reason = decision.profile, decision.reason.value
+        record.predicted = record.predicted or decision.predicted
+        record.context, record.content = situation.context, situation.content.value
+        record.turn, record.first_token_seconds = situation.turn_kind, None
+        self.written.clear()
+
+    def attempt_ended(self, attempt: Attempt, call: Call, *, finished: bool) -> Observation:
+        lease, meter, pool = attempt.lease, attempt.meter, self._gateway.pool
+        ticket, model, metrics = lease.ticket, lease.ticket.model, self._gateway.metrics
+        seen = meter.observation()
+        seen.finished = finished
+        seen.teaches &= call.teaches and (seen.generated > 0 or attempt.was_moved)
+        seen.concurrency = pool.scheduler.concurrency(lease, meter.now)
+        baseline_speed = lease.router.baseline_speed(ticket.situation)
+        can_move = pool.handoffs.is_possible(lease.backend)
+        model.learn(lease, seen, call.recall(lease.route.fields) if can_move else None, meter.now)
+        if meter.timings:
+            model.note_drafting(lease, seen)
+        plan = model.plans.get(lease.profile, lease.backend.plan)
+        metrics.attempt_ended(
+            model.name, lease.profile, ticket.situation, seen, baseline_speed, not plan.baseline
+        )
+        if lease.switch:
+            metrics.switched(model.name, lease.switch, ticket.cause)
+        self.record.attempts.append(
+            AttemptRecord(lease.profile, ticket.cause, lease.switch, seen.generated)
+        )
+        if seen.generated:
+            if not self.written:
+                first = meter.first_token or max(meter.began, meter.now - seen.decode_seconds)
+                self.record.first_token_seconds = first - self._client.arrived
+            self.written.append(seen)
+        return seen
+
+    def close(self, outcome: str) -> None:
+        record, written = self.record, self.written
+        record.outcome, record.status = outcome, self._client.status
+        record.seconds = time.monotonic() - self._client.arrived
+        if written:
+            total = Observation(
+                generated=sum(seen.generated for seen in written),
+                decode_seconds=sum(seen.decode_seconds for seen in written),
+                drafted=sum(seen.drafted for seen in written),
+                accepted=sum(seen.accepted for seen in written),
+            )
+            record.context = written[0].prompt_tokens + written[0].cached_tokens or record.context
+            record.cached_tokens = written[0].cached_tokens
+            record.generated_tokens = total.generated
+            record.tokens_per_second, record.acceptance = total.tokens_per_second, total.acceptance
+        self._gateway.metrics.request_ended(
+            record.model or UNKNOWN,
+            record.profile or UNKNOWN,
+            record.reason or UNKNOWN,
+            outcome,
+            record.seconds,
+            record.first_token_seconds,
+        )
+        self._gateway.requests.add(record)

@@ -1,0 +1,117 @@
+"""From a request to its model and its situation."""
+
+from typing import Any
+
+import orjson
+
+from draftgate import loose
+from draftgate.api.call import Call
+from draftgate.api.client import Client
+from draftgate.errors import RequestError
+from draftgate.pool.backend import State
+from draftgate.pool.lease import Ticket
+from draftgate.pool.model import ServedModel
+from draftgate.pool.pool import Pool
+from draftgate.pool.server import Server
+from draftgate.pool.upstream import UpstreamError
+from draftgate.routing.content import guess_content
+from draftgate.routing.conversations import Match
+from draftgate.routing.prompt import Prompt
+from draftgate.routing.types import SMALLEST_BAND, Situation
+
+COUNT_TIMEOUT = 3.0
+LONGEST_USUAL_ANSWER = 1024
+# Text may hold this many times more or fewer tokens than its length suggests.
+ESTIMATE_ERROR = 4
+
+
+def find_model(pool: Pool, client: Client, name: str | None) -> tuple[ServedModel, str | None]:
+    """The model, and the profile that the request pins."""
+    model, pin = pool.find(name)
+    pin = client.headers.get("x-draftgate-profile", "").strip() or pin
+    if pin is not None and pin not in model.plans:
+        raise RequestError(
+            404,
+            "profile_not_found",
+            f"{model.name} has no profile {pin[:100]!r}. It has {', '.join(model.plans)}.",
+        )
+    return model, pin
+
+
+def name_at(server: Server, stated: str | None, asked: str | None) -> str | None:
+    """What an attached server calls the model. Unlike llama-server, it may insist."""
+    return stated or (
+        asked if asked in server.facts.models else next(iter(server.facts.models), asked)
+    )
+
+
+async def make_ticket(
+    model: ServedModel, pin: str | None, call: Call, prompt: Prompt, *, rescue: bool
+) -> Ticket:
+    match = model.conversations.recognise(prompt, call.session)
+    if pin is None and not prompt.images and _needs_exact_count(model, match):
+        match.context = await _count(model, call, prompt) or match.context
+    if not call.uses_cache:
+        match.shared = match.head_tokens = 0
+    situation = Situation(
+        conversation=match.conversation,
+        context=match.context,
+        turn=prompt.turn,
+        content=guess_content(prompt),
+        temperature=call.temperature,
+        images=prompt.images > 0,
+        tools=prompt.tools,
+        max_tokens=call.max_tokens,
+        rescuable=rescue and call.continuable,
+        needs_baseline=call.logprobs,
+        pin=pin,
+    )
+    return Ticket(model, situation, match)
+
+
+def _needs_exact_count(model: ServedModel, match: Match) -> bool:
+    estimated = match.context - match.shared
+    if len(model.plans) > 1 and estimated > SMALLEST_BAND and not model.conversations.is_calibrated:
+        return True
+    least = match.shared + estimated // ESTIMATE_ERROR
+    most = match.shared + estimated * ESTIMATE_ERROR + LONGEST_USUAL_ANSWER
+    return any(least <= (plan.config.max_context or -1) <= most for plan in model.plans.values())
+
+
+async def _count(model: ServedModel, call: Call, prompt: Prompt) -> int | None:
+    ready = (b.server for b in model.backends.values() if b.state is State.READY and b.responsive)
+    server = next((server for server in ready if server and server.facts.is_llama), None)
+    if server is None:
+        return None
+    try:
+        if call.codec.name == "messages":
+            path = "/v1/messages/count_tokens"
+            reply = await server.upstream.post(path, call.encoded, COUNT_TIMEOUT)
+            return loose.count(loose.mapping(reply).get("input_tokens"))
+        if call.codec.name == "completions":
+            text = orjson.loads(call.encoded)["prompt"]
+        else:
+            chat = call.encoded if call.codec.name == "chat" else _as_chat(prompt)
+            text = await apply_template(server, chat)
+        return await count_tokens(server, text, add_special=True)
+    except UpstreamError:
+        return None
+
+
+def _as_chat(prompt: Prompt) -> dict[str, Any]:
+    messages = [{"role": "system", "content": prompt.head}] if prompt.head else []
+    for role, text in prompt.messages:
+        messages.append({"role": "assistant" if role == "assistant" else "user", "content": text})
+    return {"messages": messages}
+
+
+async def apply_template(server: Server, body: bytes | dict[str, Any]) -> str:
+    reply = await server.upstream.post("/apply-template", body, COUNT_TIMEOUT)
+    return loose.text(loose.mapping(reply).get("prompt"))
+
+
+async def count_tokens(server: Server, text: object, *, add_special: bool = False) -> int:
+    request = {"content": text, "add_special": add_special}
+    reply = await server.upstream.post("/tokenize", request, COUNT_TIMEOUT)
+    tokens = loose.mapping(reply).get("tokens")
+    return len(tokens) if isinstance(tokens, list) else 0

@@ -1,0 +1,1 @@
+"""A codec for each wire format. No I/O."""

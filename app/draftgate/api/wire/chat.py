@@ -1,0 +1,83 @@
+"""/v1/chat/completions."""
+
+from typing import Any
+
+from draftgate import loose
+from draftgate.api.wire.choices import ChoicesAnswer
+from draftgate.api.wire.codec import Codec, assemble, listed, stable, text_of
+from draftgate.errors import RequestError
+from draftgate.routing.prompt import Message, Prompt
+
+
+class ChatAnswer(ChoicesAnswer):
+    def __init__(self, *, streamed: bool, choices: int = 1) -> None:
+        super().__init__(streamed=streamed, choices=choices)
+        self._other_deltas: list[dict[str, Any]] = []
+
+    def _output(self, choice: dict[str, Any]) -> tuple[str, bool]:
+        delta = choice.get("delta")
+        if not isinstance(delta, dict):
+            return "", False
+        text = delta.get("content")
+        if len(delta) == 1 and isinstance(text, str):
+            return text, False
+        others = {key: v for key, v in delta.items() if v and key not in ("role", "content")}
+        if others and not self.streamed:
+            self._other_deltas.append(others)
+        return loose.text(text), bool(others)
+
+    def _set_text(self, choice: dict[str, Any], text: str) -> None:
+        choice["delta"]["content"] = text
+
+    def whole(self) -> dict[str, Any]:
+        message = {"role": "assistant", "content": "".join(self._pieces)}
+        choice = {key: value for key, value in self._choice.items() if key != "delta"}
+        choice["message"] = message | _joined(self._other_deltas)
+        return self._reply("chat.completion", choice)
+
+
+def _joined(deltas: list[dict[str, Any]]) -> dict[str, Any]:
+    """Text adds up, tool calls add up by their index, and of anything else the last stands."""
+    values: dict[str, list[Any]] = {}
+    for delta in deltas:
+        for key, value in delta.items():
+            values.setdefault(key, []).append(value)
+    joined: dict[str, Any] = {}
+    for key, parts in values.items():
+        if key == "tool_calls":
+            calls: dict[int, list[dict[str, Any]]] = {}
+            for call in (call for part in parts for call in loose.mappings(part)):
+                calls.setdefault(loose.count(call.pop("index", 0)), []).append(call)
+            joined[key] = [_joined(calls[index]) for index in sorted(calls)]
+        elif key == "function":
+            joined[key] = _joined(loose.mappings(parts))
+        elif key not in ("id", "type") and all(isinstance(part, str) for part in parts):
+            joined[key] = "".join(parts)
+        else:
+            joined[key] = parts[-1]
+    return joined
+
+
+class Chat(Codec):
+    name = "chat"
+    path = "/v1/chat/completions"
+    limits = ("n_predict", "max_completion_tokens", "max_tokens")
+    answer = ChatAnswer
+    has_timings = True
+
+    def read_prompt(self, body: dict[str, Any]) -> Prompt:
+        prompt = Prompt()
+        messages = [_read(message, prompt) for message in listed(body, "messages")]
+        return assemble(prompt, body.get("tools"), "", messages)
+
+    def continued(self, body: dict[str, Any], partial: str) -> dict[str, Any] | None:
+        return {**body, "messages": [*body["messages"], {"role": "assistant", "content": partial}]}
+
+
+def _read(message: dict[str, Any], prompt: Prompt) -> Message:
+    role, text = message.get("role"), text_of(message.get("content"), prompt)
+    if not isinstance(role, str):
+        raise RequestError(400, "invalid_request", "Every message needs a `role`, as a string.")
+    if calls := message.get("tool_calls"):
+        text += stable([call.get("function") for call in loose.mappings(calls)])
+    return Message(role, text)

@@ -1,0 +1,152 @@
+"""The streams of chat and completions, which differ only in what a choice holds."""
+
+from abc import abstractmethod
+from typing import Any
+
+from draftgate import loose
+from draftgate.api.wire import sse
+from draftgate.api.wire.answer import Answer, Carried, Extras
+from draftgate.api.wire.meter import Meter
+
+_IDENTITY = ("id", "created", "model", "system_fingerprint")
+
+
+class ChoicesAnswer(Answer):
+    def __init__(self, *, streamed: bool, choices: int = 1) -> None:
+        super().__init__(streamed=streamed, choices=choices)
+        self._pieces: list[str] = []
+        self._plain = True  # nothing but text so far
+        self._finishes = 0
+        self._identity: dict[str, Any] | None = None
+        self._resumed = False  # the client has had frames of an earlier attempt
+        self._echo: str | None = None  # what this attempt's first text may repeat
+        self._last: dict[str, Any] = {}  # the fields of the last events, for `whole`
+        self._choice: dict[str, Any] = {}
+
+    def start(self, meter: Meter, extras: Extras, carried: Carried | None) -> None:
+        super().start(meter, extras, carried)
+        self._resumed = self._identity is not None
+        self._echo = "".join(self._pieces) if carried else None
+
+    @property
+    def is_continuable(self) -> bool:
+        return self._plain and not self._finishes
+
+    def continuable_text(self) -> str | None:
+        return "".join(self._pieces) if self.is_continuable else None
+
+    def heartbeat(self) -> bytes:
+        return b": waiting\n\n"  # an empty delta would count as a first token
+
+    def failure(self, error: dict[str, Any]) -> bytes:
+        return sse.data_frame({"error": error})
+
+    def closing(self) -> bytes:
+        return sse.DONE
+
+    @abstractmethod
+    def _output(self, choice: dict[str, Any]) -> tuple[str, bool]:
+        """A choice's text, and whether it carries any other output."""
+
+    @abstractmethod
+    def _set_text(self, choice: dict[str, Any], text: str) -> None: ...
+
+    def _take(self, frame: bytes, event: dict[str, Any]) -> bytes:
+        choices = event.get("choices")
+        has_news = False
+        for choice in choices if isinstance(choices, list) else ():
+            if isinstance(choice, dict):
+                has_news |= self._take_choice(choice)
+        changed = self._resumed
+        if "prompt_progress" in event:
+            self.meter.progress(loose.mapping(event["prompt_progress"]))
+            if self.extras.progress or self.begun:
+                if not has_news:
+                    return b""
+                del event["prompt_progress"]
+                changed = True
+        has_totals = "usage" in event or "timings" in event or "metrics" in event
+        if has_totals:
+            self._take_totals(event)
+            if self.extras.usage and "usage" in event:
+                if not choices and "timings" not in event:
+                    return b""
+                del event["usage"]
+                changed = True
+        if self._identity is None:
+            self._identity = {key: event[key] for key in _IDENTITY if key in event}
+            self.id = event.get("id")
+        elif self._resumed:
+            if not has_news and not has_totals:
+                return b""  # a second announcement of the role
+            event.update(self._identity)
+        if not self.streamed and (self.complete or not self._last):
+            self._last.update(event)
+        return sse.data_frame(event) if changed and self.streamed else frame
+
+    def _take_choice(self, choice: dict[str, Any]) -> bool:
+        text, other = self._output(choice)
+        if text and self._echo:
+            # Some builds begin a continuation by repeating what they were given.
+            text, self._echo = text.removeprefix(self._echo), None
+            self._set_text(choice, text)
+        if text or other:
+            self.meter.token()
+            self.begun = True
+            self._plain &= not other
+            if self._plain or not self.streamed:
+                self._pieces.append(text)
+        if not choice.get("finish_reason"):
+            return bool(text or other)
+        self.meter.last_token = self.meter.now
+        self._finishes += 1
+        self._choice = choice
+        self.complete = self._finishes >= self.choices
+        return True
+
+    def _take_totals(self, event: dict[str, Any]) -> None:
+        if not self.complete:
+            return  # live timings may be those of the slot's previous request
+        self.meter.totals(event)
+        if self.carried and isinstance(event.get("usage"), dict):
+            event["usage"] = _joined_usage(event["usage"], self.carried)
+        if self.carried and isinstance(event.get("timings"), dict):
+            event["timings"] = _joined_timings(event["timings"], self.carried)
+
+    def _reply(self, kind: str, choice: dict[str, Any]) -> dict[str, Any]:
+        return {**self._last, "choices": [choice], "object": kind}
+
+
+def _joined_usage(usage: dict[str, Any], carried: Carried) -> dict[str, Any]:
+    first = carried.first
+    prompt = first.prompt_tokens + first.cached_tokens
+    prompt = prompt or max(0, loose.count(usage.get("prompt_tokens")) - carried.tokens)
+    completion = loose.count(usage.get("completion_tokens")) + carried.tokens
+    joined = {
+        **usage,
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }
+    if isinstance(details := usage.get("prompt_tokens_details"), dict):
+        joined["prompt_tokens_details"] = {**details, "cached_tokens": first.cached_tokens}
+    return joined
+
+
+def _joined_timings(timings: dict[str, Any], carried: Carried) -> dict[str, Any]:
+    first = carried.first
+    rereading_ms = loose.amount(timings.get("prompt_ms"))
+    decode_ms = loose.amount(timings.get("predicted_ms")) + 1000 * carried.decode_seconds
+    phases = {
+        "prompt": (first.prompt_tokens, 1000 * first.prefill_seconds),
+        "predicted": (
+            loose.count(timings.get("predicted_n")) + carried.tokens,
+            decode_ms + rereading_ms,
+        ),
+    }
+    joined = {**timings, "cache_n": first.cached_tokens}
+    for phase, (tokens, ms) in phases.items():
+        joined[f"{phase}_n"], joined[f"{phase}_ms"] = tokens, ms
+        joined[f"{phase}_per_token_ms"] = ms / tokens if tokens else 0.0
+        joined[f"{phase}_per_second"] = 1000 * tokens / ms if ms else 0.0
+    return joined

@@ -1,0 +1,83 @@
+"""What the relay needs to know of a wire format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import orjson
+
+from draftgate import loose
+from draftgate.api.wire.answer import Answer
+from draftgate.errors import RequestError
+from draftgate.routing.prompt import Message, Prompt
+
+_MEDIA = frozenset({"image_url", "image", "input_image", "input_audio"})
+# Claude Code's first system block changes with every request, and llama-server masks it.
+_BILLING_BLOCK = "x-anthropic-billing-header:"
+_SYSTEM_ROLES = ("system", "developer")
+
+
+class Codec(ABC):
+    name: ClassVar[str]
+    path: ClassVar[str]
+    # The fields that limit an answer's length, the one that llama-server prefers first.
+    limits: ClassVar[tuple[str, ...]]
+    answer: ClassVar[type[Answer]]
+    has_timings: ClassVar[bool] = False  # and prefill progress, and `stream_options`
+
+    @abstractmethod
+    def read_prompt(self, body: dict[str, Any]) -> Prompt:
+        """Raises RequestError where the request has no prompt."""
+
+    def continued(self, body: dict[str, Any], partial: str) -> dict[str, Any] | None:
+        """The request that goes on from a partial answer, if the format has one."""
+        return None
+
+
+def listed(body: dict[str, Any], field: str) -> list[dict[str, Any]]:
+    items = body.get(field)
+    if not isinstance(items, list) or not items or not all(isinstance(i, dict) for i in items):
+        raise RequestError(
+            400, "invalid_request", f"`{field}` must be a list of objects, not empty."
+        )
+    return items
+
+
+def stable(value: object) -> str:
+    """The same text for the same JSON, whatever the order of its keys."""
+    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
+
+
+def text_of(content: object, prompt: Prompt) -> str:
+    """Content as a string or as parts, without its reasoning. Images are counted in `prompt`."""
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in loose.mappings(content):
+        kind, text = loose.text(part.get("type")), loose.text(part.get("text"))
+        if kind in _MEDIA:
+            prompt.images += 1
+            source = stable(part.get(kind) or part.get("source") or part.get("image_url"))
+            texts.append(f"[{hash(source)}]")
+        elif kind == "tool_use":
+            texts.append(loose.text(part.get("name")) + stable(part.get("input")))
+        elif kind == "tool_result":
+            texts.append(text_of(part.get("content"), prompt))
+        elif not text.startswith(_BILLING_BLOCK):
+            texts.append(text)
+    return "".join(texts)
+
+
+def assemble(prompt: Prompt, tools: object, system: str, messages: Iterable[Message]) -> Prompt:
+    described = [
+        {key: value for key, value in tool.items() if key != "cache_control"}
+        for tool in loose.mappings(tools)
+    ]
+    head = [stable(described) if described else "", system]
+    for message in messages:
+        if message.role in _SYSTEM_ROLES and not prompt.messages:
+            head.append(message.text)
+        else:
+            prompt.messages.append(message)
+    prompt.head, prompt.tools = "".join(head), bool(described)
+    return prompt

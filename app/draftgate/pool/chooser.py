@@ -1,0 +1,223 @@
+"""Describe the pool to a model's policy, and turn its decision into a route."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from draftgate.errors import RequestError
+from draftgate.pool.backend import Backend, State
+from draftgate.pool.handoff import IDLE_TOO_LONG, SAVED_AT_A_SWAP, Handoffs
+from draftgate.pool.lease import Lease, Route, Ticket, Transfer
+from draftgate.pool.model import Host
+from draftgate.pool.placement import Placement
+from draftgate.routing.types import (
+    Decision,
+    HeldCache,
+    NoProfile,
+    Option,
+    Progress,
+    Reason,
+    Snapshot,
+)
+
+
+class Resort(IntEnum):
+    """The policy is offered a later resort only when the earlier ones leave it no profile."""
+
+    FIRST = 0
+    UNWELCOME = 1  # it would unload another model, or draft for a request that may be harmful
+    TROUBLED = 2  # it has just died or fallen silent
+
+
+@dataclass(slots=True)
+class _Offer:
+    host: Host
+    option: Option
+    transfer: Transfer | None
+    resort: Resort
+
+
+class Chooser:
+    def __init__(self, placement: Placement, handoffs: Handoffs) -> None:
+        self._placement = placement
+        self._handoffs = handoffs
+
+    def choose(
+        self, ticket: Ticket, ahead: Mapping[Backend, int] | None, running: int, now: float
+    ) -> Route:
+        """`ahead` counts earlier waiters by backend; None for a ticket at the queue's end."""
+        offers = self._offers(ticket, ahead, now)
+        decision = ticket.committed
+        if decision is None or decision.profile not in offers:
+            decision = self._decide(ticket, offers, running, now)
+            chosen = offers[decision.profile].host.backend
+            loads = chosen.state is State.STOPPED and chosen is not self._placement.incoming
+            ticket.committed = decision if loads else None
+        offer = offers[decision.profile]
+        transfer = None if decision.reread else offer.transfer
+        return Route(offer.host.backend, offer.host.fields, decision, offer.option.cached, transfer)
+
+    def review(
+        self, lease: Lease, progress: Progress, held: int, running: int, now: float
+    ) -> Decision | None:
+        """Whether a running attempt, whose backend holds `held` tokens of it, should move."""
+        ticket, source = lease.ticket, lease.backend
+        if lease.router is not ticket.model.router:
+            return None
+        options = []
+        for offer in self._offers(ticket, None, now, prefer=source).values():
+            option, backend = offer.option, offer.host.backend
+            if backend is source:
+                option.cached, option.movable, option.waiting = held, 0, 0
+                option.resident, option.evicts, option.running = True, (), option.running - 1
+            elif offer.resort is not Resort.FIRST:
+                continue
+            elif option.handoff and self._handoffs.connects(source, backend):
+                option.movable = held if self._handoffs.pays(backend, held, option.cached) else 0
+            options.append(option)
+        if len(options) < 2 or all(option.profile != lease.profile for option in options):
+            return None
+        snapshot = self._snapshot(ticket, options, running - 1, now)
+        return lease.router.review(ticket.situation, lease.route.decision, progress, snapshot)
+
+    def _decide(
+        self, ticket: Ticket, offers: dict[str, _Offer], running: int, now: float
+    ) -> Decision:
+        refusal = "no profile is left"
+        for resort in sorted({offer.resort for offer in offers.values()}):
+            options = [offer.option for offer in offers.values() if offer.resort <= resort]
+            try:
+                if ticket.match is None:
+                    return _unmeasured(ticket, options)
+                snapshot = self._snapshot(ticket, options, running, now)
+                decision = ticket.model.router.decide(ticket.situation, snapshot)
+            except NoProfile as error:
+                refusal = str(error)
+                continue
+            if ticket.cause == "failover" and decision.reason is not Reason.PINNED:
+                return replace(decision, reason=Reason.FAILOVER)
+            return decision
+        raise _refusal(ticket, refusal)
+
+    def _offers(
+        self,
+        ticket: Ticket,
+        ahead: Mapping[Backend, int] | None,
+        now: float,
+        prefer: Backend | None = None,
+    ) -> dict[str, _Offer]:
+        model, match = ticket.model, ticket.match
+        any_open = any(backend.is_open_to(ticket) for backend in model.backends.values())
+        offers: dict[str, _Offer] = {}
+        for profile, hosts in model.hosts.items():
+            host = hosts[0] if len(hosts) == 1 else self._best_host(ticket, hosts, prefer, now)
+            backend = host.backend
+            if backend.state is State.FAILED:
+                continue
+            cached = backend.caches.holds(match) if match and backend.is_open_to(ticket) else 0
+            transfer = self._handoffs.offer(match, backend, cached, now) if match else None
+            believed = model.trust.believed and self._handoffs.is_possible(backend)
+            option = Option(
+                profile,
+                backend.label,
+                slots=backend.slots,
+                running=backend.running,
+                waiting=len(backend.waiting) if ahead is None else ahead.get(backend, 0),
+                cached=cached,
+                movable=transfer.tokens if transfer and believed else 0,
+                handoff=believed,
+            )
+            resort = Resort.FIRST
+            if not backend.is_open_to(ticket):
+                resort = self._price_the_load(backend, option, any_open)
+            if ticket.suspect and not model.plans[profile].baseline:
+                resort = max(resort, Resort.UNWELCOME)
+            if backend in ticket.avoid or backend.is_troubled(now):
+                resort = Resort.TROUBLED
+            offers[profile] = _Offer(host, option, transfer, resort)
+        return offers
+
+    def _price_the_load(self, backend: Backend, option: Option, any_open: bool) -> Resort:
+        if backend.state is State.STARTING or backend is self._placement.incoming:
+            # With nothing else open, its load is a wait that every choice shares.
+            option.resident = not any_open
+            return Resort.FIRST
+        victims = [v for v in self._placement.victims(backend) if v.cutoff is None]
+        option.resident, option.evicts = False, tuple(victim.label for victim in victims)
+        displaces = any(v.model is not backend.model and not v.retired for v in victims)
+        return Resort.UNWELCOME if displaces else Resort.FIRST
+
+    def _best_host(
+        self, ticket: Ticket, hosts: list[Host], prefer: Backend | None, now: float
+    ) -> Host:
+        def merit(host: Host) -> tuple[bool, bool, bool, bool, int, int]:
+            backend = host.backend
+            return (
+                backend is prefer,
+                backend not in ticket.avoid and not backend.is_troubled(now),
+                backend.is_open_to(ticket),
+                backend.state is State.STARTING or backend is self._placement.incoming,
+                backend.caches.holds(ticket.match) if ticket.match else 0,
+                -backend.running - len(backend.waiting),
+            )
+
+        return max(hosts, key=merit)
+
+    def _snapshot(
+        self, ticket: Ticket, options: list[Option], running: int, now: float
+    ) -> Snapshot:
+        waiting = ticket.model.waiting - (ticket.granted is not None)
+        at_risk = {label for option in options for label in option.evicts}
+        held = [
+            cache
+            for backend in (ticket.model.backends.values() if at_risk else ())
+            if backend.label in at_risk
+            for cache in self._held(backend, ticket, now)
+        ]
+        return Snapshot(now, options, running, waiting, held)
+
+    def _held(self, backend: Backend, ticket: Ticket, now: float) -> list[HeldCache]:
+        saves = backend.model.trust.believed and self._handoffs.is_possible(backend)
+        return [
+            HeldCache(
+                entry.conversation,
+                backend.label,
+                entry.tokens,
+                entry.turn,
+                now - entry.used,
+                saves and rank < SAVED_AT_A_SWAP and backend.caches.reachable(entry) > 0,
+            )
+            for rank, entry in enumerate(reversed(backend.caches.entries.values()))
+            if entry.conversation != ticket.situation.conversation
+            and now - entry.used < IDLE_TOO_LONG
+        ]
+
+
+def _unmeasured(ticket: Ticket, options: list[Option]) -> Decision:
+    """For a request that is only passed on: no load if possible, and no drafter to collapse."""
+    situation, plans = ticket.situation, ticket.model.plans
+    if situation.pin:
+        options = [option for option in options if option.profile == situation.pin]
+    elif situation.needs_baseline:
+        options = [option for option in options if plans[option.profile].baseline]
+    if not options:
+        raise NoProfile("the profile that this request needs is not enabled")
+    best = min(
+        options, key=lambda option: (not option.resident, not plans[option.profile].baseline)
+    )
+    return Decision(best.profile, Reason.PINNED if situation.pin else Reason.REQUIRED)
+
+
+def _refusal(ticket: Ticket, reason: str) -> RequestError:
+    model, pin = ticket.model, ticket.situation.pin
+    if not model.hosts or (pin and pin not in model.hosts):
+        message = f"{model.name}{f'@{pin}' if pin else ''} was removed from the config."
+        return RequestError(404, "model_not_found", message)
+    faults = [
+        f"{hosts[0].backend.label} has failed: {hosts[0].backend.error}"
+        for profile, hosts in model.hosts.items()
+        if hosts[0].backend.state is State.FAILED and pin in (None, profile)
+    ]
+    if faults:
+        return RequestError(503, "backend_unavailable", "; ".join(faults), retry_after=5)
+    return RequestError(400, "no_profile", f"{model.name} cannot run this request: {reason}")

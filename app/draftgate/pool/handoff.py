@@ -1,0 +1,161 @@
+"""Move a conversation's KV cache between processes. Whatever fails, the prompt is read again."""
+
+import logging
+import math
+import time
+
+from draftgate.pool.backend import Backend, State
+from draftgate.pool.caches import Cached
+from draftgate.pool.lease import Lease, Transfer
+from draftgate.pool.model import ServedModel
+from draftgate.pool.slot_files import Saved, SlotFiles
+from draftgate.pool.slots import latest_slot, restore_slot, save_slot, vacate_slot
+from draftgate.pool.upstream import UpstreamError
+from draftgate.routing.conversations import Match
+
+log = logging.getLogger(__name__)
+
+LEAST_GAIN = 32  # tokens
+SAVED_AT_A_SWAP = 8
+IDLE_TOO_LONG = 900.0
+LONGEST_WAIT = 120.0
+
+
+class Handoffs:
+    def __init__(self, files: SlotFiles, *, enabled: bool) -> None:
+        self.files = files
+        self.enabled = enabled
+        self._seconds_per_token = 1 / 20_000
+        self._bytes_per_token: dict[str | None, float] = {}
+
+    def is_possible(self, backend: Backend) -> bool:
+        launch = backend.plan.launch
+        can_save = launch is not None and launch.info.knows("--slot-save-path")
+        return self.enabled and self.files.cap > 0 and can_save
+
+    def connects(self, source: Backend, target: Backend) -> bool:
+        return source.layout == target.layout and self.is_possible(target)
+
+    def pays(self, backend: Backend, tokens: int, cached: int) -> bool:
+        """Whether to bring `tokens` to a backend that holds `cached` of them already."""
+        gain = tokens - cached
+        if gain < LEAST_GAIN or self._size(backend, tokens) > self.files.cap:
+            return False
+        reading = gain * backend.model.prefill_seconds_per_token
+        return 2 * gain >= tokens or reading > tokens * self._seconds_per_token
+
+    def offer(self, match: Match, target: Backend, cached: int, now: float) -> Transfer | None:
+        """The fullest cache of this prompt that could be brought to `target`."""
+        model, thread = target.model, match.parent
+        if thread is None or not model.trust.worth_trying(now) or not self.is_possible(target):
+            return None
+        saved = self.files.get(thread)
+        tokens = saved.file.tokens if saved and saved.layout == target.layout else 0
+        best = Transfer(thread, min(tokens, match.shared), None)
+        for source in model.backends.values():
+            entry = source.caches.entries.get(thread)
+            # A busy source will have come to rest by the time that the target has loaded.
+            in_reach = source.has_free_slot or target.state is not State.READY
+            if entry and in_reach and source is not target and source.layout == target.layout:
+                tokens = min(source.caches.reachable(entry), match.shared)
+                best = Transfer(thread, tokens, source) if tokens > best.tokens else best
+        return best if self.pays(target, best.tokens, cached) else None
+
+    async def fetch(self, transfer: Transfer) -> None:
+        """Put it in a file. The caller keeps new requests off the source meanwhile."""
+        source = transfer.source
+        if source and (entry := source.caches.entries.get(transfer.thread)):
+            await self.save(source, entry, source.running)
+
+    async def deliver(self, transfer: Transfer, lease: Lease) -> None:
+        target, model = lease.backend, lease.backend.model
+        with self.files.consuming(transfer.thread) as saved:
+            if saved is None or saved.layout != target.layout:
+                return
+            began, timeout = time.monotonic(), _patience(model, saved.file.tokens)
+            try:
+                async with target.slot_lock:
+                    slot = 0
+                    if target.caches.entries or target.slots > 1:
+                        slot = await vacate_slot(lease.server, timeout)
+                    lease.restored = await restore_slot(
+                        lease.server, slot, saved.file.name, timeout
+                    )
+            except UpstreamError as error:
+                self._failed(target, error)
+                return
+        if not lease.restored:
+            self._failed(target, UpstreamError("nothing was restored", 200))
+            return
+        seconds = saved.seconds + time.monotonic() - began
+        lease.router.observe_handoff(lease.restored, seconds)
+        self._seconds_per_token += 0.3 * (seconds / lease.restored - self._seconds_per_token)
+
+    async def save_before_stop(self, backend: Backend, awaited: set[int]) -> None:
+        """Keep the caches of the `awaited` threads, and of others that are likely to go on."""
+        trust, now = backend.model.trust, time.monotonic()
+        if not (self.is_possible(backend) and trust.worth_trying(now)):
+            return
+        caches = backend.caches
+        worthy = [
+            entry
+            for entry in reversed(caches.entries.values())
+            if caches.reachable(entry) >= LEAST_GAIN
+            and (entry.thread in awaited or self._is_worth_keeping(backend, entry, now))
+        ]
+        # The one in a slot goes first, as recalling any other would push it out.
+        worthy.sort(key=lambda entry: (entry is not caches.latest, entry.thread not in awaited))
+        for entry in worthy[:SAVED_AT_A_SWAP]:
+            if not await self.save(backend, entry, 0, keep_since=now):
+                break
+
+    def _is_worth_keeping(self, backend: Backend, entry: Cached, now: float) -> bool:
+        recent = backend.model.trust.believed and now - entry.used < IDLE_TOO_LONG
+        return recent and entry.tokens * backend.model.prefill_seconds_per_token >= 0.25
+
+    async def save(
+        self, source: Backend, entry: Cached, others_running: int, keep_since: float = math.inf
+    ) -> bool:
+        async with source.slot_lock:
+            size = self._size(source, entry.tokens)
+            if not await self.files.make_room(size, keep_since):
+                if keep_since == math.inf:
+                    self._failed(source, UpstreamError("there is no room for a slot file", 507))
+                return False
+            try:
+                with self.files.writing(size) as name:
+                    return await self._write(source, entry, others_running, name)
+            except UpstreamError as error:
+                self._failed(source, error)
+                return False
+
+    async def _write(self, source: Backend, entry: Cached, others_running: int, name: str) -> bool:
+        server, began = source.server, time.monotonic()
+        timeout = _patience(source.model, entry.tokens)
+        if server is None or not source.caches.reachable(entry):
+            return False
+        if entry is not source.caches.latest and entry.recall:
+            source.caches.begin_task()
+            await server.upstream.post(entry.recall.path, entry.recall.body(), timeout)
+        slot = await latest_slot(server, others_running, timeout)
+        file = await save_slot(server, slot, name, timeout)
+        if file.tokens < 0.9 * entry.prompt_tokens - 8:
+            return False  # the slot held something else
+        if not file.size or not file.tokens:
+            raise UpstreamError("nothing was written", 200)
+        self._bytes_per_token[source.layout] = file.size / file.tokens
+        now = time.monotonic()
+        return self.files.keep(entry.thread, Saved(file, source.layout, now - began, now))
+
+    def _size(self, backend: Backend, tokens: int) -> int:
+        return round(tokens * self._bytes_per_token.get(backend.layout, 0))
+
+    def _failed(self, backend: Backend, error: UpstreamError) -> None:
+        log.warning("%s: no hand-off, so a prompt is read again: %s.", backend.label, error)
+        if error.status is not None:  # a backend that died says nothing about hand-off
+            backend.model.trust.miss(time.monotonic())
+
+
+def _patience(model: ServedModel, tokens: int) -> float:
+    """Waiting much longer than a re-read would take gains nothing."""
+    return min(LONGEST_WAIT, 3 + tokens * model.prefill_seconds_per_token)

@@ -1,0 +1,185 @@
+"""Load one backend, find out how it behaves, and stop it again."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from draftgate.pool.backend import FIRST_RETRY, Backend, State
+from draftgate.pool.memory import after_out_of_memory, is_released, measure
+from draftgate.pool.model import NOT_DRAFTING
+from draftgate.pool.placement import Placement
+from draftgate.pool.probe import probe_drafting, probe_speed, probe_toggle
+from draftgate.pool.server import LoadError, Server
+from draftgate.pool.workspace import Workspace
+from draftgate.routing.types import Situation
+
+log = logging.getLogger(__name__)
+
+RELEASE_TIMEOUT = 15.0
+
+
+class Loader:
+    def __init__(
+        self, workspace: Workspace, placement: Placement, is_quiet: Callable[[], bool]
+    ) -> None:
+        self._workspace = workspace
+        self._placement = placement
+        self._is_quiet = is_quiet
+        self._departed: list[int] = []
+
+    def needs_scouting(self, first: Backend) -> Backend | None:
+        """The baseline that would stay unknown once `first` has taken the memory."""
+        model = first.model
+        if not self._workspace.config.probe or model.defaults is not None or first.plan.baseline:
+            return None
+        for backend in model.backends.values():
+            unknown = not backend.probed and not model.router.knows(backend.name)
+            idle = backend.state is State.STOPPED and not backend.retired
+            if backend.plan.baseline and unknown and idle:
+                return None if self._placement.fit_together([first, backend]) else backend
+        return None
+
+    def note_departure(self, server: Server) -> None:
+        if server.child:
+            self._departed.append(server.child.pid)
+
+    async def load(self, backend: Backend) -> None:
+        """Leaves the backend ready, failed, or stopped for another try."""
+        model = backend.model
+        backend.state = State.STARTING
+        await self._wait_for_memory()
+        neighbours = [b for b in self._placement.holders() if b is not backend]
+        try:
+            server = backend.server = await self._workspace.start(backend.plan, model.defaults)
+            await self._take_measure(backend, server, neighbours)
+        except LoadError as error:
+            self._load_failed(backend, error, neighbours)
+            return
+        backend.error = None if backend.error != NOT_DRAFTING else backend.error
+        if not backend.probed and self._workspace.config.probe:
+            await self._probe(backend, server)
+        assert server.child
+        if server.child.ended.done():
+            self._load_failed(backend, LoadError(server.child.describe_end(), killed=True), [])
+            return
+        backend.become_ready(server, time.monotonic())
+        model.last_used = max(model.last_used, backend.last_used)
+        model.assign_hosts()
+        for profile in model.profiles_on(backend):
+            model.router.observe_load(profile, server.load_seconds)
+        model.unsaved = True
+        serves = ", ".join(model.profiles_on(backend))
+        log.info("%s: ready after %.1f s, serving %s", backend.label, server.load_seconds, serves)
+        for fault in filter(None, (backend.warning, backend.error)):
+            log.warning("%s: %s.", backend.label, fault)
+
+    async def scout(self, backend: Backend) -> None:
+        """Load a profile only to time it, while there is no cache to lose."""
+        model = backend.model
+        backend.state, backend.probed = State.STARTING, True
+        log.info(
+            "%s: loading once to measure it, as it does not fit beside the rest", backend.label
+        )
+        await self._wait_for_memory()
+        try:
+            server = backend.server = await self._workspace.start(backend.plan, model.defaults)
+        except LoadError as error:
+            self._load_failed(backend, error, [])
+            return
+        if backend.name in model.plans:
+            model.router.observe_load(backend.name, server.load_seconds)
+        await self._time_profiles(backend, server)
+        await self.stop(backend, "now that its speed is known")
+
+    async def stop(self, backend: Backend, why: str) -> None:
+        server, backend.state = backend.server, State.STOPPING
+        log.info("%s: stopping, %s", backend.label, why)
+        if server:
+            await server.stop()
+            self.note_departure(server)
+        backend.become_stopped()
+
+    async def _wait_for_memory(self) -> None:
+        """A driver frees a process's memory some time after the process has ended."""
+        deadline = time.monotonic() + RELEASE_TIMEOUT
+        while self._departed:
+            if time.monotonic() > deadline or await asyncio.to_thread(
+                is_released, self._departed[0]
+            ):
+                del self._departed[0]
+            else:
+                await asyncio.sleep(0.05)
+
+    async def _take_measure(
+        self, backend: Backend, server: Server, neighbours: list[Backend]
+    ) -> None:
+        model, child = backend.model, server.child
+        assert child
+        if neighbours and not server.args.has("-ngl") and child.log.left_layers_on_cpu():
+            await server.stop()
+            self.note_departure(server)
+            raise LoadError("--fit left some of its layers on the CPU", out_of_memory=True)
+        backend.footprint = await asyncio.to_thread(
+            measure, child.pid, child.log.startup, server.args, backend.footprint
+        )
+        if backend.footprint.source == "measured":
+            stored = backend.footprint.to_json()
+            self._workspace.store.put("profiles", backend.plan.key, footprint=stored)
+        if model.defaults is None:
+            model.defaults = server.resolved_defaults()
+        model.describe(server.facts)
+        backend.warning = child.log.warning()
+        if child.log.needs_checkpoints() and not server.args.has("--swa-full"):
+            model.trust.doubt()
+
+    async def _probe(self, backend: Backend, server: Server) -> None:
+        model, plan, store = backend.model, backend.plan, self._workspace.store
+        backend.probed = True
+        if not plan.baseline:
+            drafts = await probe_drafting(server)
+            if drafts is False:
+                backend.error = backend.last_error = NOT_DRAFTING
+            toggles = store.get("binaries", plan.binary_key, "toggle")
+            if drafts and toggles is None:
+                toggles = await probe_toggle(server)
+            if toggles is not None:
+                store.put("binaries", plan.binary_key, toggle=toggles)
+            backend.toggles = toggles is True
+            model.assign_hosts()
+        if len(model.plans) > 1:
+            await self._time_profiles(backend, server)
+
+    async def _time_profiles(self, backend: Backend, server: Server) -> None:
+        model = backend.model
+        for profile in model.profiles_on(backend):
+            if model.router.knows(profile) or not self._is_quiet():
+                continue
+            hosts = [host for host in model.hosts.get(profile, ()) if host.backend is backend]
+            seen = await probe_speed(server, hosts[0].fields) if hosts else None
+            if seen and self._is_quiet() and profile in model.plans:
+                model.router.seed(profile, Situation(0, seen.prompt_tokens), seen, probe=True)
+
+    def _load_failed(self, backend: Backend, error: LoadError, neighbours: list[Backend]) -> None:
+        now, has_run = time.monotonic(), backend.ready_since is not None
+        # The system's out-of-memory killer leaves no line.
+        if neighbours and (
+            error.out_of_memory or (error.killed and backend.deaths and not has_run)
+        ):
+            footprints = [neighbour.footprint for neighbour in neighbours]
+            budget = self._placement.budget
+            backend.footprint = after_out_of_memory(backend.footprint, footprints, budget)
+            backend.become_stopped()
+            backend.needs_solitude, backend.last_error = True, str(error)
+            log.warning(
+                "%s: does not fit beside the others and will run alone: %s", backend.label, error
+            )
+            return
+        if error.killed or has_run:
+            backend.die(str(error), now)
+        elif error.out_of_memory:
+            backend.fail(str(error), now + 5 * FIRST_RETRY)  # another program may give some back
+        else:
+            backend.fail(str(error))
+        backend.model.assign_hosts()
+        log.error("%s: failed to start: %s", backend.label, backend.error)

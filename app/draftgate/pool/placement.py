@@ -1,0 +1,78 @@
+"""Which backends fit together, and which give way when one more must load."""
+
+from collections.abc import Iterable
+
+from draftgate.pool.backend import Backend, State
+from draftgate.pool.memory import Budget
+
+
+class Placement:
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.backends: list[Backend] = []  # retired ones too, until they have stopped
+        self.incoming: Backend | None = None  # loads once its victims have drained
+
+    def holders(self) -> list[Backend]:
+        return [b for b in self.backends if b.holds_memory or b is self.incoming]
+
+    def fit_together(self, backends: Iterable[Backend]) -> bool:
+        return self.budget.fits(backend.footprint for backend in backends)
+
+    def victims(self, target: Backend) -> list[Backend]:
+        """The least that must stop for `target` to load. Alone, it is always tried."""
+        others = [backend for backend in self.holders() if backend is not target]
+        if target.needs_solitude:
+            return others
+        staying: list[Backend] = []
+        victims: list[Backend] = []
+        for backend in self._most_wanted_first(others, target):
+            fits = self.fit_together([target, *staying, backend])
+            (staying if fits else victims).append(backend)
+        return victims
+
+    def _most_wanted_first(self, others: list[Backend], target: Backend) -> list[Backend]:
+        # A model loses a spare profile before another loses its only one.
+        mainstays = {b.model: b for b in sorted(others, key=lambda b: (not b.retired, b.last_used))}
+
+        def claim(backend: Backend) -> tuple[bool, bool, bool, float, float]:
+            model = backend.model
+            return (
+                not backend.retired and backend.cutoff is None,
+                model is not target.model,
+                mainstays[model] is backend,
+                model.last_used,
+                model.worth(backend),
+            )
+
+        return sorted(others, key=claim, reverse=True)
+
+    def next_to_preload(self, now: float) -> Backend | None:
+        """The most useful backend that can load without stopping any other."""
+        due = [b for b in self.backends if _is_idle_and_wanted(b)]
+        holders = self.holders()
+        # One that is about to restart keeps its place.
+        reserved = [b for b in due if b.state is State.STOPPED and b.deaths and now < b.not_before]
+        served = {backend.model for backend in holders}
+
+        def urgency(backend: Backend) -> tuple[bool, bool, bool, float]:
+            model = backend.model
+            launch = backend.plan.launch
+            # With -c unset the first load decides the context, so it must be the user's own.
+            decides = model.defaults is None and not (launch and launch.args.has("-c"))
+            return (
+                backend.state is State.FAILED,
+                not backend.deaths,
+                model in served,
+                0 if decides else -model.worth(backend),
+            )
+
+        for backend in sorted((b for b in due if now >= b.not_before), key=urgency):
+            beside = holders + reserved
+            if not beside or (not backend.needs_solitude and self.fit_together([backend, *beside])):
+                return backend
+        return None
+
+
+def _is_idle_and_wanted(backend: Backend) -> bool:
+    launched = not backend.attached and not backend.retired
+    return launched and not backend.holds_memory and backend.model.wanted

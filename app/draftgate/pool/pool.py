@@ -1,0 +1,230 @@
+"""The pool as a whole: its parts put together, and a config applied to them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from draftgate.config.schema import Config
+from draftgate.errors import RequestError
+from draftgate.pool.backend import Backend, State
+from draftgate.pool.chooser import Chooser
+from draftgate.pool.handoff import Handoffs
+from draftgate.pool.learned import restore_router, store_router
+from draftgate.pool.loader import Loader
+from draftgate.pool.memory import Budget, Footprint, estimate, stated
+from draftgate.pool.model import ServedModel
+from draftgate.pool.placement import Placement
+from draftgate.pool.plan import Plans, ProfilePlan, digest, make_plans
+from draftgate.pool.residency import Residency
+from draftgate.pool.scheduler import Scheduler
+from draftgate.pool.slot_files import SlotFiles
+from draftgate.pool.suspects import Suspects
+from draftgate.pool.trust import Trust
+from draftgate.pool.watchdog import Watchdog
+from draftgate.pool.workspace import Workspace
+from draftgate.telemetry.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+SAVE_EVERY = 5.0
+# Requests wait this long for a model's other profiles once the first can serve.
+START_UP_PATIENCE = 30.0
+
+
+class Pool:
+    def __init__(self, workspace: Workspace, metrics: Metrics) -> None:
+        config = workspace.config
+        self.models: dict[str, ServedModel] = {}
+        self.placement = Placement(Budget.create(config.memory, workspace.devices))
+        files = SlotFiles(workspace.slot_folder, config.slot_files_size)
+        self.handoffs = Handoffs(files, enabled=config.handoff)
+        chooser = Chooser(self.placement, self.handoffs)
+        self.scheduler = Scheduler(chooser, self.handoffs, config.max_queue)
+        self.suspects = Suspects()
+        loader = Loader(workspace, self.placement, lambda: not self.scheduler.running)
+        self.watchdog = Watchdog(workspace, self.scheduler, metrics, loader.note_departure)
+        self._residency = Residency(
+            self.placement, self.scheduler, loader, self.handoffs, self.watchdog.watch
+        )
+        self._workspace = workspace
+        self._metrics = metrics
+        self.names: dict[str, ServedModel] = {}
+        self._saving = asyncio.Lock()
+
+    @property
+    def config(self) -> Config:
+        return self._workspace.config
+
+    @property
+    def can_serve(self) -> bool:
+        return self.scheduler.is_open and any(model.can_serve for model in self.models.values())
+
+    def find(self, name: str | None) -> tuple[ServedModel, str | None]:
+        """The model that a client's name stands for, and the profile that it pins."""
+        if name in self.names:
+            return self.names[name], None
+        start, at, pin = (name or "").rpartition("@")
+        if at and start in self.names:
+            return self.names[start], pin
+        lone = next(iter(self.models.values())) if len(self.models) == 1 or not name else None
+        if model := self.names.get("default", lone):
+            return model, pin if at and pin in model.plans else None
+        raise RequestError(
+            404,
+            "model_not_found",
+            f"There is no model {(name or '')[:200]!r}. The models are {', '.join(self.names)}.",
+        )
+
+    async def start(self) -> None:
+        await self._apply(self.config, self._workspace.plans)
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._residency.run())
+                group.create_task(self._tidy())
+        finally:
+            self.watchdog.close()
+
+    async def wait_for_first_loads(self) -> None:
+        """Open the queue once all that fit have loaded, or some time after the first has."""
+        settled, deadline = self._residency.settled, None
+        while not settled.is_set() and (deadline is None or time.monotonic() < deadline):
+            if deadline is None and any(b.state is State.READY for b in self.placement.backends):
+                deadline = time.monotonic() + START_UP_PATIENCE
+            with suppress(TimeoutError):
+                await asyncio.wait_for(settled.wait(), 0.5)
+        self.scheduler.open()
+
+    async def reload(self, config: Config) -> None:
+        """Restart only what changed. Raises DraftgateError, and then has changed nothing."""
+        plans, notices = await asyncio.to_thread(make_plans, config, self._workspace.devices)
+        for notice in notices:
+            log.warning("%s", notice)
+        await self._apply(config, plans)
+
+    async def save(self) -> None:
+        if any(model.unsaved for model in self.models.values()):
+            self._collect()
+            async with self._saving:
+                await self._workspace.save()
+
+    def _collect(self) -> None:
+        store = self._workspace.store
+        for model in self.models.values():
+            model.unsaved = False
+            store_router(store, model.name, model.plans, model.router)
+            store.put("models", _handoff_key(model.plans), handoff=model.trust.state)
+
+    async def _tidy(self) -> None:
+        saved = time.monotonic()
+        while True:
+            await asyncio.sleep(1)
+            self.scheduler.dispatch()  # some waits end with time alone
+            if time.monotonic() - saved >= SAVE_EVERY:
+                saved = time.monotonic()
+                await asyncio.shield(self.save())
+                await self.handoffs.files.sweep(saved)
+
+    async def _apply(self, config: Config, plans: Plans) -> None:
+        workspace = self._workspace
+        budget = Budget.create(config.memory, workspace.devices)
+        footprints = await asyncio.to_thread(
+            lambda: {p.label: self._footprint(p) for each in plans.values() for p in each.values()}
+        )
+        # Nothing below waits or fails, so no request sees half a config.
+        self._collect()
+        explore_changed = config.explore != workspace.config.explore
+        workspace.config, workspace.plans, self.placement.budget = config, plans, budget
+        self.scheduler.max_queue = config.max_queue
+        self.handoffs.enabled, self.handoffs.files.cap = config.handoff, config.slot_files_size
+        self.suspects.clear()
+        before, self.models = self.models, {}
+        for name, model in before.items():
+            if name not in plans:
+                self._replace_backends(model, {}, footprints)
+        for name, profiles in plans.items():
+            served = before.get(name)
+            if (
+                served is None
+                or explore_changed
+                or _policy_of(served.plans) != _policy_of(profiles)
+            ):
+                router = restore_router(workspace.store, name, profiles, explore=config.explore)
+            else:
+                router = served.router
+            served = served or ServedModel(name, config.models[name], router, time.monotonic())
+            served.config, served.router = config.models[name], router
+            self._replace_backends(served, profiles, footprints)
+            served.context = served.context or _stated_context(profiles)
+            self.models[name] = served
+            self._metrics.declare(name, list(profiles), list(profiles))
+        self.names = {
+            name: model
+            for model in self.models.values()
+            for name in (model.name, *model.config.aliases)
+        }
+        self.scheduler.reroute(self.placement.backends)
+
+    def _replace_backends(
+        self, model: ServedModel, plans: dict[str, ProfilePlan], footprints: Mapping[str, Footprint]
+    ) -> None:
+        store, old = self._workspace.store, model.backends
+        # A failed backend gets a new start too: its cause may have been mended outside the config.
+        kept = {
+            name: backend
+            for name, backend in old.items()
+            if name in plans
+            and backend.plan.runs_like(plans[name])
+            and (backend.attached or backend.state is not State.FAILED)
+        }
+        if not kept:
+            model.defaults, model.context, model.trust = None, None, Trust()
+            if store.get("models", _handoff_key(plans), "handoff") == "unavailable":
+                model.trust.doubt()
+        for name, backend in old.items():
+            backend.retired = name not in kept
+        model.plans, model.backends = plans, {}
+        for name, plan in plans.items():
+            backend = kept.get(name) or Backend(model, plan, footprints[plan.label])
+            if backend.plan.config.memory != plan.config.memory:
+                backend.footprint = footprints[plan.label]
+            backend.plan = plan
+            model.backends[name] = backend
+            if name not in kept:
+                known = store.get("binaries", plan.binary_key, "toggle") is True
+                backend.toggles = known and not plan.baseline
+                self.placement.backends.append(backend)
+                self.watchdog.watch(backend)
+        model.assign_hosts()
+
+    def _footprint(self, plan: ProfilePlan) -> Footprint:
+        launch = plan.launch
+        if launch is None:
+            return Footprint({})
+        try:
+            known = Footprint.from_json(
+                self._workspace.store.get("profiles", plan.key, "footprint")
+            )
+        except ValueError:
+            known = estimate(launch.args, launch.env, launch.cwd, self._workspace.devices)
+        return stated(plan.config.memory, known)
+
+
+def _stated_context(plans: Mapping[str, ProfilePlan]) -> int | None:
+    """What to list for a model that has not been loaded yet."""
+    for args in (plan.launch.args for plan in plans.values() if plan.launch):
+        streams = 1 if args.switch("--kv-unified") else max(1, args.integer("-np") or 1)
+        return max(0, args.integer("-c") or 0) // streams or None
+    return None
+
+
+def _policy_of(plans: Mapping[str, ProfilePlan]) -> list[object]:
+    return [(plan.key, plan.profile) for plan in plans.values()]
+
+
+def _handoff_key(plans: Mapping[str, ProfilePlan]) -> str:
+    return digest(sorted({plan.launch.cache_layout for plan in plans.values() if plan.launch}))

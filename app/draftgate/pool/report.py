@@ -1,0 +1,126 @@
+"""The pool's state, for the status JSON and the gauges."""
+
+import asyncio
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from draftgate.pool.backend import Backend, State
+from draftgate.pool.memory import usage
+from draftgate.pool.model import ServedModel
+from draftgate.pool.pool import Pool
+from draftgate.telemetry.metrics import Gauges
+
+Usage = dict[Backend, dict[str, int]]
+
+
+async def describe_pool(pool: Pool) -> dict[str, Any]:
+    memory = await _usage(pool)
+    return {
+        "memory": {"budget": dict(pool.placement.budget.limits)},
+        "models": {name: _model(pool, model, memory) for name, model in pool.models.items()},
+    }
+
+
+async def read_gauges(pool: Pool) -> Gauges:
+    memory = await _usage(pool)
+    named = {
+        (model.name, backend.name): backend
+        for model in pool.models.values()
+        for backend in _in_use(model)
+    }
+    leases = [lease for backend in pool.placement.backends for lease in backend.leases]
+    budget = pool.placement.budget.limits
+    return Gauges(
+        waiting={name: model.waiting for name, model in pool.models.items()},
+        in_flight=Counter((x.ticket.model.name, x.profile) for x in leases if not x.ticket.light),
+        up={key: backend.state is State.READY for key, backend in named.items()},
+        failed={key: _is_down_by_fault(backend) for key, backend in named.items()},
+        memory={
+            (*key, device): size
+            for key, backend in named.items()
+            for device, size in (memory.get(backend) or dict.fromkeys(budget, 0)).items()
+        },
+        budget=budget,
+    )
+
+
+def rule_warnings(pool: Pool, model: ServedModel) -> list[str]:
+    """What a rule costs where the profile that it sends requests to is not loaded beside it."""
+    warnings = []
+    for name, plan in model.plans.items():
+        rules = {"max_context": plan.config.max_context, "turns": plan.config.turns != "any"}
+        own = model.hosts[name][0].backend
+        others = [host.backend for p, hosts in model.hosts.items() if p != name for host in hosts]
+        at_hand = any(b is own or pool.placement.fit_together([own, b]) for b in others)
+        if any(rules.values()) and others and not at_hand:
+            loads = [b.server.load_seconds for b in (own, *others) if b.server]
+            cost = f"a load of about {max(1, round(loads[0]))} s" if loads else "a load"
+            if not (pool.handoffs.is_possible(own) and model.trust.believed):
+                cost += " and a re-read of the prompt"
+            warnings.append(
+                f"{plan.label} does not fit in memory beside another profile, so its rule "
+                f"{' and '.join(filter(rules.get, rules))} forces a swap, {cost}, whenever a "
+                "request crosses it. Without the rule, draftgate swaps only when that pays."
+            )
+    return warnings
+
+
+async def _usage(pool: Pool) -> Usage:
+    pids = {backend: backend.pid for backend in pool.placement.backends if backend.pid}
+    measured = await asyncio.to_thread(lambda: {b: usage(pid) for b, pid in pids.items() if pid})
+    # Where a GPU gives no figure by process, the load log's stands in.
+    return {b: b.footprint.by_device() | found for b, found in measured.items()}
+
+
+def _in_use(model: ServedModel) -> list[Backend]:
+    return [backend for backend in model.backends.values() if not backend.retired]
+
+
+def _is_down_by_fault(backend: Backend) -> bool:
+    return backend.state is State.FAILED or (backend.state is State.STARTING and backend.deaths > 0)
+
+
+def _state(backend: Backend) -> str:
+    return "stopped" if backend.state is State.STOPPING else backend.state.value
+
+
+def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
+    can_hand_off = any(map(pool.handoffs.is_possible, model.backends.values()))
+    return {
+        "aliases": model.config.aliases,
+        "context_length": model.context,
+        "waiting": model.waiting,
+        "advice": [*rule_warnings(pool, model), *model.router.advice()],
+        "handoff": model.trust.state if can_hand_off else "unavailable",
+        "backends": {
+            backend.name: {
+                "state": _state(backend),
+                "pid": backend.pid,
+                "error": backend.last_error,
+                "restarts": backend.restarts,
+                "slots": backend.slots,
+                "running": backend.running,
+                "memory": memory.get(backend, {}),
+                "profiles": model.profiles_on(backend),
+                "attached": backend.attached,
+            }
+            for backend in _in_use(model)
+        },
+        "profiles": {name: _profile(model, name) for name in model.plans},
+    }
+
+
+def _profile(model: ServedModel, name: str) -> dict[str, Any]:
+    hosts = [host.backend for host in model.hosts[name]]
+    backend = max(hosts, key=lambda b: (b.state is State.READY, b.state is State.STARTING))
+    is_guest = backend.name != name and backend.state is State.READY
+    return {
+        "state": _state(backend),
+        "pid": backend.pid,
+        "error": None if is_guest else backend.error,
+        "warning": backend.warning,
+        "backend": backend.name,
+        "baseline": model.plans[name].baseline,
+        "speeds": [asdict(row) for row in model.router.speeds(name)],
+    }

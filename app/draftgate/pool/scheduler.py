@@ -1,0 +1,232 @@
+"""The queue and the leases. All assignment happens in `dispatch`, which never waits."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from draftgate.errors import RequestError
+from draftgate.pool.backend import Backend, State
+from draftgate.pool.chooser import Chooser
+from draftgate.pool.handoff import Handoffs
+from draftgate.pool.lease import Lease, Route, Ticket
+from draftgate.routing.types import Decision, Progress
+
+# Only the head of a long queue is asked again at each change; the rest keep their routes.
+ASKED_AGAIN = 16
+
+
+class Scheduler:
+    def __init__(self, chooser: Chooser, handoffs: Handoffs, max_queue: int) -> None:
+        self.max_queue = max_queue
+        self.is_open = False  # requests wait for the first loads
+        self.running = 0
+        self.last_number = 0
+        self.queue: list[Ticket] = []
+        self.on_demand: Callable[[], None] = lambda: None  # a backend must load, or has drained
+        self._chooser = chooser
+        self._handoffs = handoffs
+        self._load = 0.0  # requests running, integrated over time
+        self._load_at = 0.0
+
+    async def acquire(self, ticket: Ticket) -> Lease:
+        """Wait for a backend, with the conversation's cache in place. Raises RequestError."""
+        now = time.monotonic()
+        ticket.model.last_used, ticket.model.wanted = now, True
+        ticket.route = None
+        is_new = not ticket.number
+        if is_new:
+            ticket.number = self.last_number = self.last_number + 1
+        route = self._choose(ticket, None, now) if is_new and self.is_open else None
+        if route and self._may_start(ticket, route.backend, now):
+            lease = self._grant(ticket, route, now)
+        elif is_new and len(self.queue) >= self.max_queue and (self.queue or self.running):
+            message = f"{len(self.queue)} requests are waiting. Try again, or raise max_queue."
+            raise RequestError(429, "queue_full", message, retry_after=5)
+        else:
+            lease = await self._wait(ticket, route)
+        try:
+            await self._prepare(lease)
+        except BaseException:
+            self.release(lease)
+            raise
+        return lease
+
+    def release(self, lease: Lease) -> None:
+        backend, now = lease.backend, time.monotonic()
+        if lease not in backend.leases:
+            return
+        backend.leases.remove(lease)
+        backend.last_used = backend.model.last_used = now
+        if not lease.ticket.light:
+            backend.running -= 1
+            self._count_running(-1, now)
+        self._unpause_source(lease)
+        self.dispatch()
+        if backend.cutoff is not None or backend.retired:
+            self.on_demand()
+
+    def review(self, lease: Lease, progress: Progress, held: int) -> Decision | None:
+        return self._chooser.review(lease, progress, held, self.running, time.monotonic())
+
+    async def leave(self, lease: Lease, decision: Decision) -> None:
+        """Prepare a rescue: save the cache while the lease still keeps others out of its slot."""
+        ticket, source = lease.ticket, lease.backend
+        ticket.committed = decision
+        entry = source.caches.entries.get(ticket.match.thread if ticket.match else 0)
+        hosts = ticket.model.hosts.get(decision.profile, [])
+        stays = any(host.backend is source for host in hosts)
+        if entry is None or not hosts or stays or decision.reread:
+            return
+        target, now = hosts[0].backend, time.monotonic()
+        cached = target.caches.holds(ticket.match) if ticket.match else 0
+        connected = self._handoffs.connects(source, target) and ticket.model.trust.worth_trying(now)
+        if connected and self._handoffs.pays(target, source.caches.reachable(entry), cached):
+            source.paused += 1
+            lease.paused_source = source
+            if not await self._handoffs.save(source, entry, source.running - 1):
+                source.caches.forget(entry.thread)  # or the next lease would wait for it again
+
+    def concurrency(self, lease: Lease, now: float) -> float:
+        """The mean number of requests that ran on the box during a lease."""
+        load = self._load + self.running * (now - self._load_at) - lease.load_at_start
+        return max(1.0, load / (now - lease.started)) if now > lease.started else 1.0
+
+    def open(self) -> None:
+        self.is_open = True
+        self.dispatch()
+
+    def reroute(self, backends: list[Backend]) -> None:
+        """Choose afresh for everything that waits for these."""
+        for backend in backends:
+            for ticket in list(backend.waiting):
+                ticket.committed = None
+                self._set_route(ticket, None)
+        self.dispatch()
+        self.on_demand()
+
+    def refuse_all(self, error: RequestError) -> None:
+        for ticket in list(self.queue):
+            self._dequeue(ticket).set_exception(error)
+
+    def dispatch(self) -> None:
+        if not (self.queue and self.is_open):
+            return
+        now, asked = time.monotonic(), 0
+        ahead: Counter[Backend] = Counter()
+        for ticket in list(self.queue):
+            route = ticket.route
+            if route is None or self._should_ask_again(ticket, route, asked, now):
+                asked += route is not None
+                try:
+                    route = self._choose(ticket, ahead, now)
+                except RequestError as error:
+                    self._dequeue(ticket).set_exception(error)
+                    continue
+                self._set_route(ticket, route)
+            if self._may_start(ticket, route.backend, now):
+                self._dequeue(ticket).set_result(self._grant(ticket, route, now))
+            else:
+                ahead[route.backend] += 1
+
+    def _should_ask_again(self, ticket: Ticket, route: Route, asked: int, now: float) -> bool:
+        if self._may_start(ticket, route.backend, now):
+            return True  # so that it starts on what is true now
+        if ticket.committed or asked >= ASKED_AGAIN:
+            return False
+        return any(backend.has_free_slot for backend in ticket.model.backends.values())
+
+    def _choose(self, ticket: Ticket, ahead: Mapping[Backend, int] | None, now: float) -> Route:
+        return self._chooser.choose(ticket, ahead, self.running, now)
+
+    def _may_start(self, ticket: Ticket, backend: Backend, now: float) -> bool:
+        if not backend.can_start(ticket):
+            return False
+        if not ticket.suspect:
+            return True
+        # Suspects run apart, so that a second crash shows which of them is to blame.
+        if any(lease.ticket.suspect for lease in backend.leases):
+            return False
+        others = [b for b in ticket.model.backends.values() if b is not backend and not b.retired]
+        is_last = all(other.state is not State.READY for other in others)
+        returning = any(other.state is State.STARTING or other.is_troubled(now) for other in others)
+        return not (is_last and returning and now < ticket.wary_until)
+
+    async def _wait(self, ticket: Ticket, route: Route | None) -> Lease:
+        granted = ticket.granted = asyncio.Future[Lease]()
+        self.queue.append(ticket)
+        ticket.model.waiting += 1
+        self._set_route(ticket, route)
+        if route is None:
+            self.queue.sort(key=lambda waiter: waiter.number)
+            self.dispatch()
+        try:
+            return await asyncio.shield(granted)
+        except asyncio.CancelledError:
+            if not granted.done():
+                self._dequeue(ticket).cancel()
+                self.on_demand()
+            elif granted.exception() is None:
+                self.release(granted.result())
+            raise
+
+    def _set_route(self, ticket: Ticket, route: Route | None) -> None:
+        if ticket.route:
+            ticket.route.backend.waiting.discard(ticket)
+        ticket.route = route
+        if route:
+            route.backend.waiting.add(ticket)
+            if not route.backend.is_open_to(ticket):
+                self.on_demand()
+
+    def _dequeue(self, ticket: Ticket) -> "asyncio.Future[Lease]":
+        granted, ticket.granted = ticket.granted, None
+        assert granted
+        self.queue.remove(ticket)
+        ticket.model.waiting -= 1
+        self._set_route(ticket, None)
+        return granted
+
+    def _grant(self, ticket: Ticket, route: Route, now: float) -> Lease:
+        backend = route.backend
+        assert backend.server
+        ticket.committed = None
+        if not ticket.light:
+            backend.running += 1
+            self._count_running(+1, now)
+        lease = Lease(ticket, route, backend.server, ticket.model.router, now, self._load)
+        lease.progressed = now
+        backend.leases.add(lease)
+        if not ticket.light:
+            lease.task = backend.caches.begin_task()
+        if route.transfer and route.transfer.source:
+            lease.paused_source = route.transfer.source
+            lease.paused_source.paused += 1
+        if ticket.match:
+            lease.router.begin(ticket.situation, route.decision, now)
+        return lease
+
+    async def _prepare(self, lease: Lease) -> None:
+        ticket, transfer = lease.ticket, lease.route.transfer
+        if transfer:
+            await self._handoffs.fetch(transfer)
+            self._unpause_source(lease)
+            self.dispatch()
+            await self._handoffs.deliver(transfer, lease)
+            lease.task = lease.backend.caches.begin_task()
+            lease.progressed = time.monotonic()
+        if ticket.match:
+            self._handoffs.files.discard(ticket.match.thread)  # about to be out of date
+            lease.switch = ticket.model.name_switch(lease)
+            ticket.swapped = False
+
+    def _unpause_source(self, lease: Lease) -> None:
+        source, lease.paused_source = lease.paused_source, None
+        if source:
+            source.paused -= 1
+            self.on_demand()
+
+    def _count_running(self, change: int, now: float) -> None:
+        self._load += self.running * (now - self._load_at)
+        self._load_at = now
+        self.running += change

@@ -1,0 +1,58 @@
+"""Keep one request from killing every backend, without failing those that merely stood by."""
+
+from collections import OrderedDict
+
+from draftgate.errors import RequestError
+from draftgate.pool.lease import Lease, Ticket
+
+STRIKES = 2.0
+BYSTANDER = 0.3  # a backend killed from outside says little about what ran on it
+WARY_SECONDS = 20.0
+QUARANTINE_SECONDS = 600.0
+QUARANTINED = 1000
+
+
+class Suspects:
+    def __init__(self) -> None:
+        self._quarantine: OrderedDict[int, float] = OrderedDict()
+
+    def admit(self, ticket: Ticket, now: float) -> None:
+        """Clients retry a failed request by themselves, and each try would cost two backends."""
+        if self._quarantine and self._quarantine.get(_fingerprint(ticket), 0) > now:
+            raise _harmful()
+
+    def blame(self, lease: Lease, now: float) -> None:
+        """Ready the ticket for another try, or raise RequestError if it has had its last."""
+        ticket, death = lease.ticket, lease.death
+        crashed = death is not None and death.crashed
+        ticket.cause = "failover"
+        ticket.avoid.add(lease.backend)
+        ticket.strikes += 1 if crashed else BYSTANDER if death else 2.5 * BYSTANDER
+        if ticket.strikes >= STRIKES and not (crashed and not ticket.suspect):
+            if not crashed:
+                cause = death.cause if death else "its reply broke off"
+                raise RequestError(502, "backend_failed", f"{lease.backend.label} failed: {cause}.")
+            if ticket.match:
+                self._quarantine[_fingerprint(ticket)] = now + QUARANTINE_SECONDS
+                if len(self._quarantine) > QUARANTINED:
+                    self._quarantine.popitem(last=False)
+            raise _harmful()
+        if crashed:
+            ticket.suspect, ticket.wary_until = True, now + WARY_SECONDS
+
+    def clear(self) -> None:
+        self._quarantine.clear()
+
+
+def _fingerprint(ticket: Ticket) -> int:
+    marks = ticket.match.marks[:1] if ticket.match else None
+    return hash((ticket.model.name, ticket.situation.pin, marks))
+
+
+def _harmful() -> RequestError:
+    return RequestError(
+        422,
+        "request_crashes_backend",
+        "A backend crashed or hung twice while it ran this request, so it is refused for "
+        "10 minutes. Change the request; `draftgate status` gives the backends' last errors.",
+    )

@@ -1,0 +1,1 @@
+"""The gateway as a running program: its listener, signals and console."""

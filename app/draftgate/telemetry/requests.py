@@ -1,0 +1,71 @@
+"""Recent requests: what was decided, what was predicted and what came of it. No text."""
+
+import logging
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+
+log = logging.getLogger("draftgate.requests")
+
+KEPT = 1000
+
+
+@dataclass(slots=True)
+class AttemptRecord:
+    profile: str
+    cause: str
+    switch: str | None
+    generated_tokens: int
+
+
+@dataclass(slots=True)
+class RequestRecord:
+    id: str
+    time: float
+    api: str
+    model: str | None = None
+    profile: str | None = None  # where the answer started
+    reason: str | None = None
+    outcome: str = "error"
+    status: int | None = None
+    context: int | None = None
+    turn: str | None = None
+    content: str | None = None
+    predicted: Mapping[str, float] = field(default_factory=dict)
+    seconds: float = 0.0
+    first_token_seconds: float | None = None
+    generated_tokens: int = 0
+    cached_tokens: int = 0
+    tokens_per_second: float | None = None
+    acceptance: float | None = None
+    attempts: list[AttemptRecord] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        if self.profile is None:
+            return f"{self.model or self.api}: {self.outcome} ({self.status or 'client left'})"
+        route = " > ".join(attempt.profile for attempt in self.attempts) or self.profile
+        facts = [f"{self.model}@{route} ({self.reason})", f"context {self.context}"]
+        facts.append(f"{self.generated_tokens} tokens in {self.seconds:.1f} s")
+        if self.tokens_per_second:
+            facts.append(f"{self.tokens_per_second:.1f} tok/s")
+        facts.append(
+            "no drafts" if self.acceptance is None else f"acceptance {self.acceptance:.0%}"
+        )
+        if self.outcome != "ok":
+            facts.append(self.outcome)
+        return ", ".join(facts)
+
+
+class RequestLog:
+    def __init__(self, *, printed: bool) -> None:
+        self._records: deque[RequestRecord] = deque(maxlen=KEPT)
+        self._printed = printed
+
+    def add(self, record: RequestRecord) -> None:
+        self._records.append(record)
+        if self._printed:
+            log.info("%s", record)
+
+    def newest(self, limit: int) -> list[RequestRecord]:
+        return list(islice(reversed(self._records), limit))
