@@ -47,17 +47,22 @@ def by_benchy(folder, url, book_url, prompt_tokens, options):
         "--format": "json",
         "--save-result": result,
     }
-    command = [options.benchy, "--skip-coherence", "--no-cache", "--exact-tg"]
+    command = [options.benchy, "--skip-coherence", "--no-adapt-prompt", "--no-cache", "--exact-tg"]
     command += [str(word) for pair in flags.items() for word in pair]
-    subprocess.run(command, env=os.environ | {"HOME": str(folder)}, capture_output=True, check=True)
-    return json.loads(result.read_text())["benchmarks"][0]["tg_throughput"]["mean"]
+    env = os.environ | {"HOME": str(folder)}
+    for _ in range(3):
+        ran = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+        if speed := json.loads(result.read_text())["benchmarks"][0]["tg_throughput"]:
+            return speed["mean"]
+        print(f"llama-benchy gave no figure:\n{ran.stdout[-600:]}")
+    raise SystemExit(1)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchy")
-    parser.add_argument("--depth", type=int, default=640)
-    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--depth", type=int, default=512)
+    parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     ours, theirs = [], []
