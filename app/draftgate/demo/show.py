@@ -5,6 +5,8 @@ import json
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -16,7 +18,11 @@ from draftgate.demo.cache import cache_folder
 from draftgate.demo.models import fetch_model
 from draftgate.demo.settings import DRAFTER, MODEL_NAME, TARGET, demo_config
 from draftgate.demo.tour import Tour
-from draftgate.service.server import serve
+from draftgate.errors import DraftgateError
+from draftgate.service.console import FLUSH_EVERY
+from draftgate.service.listener import bind
+from draftgate.service.server import run_forever, serve
+from draftgate.telemetry.requests import log as request_lines
 
 
 def show_demo(listen: str | None, tour: bool) -> None:
@@ -24,10 +30,11 @@ def show_demo(listen: str | None, tour: bool) -> None:
     cache = cache_folder()
     own = shutil.which("llama-server")  # preferred, since it may have GPU support
     binary = Path(own).absolute() if own else installed_path(DEFAULT_BUILD, cache)
-    with tempfile.TemporaryDirectory(prefix="draftgate-demo-") as folder:
+    with _run_folder() as folder:
         # Settings are checked first, so that a typo does not wait for a download.
-        file = Path(folder, "draftgate.yaml")
+        file = folder / "draftgate.yaml"
         config = demo_config(file, binary, cache, listen)
+        bind(config.listen).close()
         if not own:
             install_llama_server(DEFAULT_BUILD, cache, console)
         for model in (TARGET, DRAFTER):
@@ -35,11 +42,26 @@ def show_demo(listen: str | None, tour: bool) -> None:
         console.print(f"Serving {TARGET.name} as {MODEL_NAME}. The config is {file}")
 
         async def on_ready(url: str) -> None:
+            await asyncio.sleep(2 * FLUSH_EVERY)  # the gateway's last lines go first
             if tour:
                 await _take_tour(config, url, console)
             console.print(invitation(url, keyed=bool(config.api_keys)))
 
-        asyncio.run(serve(config, on_ready=on_ready, report_requests=not tour))
+        run_forever(serve(config, on_ready=on_ready, purpose="demo"))
+
+
+@contextmanager
+def _run_folder() -> Iterator[Path]:
+    """Holds this run's config and state. It stays only where an error points to its logs."""
+    folder, keep = Path(tempfile.mkdtemp(prefix="draftgate-demo-")), False
+    try:
+        yield folder
+    except DraftgateError as error:
+        keep = str(folder) in str(error)
+        raise
+    finally:
+        if not keep:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 async def _take_tour(config: Config, url: str, console: Console) -> None:
@@ -48,7 +70,11 @@ async def _take_tour(config: Config, url: str, console: Console) -> None:
     async with httpx.AsyncClient(
         base_url=url, headers=headers, timeout=None, trust_env=False
     ) as client:
-        await Tour(client, list(config.models[MODEL_NAME].profiles), console).run()
+        request_lines.disabled = True  # the tour prints its own
+        try:
+            await Tour(client, list(config.models[MODEL_NAME].profiles), console).run()
+        finally:
+            request_lines.disabled = False
 
 
 def invitation(url: str, keyed: bool) -> str:
