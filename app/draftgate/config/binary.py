@@ -3,7 +3,7 @@
 import os
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -72,11 +72,29 @@ def _inspect(path: Path, _stamp: tuple[int, int], env: tuple[tuple[str, str], ..
 
 def ask_binary(path: Path, flag: str, env: Mapping[str, str]) -> str:
     """The output of a flag that prints and exits."""
+    status, output = _run(path, [flag], env)
+    if status != 0 and not _ENTRY.search(output):
+        said = output.strip().rpartition("\n")[2][:300] or f"exit status {status}"
+        raise DraftgateError(f"{path} {flag} fails: {said}. Repair or reinstall that build.")
+    return output
+
+
+def refusal(path: Path, tokens: Sequence[str], env: Mapping[str, str], cwd: Path) -> str | None:
+    """What the binary has against these arguments. It checks them all before it acts on --help."""
+    status, output = _run(path, [*tokens, "--help"], env, cwd)
+    said = re.search(r"error(: invalid argument| while handling argument).*", output)
+    return said[0].strip()[:300] if said and status != 0 else None
+
+
+def _run(
+    path: Path, tokens: Sequence[str], env: Mapping[str, str], cwd: Path | None = None
+) -> tuple[int, str]:
     # A stale variable is fatal even to --help.
     clean = {k: v for k, v in {**os.environ, **env}.items() if not k.startswith("LLAMA_")}
     try:
         done = subprocess.run(
-            [path, flag],
+            [path, *tokens],
+            cwd=cwd,
             env=clean,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -86,14 +104,10 @@ def ask_binary(path: Path, flag: str, env: Mapping[str, str]) -> str:
         )
     except subprocess.TimeoutExpired:
         raise DraftgateError(
-            f"{path} {flag} gave no answer in {HELP_TIMEOUT} s. Check that it is llama-server."
+            f"{path} {tokens[-1]} gave no answer in {HELP_TIMEOUT} s. Is it llama-server?"
         ) from None
     except OSError as error:
         raise DraftgateError(
             f"{path} cannot be run: {error.strerror}. Use a build made for this machine."
         ) from None
-    output = done.stdout.decode(errors="replace")
-    if done.returncode != 0 and not _ENTRY.search(output):
-        said = output.strip().rpartition("\n")[2][:300] or f"exit status {done.returncode}"
-        raise DraftgateError(f"{path} {flag} fails: {said}. Repair or reinstall that build.")
-    return output
+    return done.returncode, done.stdout.decode(errors="replace")

@@ -1,0 +1,96 @@
+"""`draftgate doctor`"""
+
+import json
+import logging
+import os
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from draftgate.config.command import config_from_command
+from draftgate.config.load import DEFAULT_PATH, load_config
+from draftgate.config.text import printable
+from draftgate.doctor.examination import examine
+from draftgate.doctor.findings import Finding, Level, from_message
+from draftgate.doctor.machine import read_machine
+from draftgate.errors import ConfigError
+
+_STYLES = {Level.ERROR: "bold red", Level.WARNING: "bold yellow", Level.NOTE: "bold"}
+
+
+def command(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[COMMAND]...", help="A llama-server command, as for run."),
+    ] = None,
+    config_path: Annotated[
+        Path | None, typer.Option("--config", help="The config; draftgate.yaml by default.")
+    ] = None,
+    start: Annotated[bool, typer.Option("--start", help="Launch each profile too.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    bandwidth: Annotated[
+        float | None,
+        typer.Option(min=1, max=1e6, metavar="GB/S", help="This machine's memory bandwidth."),
+    ] = None,
+) -> None:
+    """Say what is wrong with a set-up, with the cause and the fix."""
+    try:
+        if words and config_path:
+            raise ConfigError("give either --config or a llama-server command, not both.")
+        if words:
+            config, _ = config_from_command(words, os.environ, Path.cwd())
+        else:
+            config = load_config(config_path or DEFAULT_PATH)
+    except ConfigError as fault:
+        if as_json:
+            lines = str(fault).split("\n")
+            _print_json([from_message("config", line, "Correct it.") for line in lines])
+        raise
+    # What the launcher would log is among the findings.
+    logging.getLogger("draftgate").addHandler(logging.NullHandler())
+    findings = examine(
+        config, read_machine(bandwidth), start=start, say=lambda text: typer.echo(text, err=True)
+    )
+    if as_json:
+        _print_json(findings)
+    else:
+        _print_findings(findings, start)
+    if any(finding.level is Level.ERROR for finding in findings):
+        raise typer.Exit(1)
+
+
+def _print_json(findings: list[Finding]) -> None:
+    ok = all(finding.level is Level.NOTE for finding in findings)
+    typer.echo(json.dumps({"ok": ok, "findings": list(map(asdict, findings))}, indent=2))
+
+
+def _print_findings(findings: list[Finding], started: bool) -> None:
+    console = Console(highlight=False)
+
+    def show(text: str) -> None:
+        # A legacy code page may lack a name's letters.
+        text = printable(text).encode(console.encoding, "replace").decode(console.encoding)
+        if console.is_terminal:
+            console.print(Padding.indent(Text(text, overflow="fold"), 2))
+        else:
+            console.out(f"  {text}")
+
+    for finding in findings:
+        where = (
+            ", ".join(finding.where).encode(console.encoding, "replace").decode(console.encoding)
+        )
+        title = Text.assemble((f"{finding.level}: {finding.code}", _STYLES[finding.level]))
+        console.print(title + Text(f" ({where})" if where else ""), soft_wrap=True)
+        show(finding.cause)
+        if not finding.fix.startswith("None is needed"):
+            show(f"Fix: {finding.fix}" if finding.level is not Level.NOTE else finding.fix)
+    counts = Counter(finding.level for finding in findings if finding.level is not Level.NOTE)
+    found = " and ".join(f"{n} {level}{'s' * (n > 1)}" for level, n in counts.items())
+    more = "" if started else " --start also launches each profile."
+    console.out(f"\n{f'Found {found}' if found else 'Found nothing wrong'}.{more}")

@@ -1,0 +1,72 @@
+"""Flags and values that the binary would refuse, or that do nothing."""
+
+import re
+from collections.abc import Iterator
+
+from draftgate.config import flags
+from draftgate.config.binary import refusal
+from draftgate.config.text import nearest
+from draftgate.doctor.findings import Finding, error, warning
+from draftgate.doctor.subject import Subject
+
+# llama-server acts on these while it parses them.
+_ACTED_ON = ("--log-file", "--rpc", *flags.SECRET)
+_NEWER = "Use a newer llama.cpp, or the fork that this needs, as this profile's llama_server."
+
+
+def check_arguments(subject: Subject) -> Iterator[Finding]:
+    args = subject.args
+    if not args.names_a_model():
+        yield error("no-model", "The arguments name no model.", "Add -m FILE.gguf to args.")
+    if (idle := args.speculative().without("--spec-type")) and not args.drafts():
+        yield warning(
+            "no-speculation",
+            f"{idle} does nothing: there is no drafter and no --spec-type.",
+            "Add -md FILE.gguf or --spec-type, or remove it.",
+        )
+    if subject.binary is None or not subject.info.placeholders:
+        return
+    faults = [*_unknown_flags(subject), *_unknown_types(subject)]
+    faults += [
+        error("bad-value", f"{option.flag} has no value.", f"Write it as {option.flag} {wanted}.")
+        for option in args.options
+        if (wanted := subject.info.placeholders.get(option.flag)) and not option.values
+    ]
+    yield from faults
+    if faults or not subject.is_complete:
+        return
+    if said := refusal(subject.binary, args.without(*_ACTED_ON).tokens, subject.env, subject.cwd):
+        flag = re.search(r'argument "(-[\w-]+)"', said)
+        placeholder = subject.info.placeholders.get(flag[1], "") if flag else ""
+        yield error(
+            "bad-value",
+            f"llama-server refuses the arguments: {said}",
+            f"Write it as {flag[1]} {placeholder}; its --help lists the values."
+            if flag
+            else "Remove that word, or quote a value that holds a space. Switches take no value.",
+        )
+
+
+def _unknown_flags(subject: Subject) -> Iterator[Finding]:
+    for option in subject.args.options:
+        if not subject.info.accepts(option.flag):
+            close = nearest(option.flag, subject.info.placeholders, cutoff=0.5)
+            fix = "Remove it, or name a build that has it in llama_server."
+            yield error(
+                "unknown-flag",
+                f"{subject.binary} does not know {option.flag}.",
+                f"Did you mean {close}? Otherwise r{fix[1:]}" if close else fix,
+            )
+
+
+def _unknown_types(subject: Subject) -> Iterator[Finding]:
+    known = subject.info.spec_types
+    for kind in subject.args.spec_types() if known else ():
+        if kind not in known:
+            is_real = re.fullmatch("draft-(mtp|eagle3|dflash|dspark)", kind)
+            close = None if is_real else nearest(kind, known, cutoff=0.4)
+            yield error(
+                "unknown-spec-type",
+                f"{subject.binary} has no --spec-type {kind}. It has {', '.join(known)}.",
+                f"Did you mean {close}?" if close else _NEWER,
+            )

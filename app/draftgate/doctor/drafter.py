@@ -1,0 +1,164 @@
+"""Whether a drafter suits its model and its flags."""
+
+from collections.abc import Iterator
+
+from draftgate.config import flags
+from draftgate.config.drafters import PLAIN, drafter_type
+from draftgate.config.gguf import Gguf
+from draftgate.doctor.findings import Finding, error, gib, note, warning
+from draftgate.doctor.speed import bytes_per_token
+from draftgate.doctor.subject import Subject
+
+_KINDS = {
+    PLAIN: "a plain draft model",
+    "draft-dflash": "a DFlash drafter",
+    "draft-dspark": "a DSpark drafter",
+    "draft-eagle3": "an EAGLE drafter",
+    "draft-mtp": "an MTP head",
+}
+_SAME_MODEL = "Use a drafter that was made for this very model and size."
+
+
+def check_drafter(subject: Subject) -> Iterator[Finding]:
+    named = [kind for kind in subject.written.spec_types() if not kind.startswith("ngram-")]
+    if not subject.args.has(*flags.DRAFTER_SOURCES):
+        yield from _without_a_drafter(subject, named)
+        return
+    kind = drafter_type(subject.args, subject.cwd)
+    if kind != PLAIN and not named:
+        yield _type_is_missing(subject, kind)
+    if subject.drafter is None:
+        return
+    yield from _wrong_type(subject.drafter, kind, named)
+    yield from _draft_length(subject, subject.drafter, kind)
+    if subject.drafter.foreign_layout:
+        yield note(
+            "needs-fork",
+            "The drafter has tensor types that upstream llama.cpp does not.",
+            "Check that this profile's llama_server is the fork it was made for; --start tries it.",
+        )
+    if subject.target is not None:
+        yield from _vocabulary(subject, subject.target, subject.drafter)
+        yield from _shape(subject.target, subject.drafter, kind)
+        yield from _trained_context(subject, subject.target, subject.drafter)
+
+
+def _without_a_drafter(subject: Subject, named: list[str]) -> Iterator[Finding]:
+    for kind in named:
+        if kind in _KINDS and kind != "draft-mtp":
+            cause = f"--spec-type {kind} needs {_KINDS[kind]}, and none is named."
+            yield error("no-drafter", cause, "Add -md FILE.gguf to this profile.")
+        elif kind == "draft-mtp" and subject.target and not _has_mtp_head(subject.target):
+            cause = "--spec-type draft-mtp needs an MTP head, and the model's file has none."
+            yield error("no-drafter", cause, "Use a GGUF that keeps it, or name one with -md.")
+
+
+def _has_mtp_head(model: Gguf) -> bool:
+    return any("nextn" in tensor.name or "mtp" in tensor.name for tensor in model.tensors)
+
+
+def _type_is_missing(subject: Subject, kind: str) -> Finding:
+    if kind in subject.info.spec_types:
+        fix = f"Add --spec-type {kind}. draftgate does so at launch, going by the file."
+    else:
+        fix = f"Add --spec-type {kind}, and use a llama-server that has that type."
+    return warning(
+        "missing-spec-type",
+        f"The drafter is {_KINDS[kind]} and has no --spec-type, so llama-server would silently "
+        "run it as a plain draft model, or not at all.",
+        fix,
+    )
+
+
+def _wrong_type(drafter: Gguf, kind: str, named: list[str]) -> Iterator[Finding]:
+    # DSpark extends DFlash, and their headers cannot always be told apart.
+    alike = {"draft-dflash", "draft-dspark"}
+    fits = alike if kind in alike else {kind} | ({"draft-mtp"} if _has_mtp_head(drafter) else set())
+    if drafter.architecture == "clip" or "bert" in drafter.architecture:
+        yield error(
+            "drafter-architecture",
+            f"The drafter's architecture is {drafter.architecture}, which generates no text.",
+            "Name a draft model with -md. A vision projector goes after --mmproj.",
+        )
+    elif named and set(named) <= set(_KINDS) and not fits & set(named):
+        yield warning(
+            "drafter-architecture",
+            f"--spec-type is {','.join(named)}, but by its architecture "
+            f"({drafter.architecture}) the drafter is {_KINDS[kind]}.",
+            f"Write --spec-type {kind}, or name another drafter.",
+        )
+
+
+def _draft_length(subject: Subject, drafter: Gguf, kind: str) -> Iterator[Finding]:
+    sizes = (v for k, v in drafter.metadata.items() if k.endswith(".block_size"))
+    block = next((size for size in sizes if isinstance(size, int)), 0)
+    flag = "--spec-draft-n-max" if subject.args.has("--spec-draft-n-max") else "--draft-max"
+    length = subject.args.integer(flag) or 0
+    # A DFlash block starts with the last accepted token.
+    is_dspark = "draft-dspark" in (kind, *subject.args.spec_types())
+    most = block if is_dspark else block - 1
+    if kind != PLAIN and 0 < most < length:
+        yield warning(
+            "draft-length",
+            f"The draft length is {length}, but the drafter's block size of {block} allows "
+            f"{most}. Builds cut a longer one short, or abort.",
+            f"Write {flag} {most}, or less.",
+        )
+
+
+def _vocabulary(subject: Subject, target: Gguf, drafter: Gguf) -> Iterator[Finding]:
+    ours, theirs = target.vocabulary, drafter.vocabulary
+    if ours.size and theirs.size and not ours.suits(theirs):
+        # Older builds translate each draft through text, slowly. Newer ones do not draft.
+        level = warning if subject.info.knows("--spec-replace") else error
+        sizes = f"{theirs.size:,} tokens against {ours.size:,}"
+        yield level(
+            "drafter-vocabulary",
+            "The drafter's vocabulary is not the model's: "
+            f"{sizes if ours.size != theirs.size else 'its tokens differ'}.",
+            "Use a drafter of the model's own family, or --spec-type ngram-simple.",
+        )
+
+
+def _shape(target: Gguf, drafter: Gguf, kind: str) -> Iterator[Finding]:
+    if kind == PLAIN:
+        if 2 * bytes_per_token(drafter) > bytes_per_token(target) > 0:
+            yield note(
+                "large-drafter",
+                f"For each token the drafter reads {gib(bytes_per_token(drafter))} and the model "
+                f"{gib(bytes_per_token(target))}, which leaves little to gain.",
+                "Try a smaller drafter, or --spec-type ngram-simple.",
+            )
+        return
+    # These read the model's hidden states, so they fit one model only.
+    own_width = drafter.number("embedding_length") if kind.startswith("draft-d") else 0
+    width = drafter.number("target_hidden_size", own_width)
+    if width and target.number("embedding_length", width) != width:
+        cause = (
+            f"The drafter's architecture is for a model {width} wide, "
+            f"and this one is {target.number('embedding_length')}."
+        )
+        yield error("drafter-architecture", cause, _SAME_MODEL)
+    elif 0 < (layers := target.number("block_count")) < drafter.number("target_layers"):
+        cause = (
+            f"The drafter's architecture reads layer {drafter.number('target_layers')}, "
+            f"and the model has {layers}."
+        )
+        yield error("drafter-architecture", cause, _SAME_MODEL)
+
+
+def _trained_context(subject: Subject, target: Gguf, drafter: Gguf) -> Iterator[Finding]:
+    args, trained = subject.args, drafter.number("context_length")
+    context = args.integer("--ctx-size") or target.number("context_length")
+    if not args.switch("--kv-unified"):
+        context //= max(args.integer("--parallel") or 1, 1)
+    reach = min(
+        context, subject.settings.max_context or context, target.number("context_length", context)
+    )
+    if 0 < trained < reach:
+        yield warning(
+            "drafter-context",
+            f"The drafter was trained on a context of {trained:,} tokens, and requests can reach "
+            f"{reach:,}. Past its limit few drafts are accepted, and speed can collapse.",
+            f"Set max_context: {trained} on this profile, or let the gateway find the cliff.",
+        )

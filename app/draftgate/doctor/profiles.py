@@ -1,0 +1,85 @@
+"""What a model's profiles differ in, and whether a cache can move between them."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from draftgate.config import variables
+from draftgate.config.gguf import Gguf
+from draftgate.config.llama_args import LlamaArgs
+from draftgate.doctor.findings import Finding, note, warning
+from draftgate.doctor.subject import Subject
+from draftgate.pool.plan import Launch
+
+REREAD = "a conversation that changes profile has its prompt read again"
+
+
+def check_profiles(subjects: Sequence[Subject], handoff: bool) -> Iterator[Finding]:
+    """`subjects` are one model's."""
+    if len(subjects) < 2:
+        return
+    plain = [subject.args.non_speculative().as_dict() for subject in subjects]
+    flags = dict.fromkeys(flag for settings in plain for flag in settings)
+    differing = [flag for flag in flags if len({settings.get(flag) for settings in plain}) > 1]
+    if extras := list(_extras(subjects, differing)):
+        yield warning(
+            "profiles-differ",
+            f"The profiles differ in more than speculation: {'; '.join(extras)}. "
+            "That is a likely cause of a difference in speed.",
+            "Move these settings to the model, unless a drafter needs them.",
+        )
+    if handoff:
+        yield from _obstacles(subjects, differing)
+
+
+def _extras(subjects: Sequence[Subject], differing: list[str]) -> Iterator[str]:
+    binaries = {subject.binary for subject in subjects} - {None}
+    for subject in subjects:
+        own = list(map(str, subject.args.only(*differing).options))
+        own += [
+            f"the variable {name}"
+            for name, value in subject.env.items()
+            if not variables.is_speculative(name)
+            and any(s.env.get(name) != value for s in subjects)
+        ]
+        own += [f"the binary {subject.binary}"] if len(binaries) > 1 and subject.binary else []
+        if own:
+            yield f"{subject.name} has {', '.join(own)}"
+
+
+def _obstacles(subjects: Sequence[Subject], differing: list[str]) -> Iterator[Finding]:
+    unequal = [f for f in differing if len({_layout(s, s.args.only(f)) for s in subjects}) > 1]
+    unequal += ["the binary"] * (len({subject.binary for subject in subjects} - {None}) > 1)
+    if unequal:
+        yield warning(
+            "handoff-blocked",
+            f"Hand-off needs profiles to agree on {', '.join(unequal)}. As it is, {REREAD}.",
+            "Give every profile the same, in the model's args.",
+        )
+    for subject in subjects:
+        args = subject.args
+        needs_slots = args.integer("--parallel") != 1
+        for flag in ("--no-cache-prompt", *["--no-slots"] * needs_slots):
+            if args.switch(flag):
+                yield warning(
+                    "handoff-blocked", f"{flag} prevents hand-off, so {REREAD}.", "Remove it."
+                )
+        if args.has("--mmproj"):
+            cause = "With --mmproj, older builds refuse to save a slot, which prevents hand-off."
+            yield note("handoff-doubtful", cause, "`draftgate doctor --start` tests this build.")
+        if subject.target and (kind := _checkpointed(subject.target, args)):
+            yield note(
+                "handoff-doubtful",
+                f"A {kind} model is reported to read its prompt again after a hand-off.",
+                "`draftgate doctor --start` tests it. Without hand-off, the first turn decides.",
+            )
+
+
+def _layout(subject: Subject, args: LlamaArgs) -> str:
+    return Launch(Path(), args, {}, subject.cwd, subject.info).cache_layout
+
+
+def _checkpointed(model: Gguf, args: LlamaArgs) -> str | None:
+    if model.number("ssm.state_size") or model.number("shortconv.l_cache"):
+        return "hybrid"
+    is_windowed = model.number("attention.sliding_window") and not args.has("--swa-full")
+    return "sliding-window" if is_windowed else None

@@ -1,0 +1,42 @@
+"""The gateway's own settings, and those of llama.cpp that lie outside the arguments."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from draftgate.config.schema import Config
+from draftgate.doctor.findings import Finding, error, note, warning
+from draftgate.pool import workspace
+
+# Notices that another check reports more fully.
+_COVERED = ("warning: ", "the profiles of ")
+
+
+def check_settings(config: Config) -> Iterator[Finding]:
+    for notice in config.notices:
+        if not notice.startswith(_COVERED):
+            yield note("notice", notice, "None is needed, if that is what you meant.")
+    if not config.listen.is_loopback and not config.api_keys:
+        yield warning(
+            "no-key",
+            f"{config.listen} has no key, so anyone on the network can use it.",
+            "Set api_keys or DRAFTGATE_API_KEYS, or pass --api-key in the command.",
+        )
+    existing = next(p for p in (config.state_dir, *config.state_dir.parents) if os.path.lexists(p))
+    if not (os.access(existing, os.W_OK | os.X_OK) and existing.is_dir()):
+        cause = (
+            f"state_dir is {config.state_dir}, but {existing} is not a folder that can be written."
+        )
+        yield error("state-dir", cause, "Set state_dir to a folder that this user can write.")
+    if config.launched():
+        yield from _llama_config_files()
+
+
+def _llama_config_files() -> Iterator[Finding]:
+    fix = "Move the settings that you want into args."
+    if os.access(workspace.SYSTEM_CONFIG, os.F_OK):
+        cause = f"Newer builds apply {workspace.SYSTEM_CONFIG} to every profile, off included."
+        yield warning("llama-config", cause, f"{fix} Then remove the file.")
+    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")  # noqa: PTH111
+    if os.access(own := Path(folder, "llama.cpp", "config.ini"), os.F_OK):
+        yield warning("llama-config", f"{own} does not apply to the gateway's backends.", fix)

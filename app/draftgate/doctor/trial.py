@@ -1,0 +1,182 @@
+"""Launches each profile, one at a time, and sees what it does."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from draftgate.config.llama_args import LlamaArgs
+from draftgate.config.schema import Config
+from draftgate.doctor.findings import Finding, error, note, warning
+from draftgate.doctor.machine import CUDA_FIX
+from draftgate.doctor.profiles import REREAD
+from draftgate.pool import probe
+from draftgate.pool.child_log import ChildLog
+from draftgate.pool.plan import ProfilePlan
+from draftgate.pool.server import LoadError, Server
+from draftgate.pool.workspace import Workspace
+from draftgate.routing.types import Observation
+
+SLOWER = 0.75  # of off's speed; a short run's noise stays above it
+RUNS = 3
+RUN_TOKENS = 48
+QUICK_SECONDS = 2.0  # a slower first run is evidence enough
+
+_FORK_SIGNS = ("unknown model architecture", "has offset", "invalid ggml type")
+
+
+async def try_profiles(config: Config, say: Callable[[str], None]) -> list[Finding]:
+    findings: list[Finding] = []
+    async with Workspace.open(config, "doctor") as workspace:
+        for plans in workspace.plans.values():
+            trial = _ModelTrial(workspace)
+            # `off` first, so that a fault of the model is not laid at a drafter's door.
+            for plan in sorted(plans.values(), key=lambda plan: not plan.baseline):
+                say(f"{'Starting' if plan.launch else 'Calling'} {plan.label}")
+                findings += [finding.at(plan.label) for finding in await trial.run(plan)]
+    return findings
+
+
+@dataclass
+class _ModelTrial:
+    workspace: Workspace
+    defaults: LlamaArgs | None = None
+    baseline_speed: float | None = None
+    # By cache layout: the first profile that had it, and its saved slot if saving worked.
+    saved: dict[str, tuple[str, str | None]] = field(default_factory=dict)
+
+    async def run(self, plan: ProfilePlan) -> list[Finding]:
+        try:
+            server = await self.workspace.start(plan, self.defaults)
+        except LoadError as fault:
+            return [self._load_failure(plan, fault)]
+        if server.child is None:
+            return [note("attached", f"{plan.config.url} answers.", "None is needed.")]
+        try:
+            if self.defaults is None:
+                self.defaults = server.resolved_defaults()
+            findings = list(_from_log(server.child.log))
+            if server.args.has("--embeddings", "--reranking"):
+                return [*findings, note("loads", "It loads.", "None is needed.")]
+            return findings + await self._exercise(plan, server, server.child.log)
+        finally:
+            await server.stop()
+
+    def _load_failure(self, plan: ProfilePlan, fault: LoadError) -> Finding:
+        if plan.launch is None:
+            cause, _, fix = str(fault).rpartition(". ")
+            return error("unreachable", f"{cause}.", f"{fix}.")
+        what = "The drafter" if self.defaults is not None and not plan.baseline else "It"
+        said = next((line for line in fault.lines if any(s in line for s in _FORK_SIGNS)), None)
+        if said:
+            return error(
+                "needs-fork",
+                f"{what} fails to load, as this build does not know its format: {said}",
+                "Set llama_server to a newer llama.cpp, or to the fork that the file's model card "
+                "names.",
+            )
+        if fault.out_of_memory:
+            fix = "Free the GPU, or use a smaller -c, a lower -ngl or --n-cpu-moe."
+            return error(
+                "out-of-memory", f"{what} does not fit in memory, even alone: {fault}", fix
+            )
+        logs = self.workspace.config.state_dir / "logs"
+        fix = f"Correct what that line names. The whole log is in {logs}."
+        return error("load-failed", f"{what} fails to load: {fault}", fix)
+
+    async def _exercise(self, plan: ProfilePlan, server: Server, log: ChildLog) -> list[Finding]:
+        run = await _best_run(server)
+        if run is None or run.tokens_per_second is None:
+            cause = f"It loads, but gave no 16 tokens within {probe.PROBE_TIMEOUT:.0f} s."
+            fix = "Run the same command without draftgate, and read its output at a request."
+            return [error("no-answer", cause, fix)]
+        if plan.baseline:
+            self.baseline_speed = self.baseline_speed or run.tokens_per_second
+            cause = f"It decodes {run.tokens_per_second:.1f} tok/s on short prose."
+            findings = [note("speed", cause, "None is needed.")]
+        elif run.drafted or await probe.probe_drafting(server) is not False:
+            findings = [self._compared(run, run.tokens_per_second), *await _toggle(server)]
+        else:
+            findings = [_never_drafts(log)]
+        return findings + await self._handoff(plan, server, log)
+
+    def _compared(self, run: Observation, speed: float) -> Finding:
+        seen = f"{speed:.1f} tok/s on short prose"
+        if self.baseline_speed:
+            seen += f", {speed / self.baseline_speed:.2f} times off's {self.baseline_speed:.1f}"
+        if run.acceptance is not None:
+            seen += f", with {run.acceptance:.0%} of its drafts accepted"
+        # Where it hardly drafted, a gap is noise or some other difference.
+        if 4 * run.drafted >= run.generated and speed < SLOWER * (self.baseline_speed or 0):
+            fix = (
+                "Drafts are accepted but cost too much: put the drafter on the GPU (-ngld 99)"
+                if (run.acceptance or 0) > 0.7
+                else "Try shorter drafts or a higher --draft-p-min"
+            )
+            return warning(
+                "slower-than-off",
+                f"It is slower than off: {seen}.",
+                f"{fix}. `draftgate tune` shows where it wins; the gateway avoids it elsewhere.",
+            )
+        return note("speed", f"It decodes {seen}.", "`draftgate tune` measures other work too.")
+
+    async def _handoff(self, plan: ProfilePlan, server: Server, log: ChildLog) -> list[Finding]:
+        if plan.launch is None or not self.workspace.config.handoff:
+            return []
+        layout = plan.launch.cache_layout
+        if layout not in self.saved:
+            name = await probe.save_probe_cache(server)
+            if name:  # the next layout's probe would overwrite it
+                folder = self.workspace.slot_folder
+                name = (folder / name).replace(folder / f"{layout}.slot").name
+            self.saved[layout] = plan.name, name
+            return []
+        source, name = self.saved[layout]
+        if name and await probe.restore_probe_cache(server, name):
+            return [note("handoff-works", f"Hand-off from {source} works.", "None is needed.")]
+        cause = f"Hand-off from {source} does not work, so {REREAD}."
+        if log.needs_checkpoints() or server.args.has("--mmproj"):
+            fix = (
+                "That is usual for hybrid, sliding-window and vision models. Routing allows for it."
+            )
+            return [note("handoff-fails", cause, fix)]
+        fix = "Give the profiles the same -c, -np, -fa, -ctk and -ctv, and leave room in state_dir."
+        return [warning("handoff-fails", cause, fix)]
+
+
+async def _best_run(server: Server) -> Observation | None:
+    """The fastest of a few, since a busy machine only ever slows a run."""
+    first = await probe.probe_speed(server, {})
+    if first is None or first.decode_seconds > QUICK_SECONDS:
+        return first
+    runs = [await probe.probe_speed(server, {"n_predict": RUN_TOKENS}) for _ in range(RUNS)]
+    return max(filter(None, runs), key=lambda run: run.tokens_per_second or 0, default=None)
+
+
+async def _toggle(server: Server) -> list[Finding]:
+    works = await probe.probe_toggle(server)
+    if works:
+        cause = "The toggle works: one process serves both this profile and off."
+        return [note("toggle-works", cause, "None is needed.")]
+    cause = "This build has no toggle: it ignores per-request draft settings."
+    fix = "None is needed: the gateway runs a process for each profile."
+    return [] if works is None else [note("no-toggle", cause, fix)]
+
+
+def _never_drafts(log: ChildLog) -> Finding:
+    why = f" Its log says that {said}." if (said := log.warning()) else ""
+    return warning(
+        "never-drafts",
+        f"It loads but never drafts, even on text that repeats.{why}",
+        "Check --spec-type, that the drafter is this model's, and that the least draft length is "
+        "below the greatest.",
+    )
+
+
+def _from_log(log: ChildLog) -> Iterator[Finding]:
+    if any("failed to initialize CUDA" in line for line in log.startup):
+        yield warning("gpu-unused", "CUDA failed to start, so it serves from the CPU.", CUDA_FIX)
+    elif log.left_layers_on_cpu():
+        yield warning(
+            "partly-on-cpu",
+            "Some layers stay on the CPU, which slows every token and drafting most of all.",
+            "Use -ngl 99 with a smaller -c or quantization; for a mixture of experts, --n-cpu-moe.",
+        )
