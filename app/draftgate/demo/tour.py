@@ -116,6 +116,8 @@ class Tour:
             "messages": [{"role": "user", "content": work.prompt}],
             "max_tokens": work.max_tokens,
             "temperature": 0,
+            # Or the first profile's cache would be handed to the next, whose drafter starts blind.
+            "cache_prompt": pin is None,
         }
         headers = {"X-Draftgate-Profile": pin} if pin else {}
         reply = await self._client.post("/v1/chat/completions", json=body, headers=headers)
