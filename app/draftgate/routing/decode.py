@@ -19,7 +19,7 @@ REFITS_SAVED = 12.0
 REFITS_PER_SAMPLE = 0.1
 # Log-speed variance between runs, and that which 1 / tokens adds: with a drafter, and without.
 RUN_NOISE = {False: 0.25**2, True: 0.12**2}
-TOKEN_NOISE = {False: 2.0, True: 0.2}
+TOKEN_NOISE = {False: 3.0, True: 0.2}
 LEAST_NOISE = 0.04**2
 
 
@@ -40,6 +40,11 @@ class DecodeModel:
     def handoff_effect(self) -> float:
         return self._structure.fit.mean[f.HANDED_OFF]
 
+    @property
+    def sharing_effect(self) -> float:
+        """Of a second stream, on another backend."""
+        return self._structure.fit.mean[f.PAIR] + self._structure.fit.mean[f.APART]
+
     def typical(self, point: f.Point) -> float:
         """Log seconds per token."""
         return self._structure.fit.value(self._structure.encode(point))
@@ -54,14 +59,15 @@ class DecodeModel:
                 features = [*features, (index, share)]
             thin = share / cliff.above**3 + (1 - share) / cliff.below**3
             unsure += fit.mean[index] ** 2 * (share * (1 - share) + thin / 6)
-        return fit.value(features) + 0.3 * self._doubt, min(1.0, fit.variance(features) + unsure)
+        value, variance = fit.predict(features)
+        return value + 0.3 * self._doubt, min(1.0, variance + unsure)
 
     def add(self, sample: Sample) -> None:
         self.samples.append(sample)
         structure = self._structure
         features = structure.encode(sample.point)
-        spread = structure.fit.variance(features) + self._noise_of(sample)
-        error = (sample.value - structure.fit.value(features)) / math.sqrt(spread)
+        expected, variance = structure.fit.predict(features)
+        error = (sample.value - expected) / math.sqrt(variance + self._noise_of(sample))
         self._streak = 0.8 * self._streak + error
         self._until_refit -= 1
         self._refits = min(REFITS_SAVED, self._refits + REFITS_PER_SAMPLE)
@@ -118,7 +124,7 @@ class DecodeModel:
         self.noise = max(LEAST_NOISE, total / count)
 
     def _demote(self, count: int, change: float) -> None:
-        """After a change, old samples hint at the shape of things; the more it changed, the less."""
+        """Samples from before a change still hint at the shape, less so if it was a big one."""
         for sample in self.samples[:count]:
             sample.value += change
             sample.blur = min(1000.0, sample.blur + change * change * max(1.0, count / 12))
@@ -157,16 +163,25 @@ class DecodeModel:
         for (noise,) in stored.rows(data, "noise", 1, limit=1):
             stored.require(LEAST_NOISE <= noise <= 1e4, "noise")
             model.noise = noise
-        for row in stored.rows(data, "decode", 13, limit=KEPT_SAMPLES + LONGEST_REFIT_INTERVAL):
-            depth, follow_up, content, heat, images, load, apart, handed_off = row[:8]
-            value, tokens, age, repeats, blur = row[8:]
-            sound = min(depth, load, tokens) >= 1 and min(age, repeats, blur, apart) >= 0
-            sound &= content in range(len(f.CONTENTS)) and abs(value) < 100 and apart <= 1
-            stored.require(sound and heat == f.temperature_of(heat), "decode")
-            point = f.Point(depth, follow_up > 0, int(content), heat, images > 0, load, apart)
-            point = point._replace(handed_off=handed_off > 0)
-            model.samples.append(Sample(point, value, tokens, now - int(age), repeats, blur))
+        for row in stored.rows(data, "decode", 14, limit=KEPT_SAMPLES + LONGEST_REFIT_INTERVAL):
+            value, tokens, age, repeats, blur = row[9:]
+            stored.require(
+                tokens >= 1 and min(age, repeats, blur) >= 0 and abs(value) < 99, "decode"
+            )
+            sample = Sample(_stored_point(row[:9]), value, tokens, now - int(age), repeats, blur)
+            model.samples.append(sample)
         model.samples.sort(key=lambda sample: sample.tick)
         if model.samples:
             model._refit()
         return model
+
+
+def _stored_point(row: list[float]) -> f.Point:
+    depth, follow_up, content, heat, images, load, apart, moved, mixed = row
+    sound = min(depth, load) >= 1 and 0 <= apart <= 1 and heat == f.temperature_of(heat)
+    sound &= content in range(len(f.CONTENTS))
+    sound &= 0 <= mixed <= (0.5 if content in (f.PROSE, f.CODE) else 0)
+    stored.require(sound, "decode")
+    return f.Point(
+        depth, follow_up > 0, int(content), heat, images > 0, load, apart, moved > 0, mixed
+    )

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from draftgate.routing import patience
 from draftgate.routing.knowledge import Knowledge
 from draftgate.routing.pricing import Pricing, Quote, Quotes
 from draftgate.routing.traffic import band_index
@@ -10,14 +11,13 @@ from draftgate.routing.traffic import band_index
 SHARE = 0.015  # of the time served
 ADVANCE = 5.0  # in typical requests, as is the next
 MOST_SAVED = 30.0
-HORIZON = 40.0  # requests that are expected to gain from what a trial finds
+HORIZON = 30.0  # requests that are expected to gain from what a trial finds
+SWAP_HORIZON = 120.0  # with one process, what is found decides for all of them
 # A loser runs again when that costs this share of the time served since it last ran anywhere,
 # or since it last ran in such a situation.
 RECHECK_SHARE = 0.003
 LOCAL_RECHECK_SHARE = 0.002
 RECHECK_AFTER = 20  # requests
-TRIAL_TOKENS = 24  # of its rival's, in which time a collapsing trial is found out
-REVIEW_SECONDS = 0.35  # and no sooner than this
 
 Region = tuple[int, bool, bool]
 
@@ -27,7 +27,6 @@ class Trial:
     quote: Quote
     rival: Quote
     cost: float  # expected seconds lost
-    region: Region
 
 
 @dataclass(slots=True)
@@ -67,61 +66,73 @@ class Explorer:
         tick, typical = self._knowledge.traffic.tick, self.typical(best)
         funds = self._balance + ADVANCE * typical
         region = region_of(quotes, load)
+        back = self._pricing.fetch_seconds(best.option, quotes.context, best.option.cached)
         chosen, most = None, 0.0
         for quote in quotes.all:
             history = self._history[quote.option.profile]
             swap = 0.0 if quote.option.resident else swap_costs.get(quote.option.profile)
             if quote is best or swap is None or tick < history.busy_until:
                 continue
-            cost = self._cost(quotes, quote, best)
+            cost = self._cost(quotes, quote, best, back)
             # A cheaper occasion usually comes soon, so the price accepted rises slowly.
             if cost > typical * (0.5 + (tick - history.tick) / 25) or cost + swap > funds:
                 continue
             cost += swap
-            value = self._information(quotes, quote, best) * (4 if swap else 1)
+            value = self._information(quotes, quote, best) * (SWAP_HORIZON if swap else HORIZON)
             value *= 0.25**history.fruitless
             value = max(value, self._recheck(history, region) / (len(quotes.all) - 1))
             if value - cost > most:
-                chosen, most = Trial(quote, best, cost, region), value - cost
+                chosen, most = Trial(quote, best, cost), value - cost
         return chosen
 
-    def _cost(self, quotes: Quotes, quote: Quote, best: Quote) -> float:
+    def _cost(self, quotes: Quotes, quote: Quote, best: Quote, back: float) -> float:
         """Expected seconds lost, given that a trial that goes badly is cut short."""
         later = max(0.0, quote.future - best.future)
-        start = quote.wait + quote.prefill - best.wait - best.prefill
+        start = quote.wait + quote.prefill + quote.crowding
+        start -= best.wait + best.prefill + best.crowding
         decode = quotes.tokens * (quote.pace - best.pace)
-        back = 0.0
-        if quote.option.backend != best.option.backend:
-            back = self._pricing.fetch_seconds(best.option, quotes.context, best.option.cached)
-            if not quote.known:
-                later = max(later, quotes.prospect.goes_on * back)
+        if quote.option.backend == best.option.backend:
+            back = 0.0
+        elif not quote.known:
+            later = max(later, quotes.prospect.goes_on * back)
         whole = start + decode + later
         if not quote.option.resident:
             return max(0.0, whole)
-        if quote.prefill > 8 * (best.prefill + back):  # its prefill would be given up
-            whole = min(whole, max(REVIEW_SECONDS, 4 * (best.prefill + back)))
+        if self._stalls(quote, best):
+            first_batch = min(patience.BATCH, quotes.context - quote.option.cached)
+            usual = self._knowledge.prefill.seconds(best.option.profile, first_batch, 0)
+            whole = min(whole, patience.for_prefill(usual, True) + 1.5 * best.prefill + back)
         if quotes.situation.rescuable:
-            whole = min(whole, start + max(REVIEW_SECONDS, TRIAL_TOKENS * best.pace) + back)
+            found_out = max(
+                patience.REVIEW_SECONDS, 1.2 * patience.allowance(quotes.tokens) * best.pace
+            )
+            whole = min(whole, start + found_out + back)
         elif not quote.record.served:
             whole += quotes.tokens * best.pace  # it may be broken, and could not be left
         return max(whole, 0.01 * best.steady)
 
+    def _stalls(self, quote: Quote, best: Quote) -> bool:
+        """Whether it reads prompts so slowly that a trial would end before its first token."""
+        factors = self._knowledge.prefill.factors
+        own, usual = factors[quote.option.profile], factors[best.option.profile]
+        return own > patience.PREFILL_PATIENCE * usual
+
     def _information(self, quotes: Quotes, quote: Quote, best: Quote) -> float:
-        """Seconds that later requests are expected to gain from knowing this profile better."""
+        """Seconds that a later request is expected to gain from knowing this profile better."""
         model = quote.record.decode
         decode = quotes.tokens * quote.pace
         prefill = quote.steady - decode
         decode *= math.exp(-quote.variance / 2)
         total = decode + prefill
-        learned = quote.variance**2 / (quote.variance + model.noise / 2)
+        learned = quote.variance**2 / (quote.variance + model.noise)
         unsure = self._knowledge.prefill.variance(quote.option.profile, best.option.profile)
         spread = math.sqrt(learned * decode**2 + unsure * prefill**2) / total + 1e-9
         behind = abs(math.log(total / best.steady)) / spread
         density = math.exp(-behind * behind / 2) / math.sqrt(2 * math.pi)
         gain = spread * (density - behind * math.erfc(behind / math.sqrt(2)) / 2)
-        if not quote.record.served:
+        if not quote.record.served and not self._stalls(quote, best):
             gain = max(gain, 0.05)
-        return HORIZON * best.steady * gain
+        return best.steady * gain
 
     def _recheck(self, history: _History, region: Region) -> float:
         tick = self._knowledge.traffic.tick
@@ -150,12 +161,13 @@ class Explorer:
         history.tick, history.served = self._knowledge.traffic.tick, self._served
         history.regions[region] = history.tick, self._served_in[region]
 
-    def end(self, trial: Trial, lost: float, measured: bool) -> None:
-        """`lost` is what it turned out to cost."""
+    def end(self, trial: Trial, seconds: float, generated: int, measured: bool) -> None:
+        """Settle the budget by what the trial turned out to cost."""
+        lost = max(trial.cost / 2, seconds - trial.rival.prefill - generated * trial.rival.pace)
         history = self._history[trial.quote.option.profile]
         history.busy_until = 0
         history.fruitless = 0 if measured else min(history.fruitless + 1, 10)
         if trial.quote.option.resident:
             # One bad surprise must not stop the other profiles from ever being tried.
             most = max(trial.cost, 2 * self.typical(trial.rival))
-            self._balance += trial.cost - max(0.0, min(lost, most))
+            self._balance += trial.cost - min(lost, most)

@@ -1,22 +1,18 @@
-"""All that the policy has measured of one model, and how a run adds to it."""
+"""All that the policy has measured of one model."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from draftgate.routing import features as f
 from draftgate.routing.decode import DecodeModel
 from draftgate.routing.prefill import PrefillModel
-from draftgate.routing.structure import Sample
 from draftgate.routing.table import Table
-from draftgate.routing.traffic import Conversation, Traffic
-from draftgate.routing.types import Observation, Profile, Situation
+from draftgate.routing.traffic import Traffic
+from draftgate.routing.types import Profile, Situation
 
 USUAL_LOAD = 10.0
 USUAL_HANDOFF = 0.02  # low, so that one is tried and measured even where requests are very quick
 HANDOFF_TOKENS = 2000  # take as long to move as the hand-off's fixed part
-FEWEST_STEPS = 4
-PROBE_BLUR = 0.5**2  # a probe's prompt may flatter a drafter
 CONTENT_INDEX = {content: index for index, content in enumerate(f.CONTENTS)}
 
 
@@ -33,18 +29,6 @@ class Record:
     habit: float = 0.0  # fading mean of what recent requests would take on it, over the best
 
 
-def point_of(situation: Situation, depth: float, load: float = 1.0, apart: float = 0.0) -> f.Point:
-    return f.Point(
-        max(1.0, depth),
-        situation.turn > 0,
-        CONTENT_INDEX[situation.content],
-        f.temperature_of(situation.temperature),
-        situation.images,
-        max(1.0, load),
-        apart,
-    )
-
-
 class Knowledge:
     def __init__(self, profiles: Sequence[Profile]) -> None:
         self.records = {p.name: Record(p, DecodeModel(p.baseline)) for p in profiles}
@@ -52,10 +36,32 @@ class Knowledge:
         self.traffic = Traffic()
         self.handoff_scale: float | None = None
 
+    def point(
+        self,
+        situation: Situation,
+        depth: float,
+        load: float = 1.0,
+        apart: float = 0.0,
+        handed_off: bool = False,
+    ) -> f.Point:
+        content, mixed = CONTENT_INDEX[situation.content], 0.0
+        if situation.turn and content in (f.PROSE, f.CODE):
+            code = round(self.traffic.code_share(situation), 1)
+            content, mixed = (f.CODE, 1 - code) if code > 0.5 else (f.PROSE, code)
+        heat, load = f.temperature_of(situation.temperature), max(1.0, load)
+        follow_up, images = situation.turn > 0, situation.images
+        return f.Point(
+            max(1.0, depth), follow_up, content, heat, images, load, apart, handed_off, mixed
+        )
+
     def load_seconds(self, profile: str) -> float:
         if (own := self.records[profile].load_seconds) is not None:
             return own
         return max((r.load_seconds or 0.0 for r in self.records.values()), default=0) or USUAL_LOAD
+
+    def revision(self) -> int:
+        """Goes up whenever some profile's speeds are seen in a new light."""
+        return sum([record.decode.revision for record in self.records.values()])
 
     def handoff_seconds(self, tokens: float) -> float:
         scale = USUAL_HANDOFF if self.handoff_scale is None else self.handoff_scale
@@ -72,45 +78,12 @@ class Knowledge:
         before = scale if self.handoff_scale is None else self.handoff_scale
         self.handoff_scale = before + 0.3 * (min(scale, 4 * before + 1e-3) - before)
 
-    def add_run(
-        self,
-        profile: str,
-        point: f.Point,
-        seen: Observation,
-        *,
-        conversation: Conversation | None = None,
-        rival_pace: float = math.inf,
-        probe: bool = False,
-    ) -> bool:
-        """Returns whether it told anything of decode speed."""
-        record = self.records[profile]
-        self.prefill.add(
-            profile, seen.prompt_tokens, seen.cached_tokens, point.load, seen.prefill_seconds
-        )
-        # A run cut short for being slow has few tokens, yet its time is good evidence.
-        steps = max(seen.generated - 1, seen.decode_seconds / rival_pace)
-        if steps < FEWEST_STEPS or seen.decode_seconds <= 0 or seen.generated < 1:
-            return False
-        value = max(-16.0, min(8.0, math.log(seen.decode_seconds / max(1, seen.generated - 1))))
-        sample = Sample(point, value, steps, self.traffic.tick)
-        if probe and not record.profile.baseline:
-            sample.blur = PROBE_BLUR
-        if conversation:
-            sample.repeats = min(4, conversation.runs.get(profile, 0))
-            conversation.runs[profile] = conversation.runs.get(profile, 0) + 1
-        record.decode.add(sample)
-        record.served |= not probe
-        if conversation and not record.profile.baseline:
-            self._add_luck(conversation, record, sample)
-        return True
-
-    def _add_luck(self, conversation: Conversation, record: Record, sample: Sample) -> None:
-        """Text that drafts well on one turn tends to on the next, with other drafters too."""
-        model, luck = record.decode, conversation.luck
-        error = sample.value - model.typical(sample.point) - luck.get(record.profile.name, 0.0)
-        limit = 3 * math.sqrt(model.noise)
-        trust = model.noise / (model.noise + model.token_noise / sample.tokens)
-        step = max(-limit, min(limit, error)) * trust / (2.5 + sample.repeats / 2)
-        for name, other in self.records.items():
-            if not other.profile.baseline:
-                luck[name] = luck.get(name, 0.0) + (step if other is record else step / 2)
+    def count_worth(self, seconds: list[tuple[float, Record]]) -> None:
+        """`seconds` is what one request would take on each profile that could have run it."""
+        seconds.sort(key=lambda pair: pair[0])
+        least, best = seconds[0]
+        for record in self.records.values():
+            record.worth *= 0.995
+        for own, record in seconds:
+            record.habit += 0.1 * (own - least - record.habit)
+        best.worth += min(seconds[1][0] - least, least) if len(seconds) > 1 else least

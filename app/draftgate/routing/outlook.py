@@ -9,17 +9,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from draftgate.routing import rules
-from draftgate.routing.features import Point
-from draftgate.routing.knowledge import CONTENT_INDEX, Knowledge, Record
+from draftgate.routing.features import CODE, CONTENTS, PROSE, Point
+from draftgate.routing.knowledge import Knowledge, Record
 from draftgate.routing.traffic import BANDS, Stage
-from draftgate.routing.types import SMALLEST_BAND, Content, Option, Situation
+from draftgate.routing.types import SMALLEST_BAND, Option
 
 KEPT_PLANS = 32
-PLAN_LIFE = 32  # requests
+PLAN_LIFE = 128  # requests
+TOPIC_CHANGE = 0.2  # share of later turns that go from prose to code, or back
 FORBIDDEN = 1e9
 
 Layout = tuple[tuple[str, str, bool, bool], ...]  # profile, backend, hand-off, needs a swap
-Key = tuple[Content, bool, int, Layout]  # with tools and load
+Key = tuple[int, bool, int, Layout]  # content, tools, load
 
 
 class Prospect(NamedTuple):
@@ -33,13 +34,14 @@ class Outlook:
     def __init__(self, knowledge: Knowledge) -> None:
         self._knowledge = knowledge
         self._plans: dict[Key, _Plan] = {}
+        self._revision = 0
 
-    def prospect(
-        self, situation: Situation, stage: Stage, options: Sequence[Option], load: int
-    ) -> Prospect:
-        swaps = any([option.evicts for option in options])
+    def prospect(self, point: Point, stage: Stage, options: Sequence[Option]) -> Prospect:
+        swaps = True in [bool(option.evicts) for option in options]
         layout = tuple([(o.profile, o.backend, o.handoff, swaps) for o in options])
-        key = (situation.content, situation.tools, 1 << (load.bit_length() - 1), layout)
+        key = (point.content, stage[0], 1 << int(math.log2(point.load)), layout)
+        if (revision := self._knowledge.revision()) != self._revision:
+            self._plans, self._revision = {}, revision
         plan = self._plans.get(key)
         if plan is None or stage[2] > plan.top or self._knowledge.traffic.tick >= plan.expires:
             if len(self._plans) >= KEPT_PLANS:
@@ -118,8 +120,9 @@ class _Plan:
         if rules.forbids(record.profile, depth, 1):
             return FORBIDDEN
         traffic, model = self._knowledge.traffic, record.decode
-        tokens = traffic.answer(self._content)
-        point = Point(depth + tokens / 2, True, CONTENT_INDEX[self._content], load=self._load)
+        tokens = traffic.answer(CONTENTS[self._content])
+        mixed = TOPIC_CHANGE if self._content in (PROSE, CODE) else 0.0
+        point = Point(depth + tokens / 2, True, self._content, load=self._load, mixed=mixed)
         pace = math.exp(model.typical(point) + model.noise / 2)
         name = record.profile.name
         return tokens * pace + self._knowledge.prefill.seconds(name, traffic.growth(band), depth)

@@ -13,13 +13,14 @@ from draftgate.routing import stored
 from draftgate.routing.regression import Features, Fit
 
 FEWEST_TOKENS = 8  # fewer measure only the overhead
+SHORT, DEEP = 32, 32_768  # tokens, about where a small batch and a long context start to tell
 KEPT_SAMPLES = 16
 SURPRISE = 3.5  # standard deviations
-WANDER = 0.01**2  # variance that a factor gains with each sample, so that old ones fade
+WANDER = 0.005**2  # variance that a factor gains with each sample, so that old ones fade
 # Log seconds per token: level, short prompts, depth, and other streams.
 _MEANS = (math.log(1 / 500), 0.5, 0.2, 0.4)
 _VARIANCES = (9.0, 0.25, 0.16, 0.16)
-_FACTOR_VARIANCE = 0.12**2
+_FACTOR_VARIANCE = 0.1**2
 
 
 class PrefillModel:
@@ -30,23 +31,26 @@ class PrefillModel:
         )
         self._samples: dict[str, deque[list[float]]] = {}
         self._last_surprise = dict.fromkeys(names, 0.0)
-        self._noise = 0.15**2
+        self._noise = 0.1**2
+        self.factors = dict.fromkeys(names, 1.0)
+        self.measured = False
 
-    @property
-    def measured(self) -> bool:
-        return bool(self._samples)
-
-    def seconds(self, profile: str, tokens: float, cached: float, load: float = 1.0) -> float:
+    def curve(self, tokens: float, cached: float, load: float = 1.0) -> float:
+        """Seconds, before a profile's factor."""
         if tokens < 1:
             return 0.0
-        mean = self._fit.mean
-        short, deep, busy = _conditions(tokens, cached, load)
-        curve = mean[0] + mean[1] * short + mean[2] * deep + mean[3] * busy
-        return tokens * math.exp(min(10.0, curve + mean[self._index[profile]]))
+        level, short, deep, busy = self._fit.mean[:4]
+        level += short * math.log1p(SHORT / tokens) + busy * math.log(load)
+        return tokens * math.exp(min(10.0, level + deep * math.log1p((cached + tokens / 2) / DEEP)))
+
+    def seconds(self, profile: str, tokens: float, cached: float, load: float = 1.0) -> float:
+        return self.curve(tokens, cached, load) * self.factors[profile]
 
     def variance(self, profile: str, other: str) -> float:
         """Of the log of one profile's prefill time over the other's."""
-        return self._fit.variance(((self._index[profile], 1.0), (self._index[other], -1.0)))
+        own, theirs, covariance = self._index[profile], self._index[other], self._fit.covariance
+        both = covariance[own][own] + covariance[theirs][theirs]
+        return max(0.0, both - 2 * covariance[own][theirs])
 
     def add(self, profile: str, tokens: float, cached: float, load: float, seconds: float) -> None:
         if tokens < FEWEST_TOKENS or seconds <= 0:
@@ -54,9 +58,9 @@ class PrefillModel:
         fit, own = self._fit, self._index[profile]
         features: Features = [(0, 1.0), *enumerate(_conditions(tokens, cached, load), 1), (own, 1)]
         value = math.log(seconds / tokens)
-        error = value - fit.value(features)
-        noise = self._noise * (1 + 64 / tokens)
-        unsure = fit.variance(features)
+        expected, unsure = fit.predict(features)
+        error = value - expected
+        noise = self._noise * (0.3 + 200 / tokens)
         squared = error * error / (unsure + noise)
         samples = self._samples.setdefault(profile, deque(maxlen=KEPT_SAMPLES))
         surprise = error if squared > SURPRISE**2 else 0.0
@@ -78,6 +82,13 @@ class PrefillModel:
             for name, index in self._index.items():
                 if name not in self._samples:
                     fit.mean[index] = quickest
+        self.factors = {name: math.exp(min(20.0, fit.mean[i])) for name, i in self._index.items()}
+        self.measured = True
+
+    def add_bound(self, profile: str, tokens: int, cached: int, load: int, seconds: float) -> None:
+        """A prefill that was given up before it had read so many tokens."""
+        if seconds > self.seconds(profile, tokens, cached, load):
+            self.add(profile, tokens / 2, cached, load, seconds)
 
     def export(self, profile: str) -> list[list[float]]:
         return list(self._samples.get(profile, ()))
@@ -92,4 +103,4 @@ class PrefillModel:
 
 
 def _conditions(tokens: float, cached: float, load: float) -> tuple[float, float, float]:
-    return math.log1p(32 / tokens), math.log1p((cached + tokens / 2) / 32_768), math.log(load)
+    return math.log1p(SHORT / tokens), math.log1p((cached + tokens / 2) / DEEP), math.log(load)

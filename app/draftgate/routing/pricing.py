@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from draftgate.routing import features as f
-from draftgate.routing.knowledge import Knowledge, Record, point_of
+from draftgate.routing.knowledge import Knowledge, Record
 from draftgate.routing.outlook import Outlook, Prospect
 from draftgate.routing.traffic import stage_of
-from draftgate.routing.types import Option, Situation, Snapshot
+from draftgate.routing.types import Content, Option, Situation, Snapshot
 
 UNKNOWN_PACE = math.log(1 / 30)  # log seconds per token
 UNKNOWN_VARIANCE = 0.6**2
@@ -31,6 +31,7 @@ class Quote:
     steady: float = 0.0  # seconds that it would take with the cache and a slot at hand
     seconds: float = 0.0  # to finish
     future: float = 0.0  # seconds of the conversation's later turns
+    crowding: float = 0.0  # seconds that it would take from requests on other backends
     score: float = 0.0  # all that counts in the choice
     bias: float = 0.0  # the part of `log_pace` that is down to this conversation
     handed_off: bool = False
@@ -44,9 +45,15 @@ class Quotes:
     tokens: float  # expected
     context: int
     prospect: Prospect
+    prefill_measured: bool
 
     def find(self, profile: str) -> Quote | None:
         return next((quote for quote in self.all if quote.option.profile == profile), None)
+
+
+def guess_baseline(log_pace: float) -> float:
+    """With a drafter at this pace: the same, but a very slow drafter has probably collapsed."""
+    return min(log_pace, (log_pace + SLOWEST_USUAL) / 2)
 
 
 class Pricing:
@@ -65,14 +72,18 @@ class Pricing:
         """For `tokens` more, after those already `generated`."""
         context = situation.context + generated
         load = snapshot.running + 1
-        prospect = self.outlook.prospect(situation, stage_of(situation), snapshot.options, load)
-        point = point_of(situation, context + tokens / 2, load)
+        point = self._knowledge.point(situation, context + tokens / 2, load)
+        prospect = self.outlook.prospect(point, stage_of(situation), snapshot.options)
         quotes = self._paces(situation, options, point, tokens * (1 + prospect.goes_on))
         held = min(context, max([max(o.cached, o.movable) for o in snapshot.options]))
+        fresh = self._knowledge.prefill.curve(context - held, held, load)
         for quote in quotes:
-            self._time(quote, context, held, tokens, load)
+            self._time(quote, (context, held, fresh), tokens, load)
+        if load > 1:
+            _charge_for_crowding(quotes, snapshot)
         self._futures(quotes, prospect, context + tokens, tokens)
-        return Quotes(situation, quotes, tokens, context, prospect)
+        measured = self._knowledge.prefill.measured
+        return Quotes(situation, quotes, tokens, context, prospect, measured)
 
     def fetch_seconds(self, option: Option, context: float, cached: float) -> float:
         """To bring a conversation's cache, of which it holds a part, up to date on a backend."""
@@ -83,7 +94,7 @@ class Pricing:
         self, situation: Situation, options: Sequence[Option], point: f.Point, tokens: float
     ) -> list[Quote]:
         conversation = self._knowledge.traffic.conversation(situation.conversation)
-        common = f.encode(point)
+        common, edit = f.encode(point), situation.content is Content.EDIT
         quotes = []
         for option in options:
             record = self._knowledge.records[option.profile]
@@ -101,8 +112,9 @@ class Pricing:
                 features = [*features, (f.HANDED_OFF, 1.0)]
                 quote.bias = model.handoff_effect
             quote.log_pace, quote.variance = model.predict(point.depth, features)
-            if conversation and (luck := conversation.luck.get(option.profile)):
-                luck /= 1 if conversation.content is situation.content else 2
+            if conversation and not model.baseline:
+                luck = conversation.luck_of(option.profile)
+                luck /= 2 if (conversation.content is Content.EDIT) != edit else 1
                 quote.log_pace += luck
                 quote.bias += luck
             quote.pace = math.exp(quote.log_pace + (quote.variance + model.noise) / 2)
@@ -117,10 +129,12 @@ class Pricing:
         if not knowledge.prefill.measured:
             return False
         handoff = knowledge.handoff_seconds(option.movable)
-        if quote.known and model.handoff_effect > 0.05:
-            handoff += tokens * math.exp(model.typical(point)) * math.expm1(model.handoff_effect)
-        missing = option.movable - option.cached
-        return knowledge.prefill.seconds(option.profile, missing, option.cached) < handoff
+        reread = knowledge.prefill.seconds(
+            option.profile, option.movable - option.cached, option.cached
+        )
+        if quote.known and (blind := model.handoff_effect) > 0.05 and reread > handoff:
+            handoff += tokens * math.exp(model.typical(point)) * math.expm1(blind)
+        return reread < handoff
 
     def _guess(self, quote: Quote, quotes: list[Quote], point: f.Point) -> None:
         """An untried profile is like the best tried one, unless that one looks collapsed."""
@@ -130,35 +144,26 @@ class Pricing:
             pace = min(known or [model.typical(point) for model in measured])
             if quote.record.profile.baseline:
                 easy = point._replace(depth=1.0, follow_up=False)
-                pace = min(pace, MOST_GAIN + min(model.typical(easy) for model in measured))
-                pace = min(pace, (pace + SLOWEST_USUAL) / 2)
+                quickest = min(model.typical(easy) for model in measured)
+                pace = guess_baseline(min(pace, quickest + MOST_GAIN))
             quote.log_pace = pace
         quote.pace = math.exp(quote.log_pace + quote.variance / 2)
 
-    @staticmethod
-    def reguess(rivals: list[Quote], stretch: tuple[int, float], own: Quote) -> None:
-        """With nothing else measured, the running attempt is all there is to guess from."""
-        for rival in rivals:
-            if not rival.known and not own.known:
-                seen = math.log(stretch[1] / max(1, stretch[0]))
-                rival.log_pace = min(seen, (seen + SLOWEST_USUAL) / 2)
-                rival.pace = math.exp(rival.log_pace)
-
-    def _time(self, quote: Quote, context: int, held: int, tokens: float, load: int) -> None:
+    def _time(self, quote: Quote, prompt: tuple[int, int, float], tokens: float, load: int) -> None:
+        """`prompt` is its size, the most of it that is cached anywhere, and the rest's seconds."""
         knowledge, option = self._knowledge, quote.option
-        name, prefill = option.profile, knowledge.prefill
+        (context, held, fresh), name = prompt, option.profile
         decode = tokens * quote.pace
-        fresh = prefill.seconds(name, context - held, held, load)
-        cached = min(context, option.cached if quote.reread else max(option.cached, option.movable))
-        quote.steady = fresh + decode
-        quote.prefill = (
-            fresh if cached == held else prefill.seconds(name, context - cached, cached, load)
-        )
-        if option.movable > option.cached and not quote.reread:
-            quote.prefill += knowledge.handoff_seconds(option.movable)
+        quote.prefill = fresh * knowledge.prefill.factors[name]
+        quote.steady = quote.prefill + decode
+        moves = option.movable > option.cached and not quote.reread
+        if (cached := option.movable if moves else option.cached) < held:
+            quote.prefill = knowledge.prefill.seconds(name, context - cached, cached, load)
+        if moves:
+            quote.prefill += knowledge.handoff_seconds(cached)
         if not option.resident:
             quote.load = knowledge.load_seconds(name)
-        slots = max(1, option.slots)
+        slots = option.slots or 1
         if (ahead := option.running + option.waiting - slots) >= 0:
             quote.wait = (ahead + 0.8) / slots * quote.steady
         quote.seconds = quote.wait + quote.load + quote.prefill + decode
@@ -177,7 +182,7 @@ class Pricing:
                 if not quote.option.evicts:
                     quote.future = min(quote.future, home.future + back)
         for quote in quotes:
-            quote.score = quote.seconds + quote.future
+            quote.score = quote.seconds + quote.future + quote.crowding
 
 
 def _crowded(point: f.Point, option: Option) -> f.Point:
@@ -190,3 +195,18 @@ def _crowded(point: f.Point, option: Option) -> f.Point:
     if load <= 1:
         return point._replace(load=1.0)
     return point._replace(load=load, apart=max(0.0, load - option.slots) / (load - 1))
+
+
+def _charge_for_crowding(quotes: list[Quote], snapshot: Snapshot) -> None:
+    """To skip a backend's queue by running beside it slows all who are in that queue."""
+    full = [quote for quote in quotes if quote.wait and quote.option.running]
+    if not full:
+        return
+    busiest = min(full, key=lambda quote: quote.steady)
+    taken = (
+        -math.expm1(-max(0.0, busiest.record.decode.sharing_effect)) * 2 / (snapshot.running + 1)
+    )
+    affected = busiest.option.running + snapshot.waiting
+    for quote in quotes:
+        if quote.option.backend != busiest.option.backend:
+            quote.crowding = quote.steady * taken * affected

@@ -35,31 +35,38 @@ class Fit:
             total += mean[i] * x
         return total
 
-    def variance(self, features: Features) -> float:
-        covariance, total = self.covariance, 0.0
-        for i, x in features:
-            line, part = covariance[i], 0.0
-            for j, z in features:
+    def predict(self, features: Features) -> tuple[float, float]:
+        """The mean and the variance."""
+        mean, covariance = self.mean, self.covariance
+        value = half = 0.0
+        seen: list[tuple[int, float]] = []
+        for feature in features:
+            i, x = feature
+            line = covariance[i]
+            part = line[i] * x * 0.5
+            for j, z in seen:
                 part += line[j] * z
-            total += part * x
-        return max(total, 0.0)
+            seen.append(feature)
+            half += part * x
+            value += mean[i] * x
+        return value, 2 * half if half > 0 else 0.0
 
     def leverage(self, features: Features) -> list[float]:
         """How each weight varies with the prediction for these features."""
-        total = [0.0] * len(self.mean)
-        for i, x in features:
-            total = [a + x * b for a, b in zip(total, self.covariance[i], strict=True)]
-        return total
+        factors = [x for _, x in features]
+        columns = zip(*[self.covariance[i] for i, _ in features], strict=True)
+        return [sum(map(mul, column, factors)) for column in columns]
 
     def add(self, features: Features, value: float, noise: float) -> None:
         leverage = self.leverage(features)
         spread = noise + max(0.0, sum(leverage[i] * x for i, x in features))
         step = (value - self.value(features)) / spread
-        for i, lever in enumerate(leverage):
-            if lever:
-                self.mean[i] += lever * step
-                gain, line = lever / spread, self.covariance[i]
-                self.covariance[i] = [a - gain * b for a, b in zip(line, leverage, strict=True)]
+        linked = [(i, lever) for i, lever in enumerate(leverage) if lever]
+        for i, lever in linked:
+            self.mean[i] += lever * step
+            gain, line = lever / spread, self.covariance[i]
+            for j, other in linked:
+                line[j] -= gain * other
 
 
 def evidence(pull: float, precision: float, variance: float) -> float:

@@ -1,83 +1,108 @@
 """Whether a running attempt should move: a rescue, or the end of a trial."""
 
 import math
-from dataclasses import dataclass
 
-from draftgate.routing.exploration import TRIAL_TOKENS
+from draftgate.routing import patience
 from draftgate.routing.knowledge import Knowledge
-from draftgate.routing.pricing import Quote, Quotes
+from draftgate.routing.notes import Notes
+from draftgate.routing.pricing import Pricing, Quote, Quotes, guess_baseline
+from draftgate.routing.rules import Rules
 from draftgate.routing.swaps import Swaps
-from draftgate.routing.types import Progress, Snapshot
+from draftgate.routing.types import Progress, Situation, Snapshot
 
-MOST_MOVES = 3
-WINDOW_TOKENS = 128  # speed is judged over one to two of these
-MARGIN = 1.25  # how much slower than its rival an answer must be
-CROWDED_MARGIN = 1.8  # others' prefills stall it now and then
-TRIAL_MARGIN = 1.1
-LONG_TRIAL = 96  # tokens, after which a trial that is only a little behind has shown enough
-PREFILL_PATIENCE = 3.0
-UNKNOWN_PREFILL = 30.0  # tokens a second: a slow CPU
-
-
-@dataclass(slots=True)
-class Window:
-    """The latest stretch of an answer, so that a collapse late in a long one shows."""
-
-    start: tuple[int, float] = (1, 0.0)  # tokens and seconds
-    middle: tuple[int, float] = (1, 0.0)
-
-    def advance(self, progress: Progress, rival_pace: float) -> tuple[int, float]:
-        now = progress.generated, progress.decode_seconds
-        if max(now[0] - self.middle[0], (now[1] - self.middle[1]) / rival_pace) >= WINDOW_TOKENS:
-            self.start, self.middle = self.middle, now
-        return now[0] - self.start[0], now[1] - self.start[1]
-
-
-def remaining_tokens(usual: float, generated: int, max_tokens: int | None) -> float:
-    """Lengths are heavy-tailed: an answer that has run long is likely to run longer."""
-    remaining = max(0.85 * usual, 0.6 * generated)
-    return remaining if max_tokens is None else min(remaining, max_tokens - generated)
-
-
-def looks_slow(tokens: int, seconds: float, rival_pace: float, trial: bool) -> bool:
-    """A quick test that spares most attempts the full one."""
-    margin = TRIAL_MARGIN if trial else MARGIN
-    return seconds >= TRIAL_TOKENS * rival_pace and seconds > margin * rival_pace * tokens
+MOST_MOVES = 2
+LONG_TRIAL = 128  # tokens, after which an attempt that is only a little behind has shown enough
 
 
 class Rescue:
-    def __init__(self, knowledge: Knowledge, swaps: Swaps) -> None:
-        self._knowledge, self._swaps = knowledge, swaps
+    def __init__(self, knowledge: Knowledge, rules: Rules, pricing: Pricing, swaps: Swaps) -> None:
+        self._knowledge, self._rules, self._pricing, self._swaps = knowledge, rules, pricing, swaps
 
-    def from_decode(
+    def is_worried(self, situation: Situation, notes: Notes, progress: Progress) -> bool:
+        if notes.rival_pace == math.inf or notes.moves >= MOST_MOVES:
+            return False
+        if (notes.generated or progress.generated) and not situation.rescuable:
+            return False
+        if progress.generated:
+            stretch = notes.window.advance(progress, notes.rival_pace)
+            return patience.looks_slow(*stretch, notes.rival_pace, notes.trial is not None)
+        prefill, read = self._knowledge.prefill, patience.most_read(progress)
+        usual = min([prefill.seconds(quote.option.profile, read, 0) for quote in notes.quotes.all])
+        return progress.prefill_seconds > patience.for_prefill(usual, prefill.measured)
+
+    def review(
+        self, situation: Situation, notes: Notes, progress: Progress, snapshot: Snapshot
+    ) -> Notes | None:
+        """The next attempt, if this one is to end."""
+        if not self.is_worried(situation, notes, progress):
+            return None
+        generated, name = notes.generated + progress.generated, notes.chosen.option.profile
+        quotes = self._requote(situation, snapshot, name, generated)
+        if quotes is None:
+            return None
+        others = quotes.all[1:]
+        for other in others:
+            other.pace = max(other.pace, notes.left.get(other.option.profile, 0.0))
+        others = [other for other in others if other.pace < math.inf]
+        # Of the untried, speculation off is the one that cannot be broken.
+        rivals = [quote for quote in others if quote.known or quote.record.profile.baseline]
+        if not any(quote.record.profile.baseline for quote in others):
+            rivals = rivals or others[:1]
+        if not rivals:
+            return None
+        if progress.generated:
+            stretch = notes.window.advance(progress, notes.rival_pace)
+            pace = stretch[1] / max(1, stretch[0])
+            target = self._from_decode(quotes, rivals, snapshot, stretch, notes.trial is not None)
+        else:
+            pace, target = math.inf, self._from_prefill(quotes, rivals, snapshot, progress)
+            notes.stalled = progress if target else None
+        if target is None:
+            return None
+        left = notes.left | {name: pace}
+        return Notes(quotes, target, snapshot, None, notes.moves + 1, generated, left)
+
+    def _requote(
+        self, situation: Situation, snapshot: Snapshot, own: str, generated: int
+    ) -> Quotes | None:
+        """For the rest of the answer: on its own profile first, then wherever it may go."""
+        traffic = self._knowledge.traffic
+        # Lengths are heavy-tailed: an answer that has run long is likely to run longer.
+        tokens = max(0.85 * traffic.answer(situation.content), 0.6 * generated)
+        if situation.max_tokens is not None and situation.max_tokens > 0:
+            tokens = min(tokens, situation.max_tokens - generated)
+        here = [option for option in snapshot.options if option.profile == own]
+        if tokens < 1 or not here:
+            return None
+        allowed = self._rules.allowed_midway(
+            situation, snapshot.options, generated + tokens, traffic.tick
+        )
+        options = here + [option for option in allowed if option.profile != own]
+        return self._pricing.quote(situation, snapshot, options, tokens, generated)
+
+    def _from_decode(
         self,
         quotes: Quotes,
-        own: Quote,
         rivals: list[Quote],
         snapshot: Snapshot,
         stretch: tuple[int, float],
         trial: bool,
     ) -> Quote | None:
-        tokens, seconds = stretch
-        model = own.record.decode
-        # Tokens come in bursts, so the step under way is given credit.
-        error = math.log(seconds / (tokens + (1 if model.baseline else 3))) - own.log_pace
-        steps = max(tokens, seconds / min(rival.pace for rival in rivals))
-        prior, noise = own.variance + model.noise, model.token_noise / steps
-        if own.known and error * error < 6 * (prior + noise):
-            error *= prior / (prior + noise)
+        (tokens, seconds), own = stretch, quotes.all[0]
+        error = _slower_by(own, tokens, seconds, min(rival.pace for rival in rivals))
         pace = math.exp(own.log_pace + error)
-        margin = CROWDED_MARGIN if snapshot.running else TRIAL_MARGIN if trial else MARGIN
+        margin = patience.margin(trial, snapshot.running)
+        allowance = patience.allowance(quotes.tokens)
         chosen, most = None, 0.0
         for rival in rivals:
             rival_pace = rival.pace
-            if own.known and not rival.record.profile.baseline:
-                # Hard text slows other drafters too, and a busy device slows everything.
-                rival_pace *= math.exp(min(0.3, max(0.0, error / 2)))
             if not rival.known:
-                rival_pace = math.exp(rival.log_pace)
+                guess = rival.log_pace if own.known else guess_baseline(math.log(pace))
+                rival_pace = math.exp(guess)
+            elif own.known and not rival.record.profile.baseline:
+                rival_pace *= math.exp(min(0.3, max(0.0, error / 2)))  # hard text is hard for all
             behind = seconds / rival_pace - tokens
-            if pace < margin * rival_pace or (behind < TRIAL_TOKENS / 2 and tokens < LONG_TRIAL):
+            if pace < margin * rival_pace or (behind < allowance and tokens < LONG_TRIAL):
                 continue
             cost = self._moving(rival, snapshot)
             later = own.future - rival.future
@@ -88,25 +113,38 @@ class Rescue:
                 chosen, most = rival, net
         return chosen
 
-    def from_prefill(
-        self, quotes: Quotes, own: Quote, rivals: list[Quote], snapshot: Snapshot, done: Progress
+    def _from_prefill(
+        self, quotes: Quotes, rivals: list[Quote], snapshot: Snapshot, done: Progress
     ) -> Quote | None:
-        elapsed = done.prefill_seconds
-        # With no progress reported, expect it to take as long again.
-        left = elapsed
-        if done.prefilled:
-            left = elapsed * (done.to_prefill - done.prefilled) / done.prefilled
+        own, prefill, read = quotes.all[0], self._knowledge.prefill, patience.most_read(done)
+        pace = done.prefill_seconds / read
+        # Where little is known to be left, expect it to take as long again.
+        left = max(pace * (done.to_prefill - read), 0.0 if done.prefilled else done.prefill_seconds)
+        cached = max(0, quotes.context - done.to_prefill)
         chosen, most = None, 0.0
         for rival in rivals:
-            cost = self._moving(rival, snapshot)
-            if not self._knowledge.prefill.measured:
-                cost += done.to_prefill / UNKNOWN_PREFILL
-            patience = PREFILL_PATIENCE * (1 + snapshot.running)
+            usual = prefill.seconds(rival.option.profile, read, cached, snapshot.running + 1)
+            if done.prefill_seconds < patience.for_prefill(
+                usual, prefill.measured, snapshot.running
+            ):
+                continue
             slower = max(0.0, quotes.tokens * (rival.pace - own.pace)) if own.known else 0.0
-            if (net := left - patience * cost - slower) > most:
+            if (net := left - 1.5 * self._moving(rival, snapshot) - slower) > most:
                 chosen, most = rival, net
         return chosen
 
     def _moving(self, rival: Quote, snapshot: Snapshot) -> float:
         swap = 0.0 if rival.option.resident else self._swaps.cost(rival, snapshot)
         return rival.wait + rival.prefill + swap
+
+
+def _slower_by(own: Quote, tokens: int, seconds: float, rival_pace: float) -> float:
+    """In the log, how much slower than was expected the rest of this answer is likely to be."""
+    model = own.record.decode
+    # Tokens come in bursts, so the step under way is given credit.
+    error = math.log(seconds / (tokens + (1 if model.baseline else 3))) - own.log_pace
+    prior = own.variance + model.noise
+    noise = model.token_noise / max(tokens, seconds / rival_pace)
+    if own.known and error * error < 6 * (prior + noise):
+        return error * prior / (prior + noise)
+    return error

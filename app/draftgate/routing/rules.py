@@ -108,3 +108,26 @@ class Rests:
 
 def _cell(profile: str, situation: Situation) -> tuple[str, int, bool]:
     return profile, band_of(situation.context), situation.turn > 0
+
+
+class Rules:
+    def __init__(self, profiles: Sequence[Profile]) -> None:
+        self._profiles = {profile.name: profile for profile in profiles}
+        self.rests = Rests(self._profiles)
+
+    def allowed(
+        self, situation: Situation, options: Sequence[Option], usual_answer: float, tick: int
+    ) -> tuple[Sequence[Option], Reason]:
+        options, reason = allowed(self._profiles, options, situation, usual_answer)
+        awake = self.rests.awake(options, situation, tick)
+        return awake, Reason.RULE if len(awake) < len(options) else reason
+
+    def allowed_midway(
+        self, situation: Situation, options: Sequence[Option], more: float, tick: int
+    ) -> list[Option]:
+        """Where an answer may move to, if it is to be `more` tokens long in all."""
+        try:
+            options, _ = self.allowed(situation, options, more, tick)
+        except NoProfile:
+            return []
+        return list(options)

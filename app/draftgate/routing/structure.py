@@ -22,7 +22,7 @@ LEAST_DRIFT = 0.2
 # nothing, so that comes first.
 CLIFF_ODDS = -3.0
 DRIFT_ODDS = -7.0
-STRONG_ODDS = -2.5
+STRONG_ODDS = -3.5
 ODD_RUN_ODDS = -4.0
 
 
@@ -108,10 +108,10 @@ class _Search:
         )
         # By sample: the pull and precision of a feature that marks it alone, and its leverage.
         self._alone: list[tuple[float, float, list[float]]] = []
-        for features, value, noise in self._rows:
-            leverage = fit.leverage(features)
-            explained = sum([leverage[i] * x for i, x in features]) / noise
-            pull = (value - fit.value(features)) / noise
+        for row, value, noise in self._rows:
+            leverage = fit.leverage(row)
+            explained = sum([leverage[i] * x for i, x in row]) / noise
+            pull = (value - fit.value(row)) / noise
             self._alone.append((pull, (1 - explained) / noise, leverage))
 
     def improve(self, may_drift: bool) -> bool:
@@ -172,7 +172,7 @@ class _Search:
 
     def _strong_effects(self) -> Iterator[tuple[float, int]]:
         fit = self._found.fit
-        for feature in range(f.CONTENT, f.DEPTH):
+        for feature in range(f.CONTENT, f.COUNT):
             if feature not in self._found.strong:
                 prior = self._variances[feature]
                 pull = (fit.mean[feature] - self._means[feature]) / prior

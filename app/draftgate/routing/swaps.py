@@ -25,6 +25,7 @@ class Swaps:
         self._left: str | None = None  # the profile that the last swap put out
         self._unpaid = 0.0  # seconds that the last swap has yet to win back
         self._on_trial = False
+        self.absent: set[str] = set()  # profiles that needed a swap at the latest request
 
     def cost(self, quote: Quote, snapshot: Snapshot) -> float:
         """Seconds that loading this profile takes from everyone, but for the request's prefill."""
@@ -105,6 +106,7 @@ class Swaps:
 
     def begin(self, quotes: Quotes, chosen: Quote, snapshot: Snapshot, trial: bool) -> None:
         self._ration = min(SWAPS_SAVED, self._ration + 1 / REQUESTS_PER_SWAP)
+        self.absent = {option.profile for option in snapshot.options if option.evicts}
         if not chosen.option.resident:
             self._swapped(chosen, snapshot, trial)
             return

@@ -11,6 +11,7 @@ from draftgate.routing.types import SMALLEST_BAND, Content, HeldCache, Situation
 REMEMBERED = 4096
 BANDS = 12  # of context, each twice as deep as the one before
 USUAL_ANSWER = 300.0
+NEWEST_TURN = 0.35  # its least weight in the guess of a conversation's content
 PRIOR_VISITS = 3.0
 MOST_VISITS = 200.0  # then the counts are halved, so that they follow the traffic
 LONG_PAUSE = 600.0  # seconds after which half of the conversations that go on have done so
@@ -33,11 +34,18 @@ class Conversation:
     context: int
     content: Content
     tick: int
+    code: float = 0.0  # how much of it has lately looked like code
     answer: int = 0
     counted: bool = False  # its latest turn has been counted as a visit to its stage
     blind: str | None = None  # the profile whose drafter has not seen the start of it
     luck: dict[str, float] = field(default_factory=dict)  # log slowness beyond the estimate
     runs: dict[str, int] = field(default_factory=dict)
+
+    def luck_of(self, drafter: str) -> float:
+        """Its own, and a share of the others': easy text is easy for all."""
+        own = self.luck.get(drafter, 0.0)
+        others = len(self.luck) - (drafter in self.luck)
+        return own + (sum(self.luck.values()) - own) / (others + 1)
 
 
 @dataclass(slots=True)
@@ -65,12 +73,22 @@ class Traffic:
         """Mean length in tokens."""
         return self._usual[content]
 
+    def code_share(self, situation: Situation) -> float:
+        """One message tells prose from code poorly, so the turns before it count too."""
+        seems = float(situation.content is not Content.PROSE)
+        known = self._conversations.get(situation.conversation)
+        if known is None or situation.turn < known.turn:
+            return seems
+        if situation.turn == known.turn:
+            return known.code
+        return known.code + max(NEWEST_TURN, 1 / (situation.turn + 0.7)) * (seems - known.code)
+
     def growth(self, band: int) -> float:
         return self._growth.get(band, min(1500.0, SMALLEST_BAND * 2**band / 8))
 
     def begin(self, situation: Situation) -> None:
         self.tick += 1
-        stage = stage_of(situation)
+        stage, code = stage_of(situation), self.code_share(situation)
         self.deepest = max(self.deepest, stage[2])
         known = self._conversations.pop(situation.conversation, None)
         if known is None:
@@ -81,6 +99,7 @@ class Traffic:
             self._count(known)
         known.stage, known.turn, known.context = stage, situation.turn, situation.context
         known.content, known.tick, known.counted = situation.content, self.tick, False
+        known.code = code
         self._conversations[situation.conversation] = known
         if len(self._conversations) > REMEMBERED:
             self._conversations.popitem(last=False)

@@ -102,7 +102,7 @@ class Attempt:
             generated=progress.generated,
             decode_seconds=seconds,
             concurrency=round(self.stream_seconds / self.decode_seconds, 6) if seconds else 1.0,
-            handed_off=self.start.handoff > 0,
+            handed_off=self.start.blind,
             finished=self.done,
         )
 

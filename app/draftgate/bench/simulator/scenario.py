@@ -44,7 +44,7 @@ class SpeedRow(_Strict):
     turn: Annotated[Literal["first", "follow-up", "any"], BeforeValidator(_word)] = "any"
     content: Annotated[Literal["code", "prose", "any"], BeforeValidator(_word)] = "any"
     streams: Streams = 1  # or more
-    from_request: int = Field(0, ge=0)
+    from_request: int = Field(default=0, ge=0)
 
     @model_validator(mode="before")
     @classmethod
@@ -117,7 +117,7 @@ class Scenario(_Strict):
         dict[str, ProfileSpeeds], BeforeValidator(_off_in_any_case), Field(max_length=16)
     ]
     prefill: Speed  # tokens a second, where a profile gives none
-    processes: int | None = Field(None, ge=1)  # that fit at once; by default, all
+    processes: int | None = Field(default=None, ge=1)  # that fit at once; by default, all
     toggle: Switch = False  # one process serves every profile
     load: Seconds = 8.0
     handoff: Switch = True
@@ -134,8 +134,8 @@ class Scenario(_Strict):
     workloads: Annotated[
         dict[str, Workload], BeforeValidator(_named_workloads), Field(min_length=1, max_length=16)
     ] = WORKLOADS
-    requests: int = Field(500, ge=1, le=100_000)
-    seeds: int = Field(5, ge=1, le=1000)
+    requests: int = Field(default=500, ge=1, le=100_000)
+    seeds: int = Field(default=5, ge=1, le=1000)
 
     @model_validator(mode="after")
     def _has_off(self) -> Self:

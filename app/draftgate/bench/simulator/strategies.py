@@ -121,8 +121,11 @@ class Policy(Strategy):
 
     def review(self, attempt: Attempt, machine: Machine, now: float) -> Decision | None:
         request, decision = attempt.request, attempt.decision
+        progress = attempt.progress()
+        if not self.router.is_worried(request.situation, decision, progress):
+            return None
         snapshot = machine.snapshot(now, request, decision.profile, attempt.held)
-        return self.router.review(request.situation, decision, attempt.progress(), snapshot)
+        return self.router.review(request.situation, decision, progress, snapshot)
 
     def end(self, attempt: Attempt, now: float) -> None:
         self.router.observe(attempt.request.situation, attempt.decision, attempt.observation(), now)

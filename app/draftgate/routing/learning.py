@@ -1,0 +1,124 @@
+"""Turn what a run showed into evidence."""
+
+import math
+
+from draftgate.routing import patience
+from draftgate.routing.decode import DecodeModel
+from draftgate.routing.features import Point
+from draftgate.routing.knowledge import Knowledge, Record
+from draftgate.routing.notes import Notes
+from draftgate.routing.structure import Sample
+from draftgate.routing.traffic import Conversation
+from draftgate.routing.types import Observation, Situation
+
+FEWEST_STEPS = 4
+PROBE_BLUR = 0.5**2  # a probe's prompt may flatter a drafter
+MOST_REPEATS = 4
+
+
+def from_attempt(
+    knowledge: Knowledge,
+    record: Record,
+    situation: Situation,
+    seen: Observation,
+    notes: Notes | None,
+) -> bool:
+    """Returns whether it told anything of decode speed."""
+    name = record.profile.name
+    conversation = knowledge.traffic.conversation(situation.conversation)
+    answer = seen.generated + (notes.generated if notes else 0)
+    if conversation:
+        conversation.answer = answer
+        conversation.blind = notes.chosen.option.backend if notes and seen.handed_off else None
+    if notes and (stalled := notes.stalled) and not (seen.teaches and seen.generated):
+        read, load = patience.most_read(stalled), notes.snapshot.running + 1
+        cached = max(0, notes.quotes.context - stalled.to_prefill)
+        knowledge.prefill.add_bound(name, read, cached, load, stalled.prefill_seconds)
+        return False
+    if not seen.teaches:
+        return False
+    if seen.finished and seen.generated:
+        knowledge.traffic.add_answer(situation.content, answer)
+    record.table.add(situation, seen)
+    point = _point(knowledge, situation, seen, notes)
+    knowledge.prefill.add(
+        name, seen.prompt_tokens, seen.cached_tokens, point.load, seen.prefill_seconds
+    )
+    sample = _sample(point, seen, knowledge.traffic.tick, notes.rival_pace if notes else math.inf)
+    if sample is None:
+        return False
+    record.served = True
+    if conversation:
+        _add_turn(record, sample, conversation)
+    else:
+        record.decode.add(sample)
+    return True
+
+
+def from_test(
+    knowledge: Knowledge, record: Record, situation: Situation, seen: Observation, probe: bool
+) -> None:
+    """A run that the gateway asked for itself. It says nothing of the traffic."""
+    if not seen.teaches:
+        return
+    if not probe:
+        record.table.add(situation, seen)
+    point = _point(knowledge, situation, seen, None)._replace(mixed=0.0)
+    knowledge.prefill.add(
+        record.profile.name,
+        seen.prompt_tokens,
+        seen.cached_tokens,
+        point.load,
+        seen.prefill_seconds,
+    )
+    # One that was given up had been given a fair time, however few its tokens.
+    pace = math.inf if seen.finished else seen.decode_seconds / patience.TRIAL_TOKENS
+    if sample := _sample(point, seen, knowledge.traffic.tick, pace):
+        sample.blur = PROBE_BLUR if probe and not record.profile.baseline else 0.0
+        record.decode.add(sample)
+        record.served |= not probe
+
+
+def _point(
+    knowledge: Knowledge, situation: Situation, seen: Observation, notes: Notes | None
+) -> Point:
+    context, apart = situation.context, 0.0
+    if notes:
+        context, others = notes.quotes.context, notes.snapshot.running
+        apart = max(0.0, 1 - notes.chosen.option.running / others) if others else 0.0
+    counted = seen.prompt_tokens + seen.cached_tokens  # exact, unless the prefill was cut short
+    depth = (counted if 2 * counted > context else context) + seen.generated / 2
+    return knowledge.point(situation, depth, seen.concurrency, apart, seen.handed_off)
+
+
+def _sample(point: Point, seen: Observation, tick: int, rival_pace: float) -> Sample | None:
+    if seen.generated < 1 or not 0 < seen.decode_seconds < math.inf:
+        return None
+    # A run cut short for being slow has few tokens, yet its time is good evidence.
+    steps = max(seen.generated - 1, seen.decode_seconds / rival_pace)
+    if steps < FEWEST_STEPS:
+        return None
+    pace = seen.decode_seconds / max(1, seen.generated - 1)
+    return Sample(point, math.log(min(3600.0, max(1e-7, pace))), steps, tick)
+
+
+def _add_turn(record: Record, sample: Sample, conversation: Conversation) -> None:
+    name, model = record.profile.name, record.decode
+    sample.repeats = min(MOST_REPEATS, conversation.runs.get(name, 0))
+    conversation.runs[name] = conversation.runs.get(name, 0) + 1
+    if model.baseline:
+        model.add(sample)
+        return
+    # What other drafters showed of this text is not to be held against this one.
+    own = conversation.luck.get(name, 0.0)
+    sample.value -= conversation.luck_of(name) - own
+    model.add(sample)
+    conversation.luck[name] = _luck(model, sample, own)
+
+
+def _luck(model: DecodeModel, sample: Sample, before: float) -> float:
+    """Text that drafts well on one turn tends to on the next."""
+    error = sample.value - model.typical(sample.point) - before
+    limit = 3 * math.sqrt(model.noise)
+    trust = model.noise / (model.noise + model.token_noise / sample.tokens)
+    return before + max(-limit, min(limit, error)) * trust / (2.5 + sample.repeats / 2)
