@@ -34,7 +34,7 @@ def _list(flag: str, example: str, text: str) -> typer.models.OptionInfo:
 
 def command(
     words: Annotated[
-        Listed, typer.Argument(metavar="[COMMAND]...", help="A llama-server command, as for run.")
+        Listed, typer.Argument(metavar="COMMAND", help="A llama-server command, as for run.")
     ] = None,
     config_path: Annotated[
         Path | None, typer.Option("--config", help="The config; draftgate.yaml by default.")

@@ -1,11 +1,14 @@
 """What is measured, with which prompts, and what is not worth measuring."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from draftgate.bench.tune import pacing
 from draftgate.bench.tune.cells import make_cells
+from draftgate.bench.tune.cliffs import find_cliff
 from draftgate.bench.tune.filler import Filler, passage
 from draftgate.bench.tune.grid import CONTENTS, Limits, Settings, Step, plan_steps
 from draftgate.bench.tune.prompts import Writer
@@ -117,6 +120,26 @@ def test_a_hopeless_cell_is_not_repeated_and_an_unread_prompt_ends_the_deeper_on
     stuck = [run(step, 1, "cut", generated=0)]
     assert pacing.is_hopeless(deeper, stuck, baseline)
     assert not pacing.is_hopeless(Step(2048, PROSE), stuck, baseline)
+
+
+def at_depth(step, edge):
+    return run(replace(step, depth=step.depth - 400), 70 if step.depth - 350 < edge else 20)
+
+
+@given(st.integers(4096, 7500))
+def test_a_cliff_is_narrowed_down_in_a_few_steps(edge):
+    grid = [Step(depth, PROSE) for depth in (2048, 4096, 8192, 16384)]
+    baseline = [run(step, 40) for step in grid]
+    runs = [replace(at_depth(step, edge), step=step) for step in grid]
+    while step := (cliff := find_cliff(runs, baseline)).next_step(128):
+        runs.append(replace(at_depth(step, edge), step=step))
+    assert cliff.below < edge <= cliff.above <= 1.15 * cliff.below
+    assert (len(runs) <= 8, len(make_cells("p", runs))) == (True, 4)
+
+
+def test_slowing_with_depth_as_the_baseline_does_is_no_cliff():
+    baseline = [run(Step(depth, PROSE), 80_000 / depth) for depth in (2048, 4096)]
+    assert find_cliff([run(r.step, 160_000 / r.step.depth) for r in baseline], baseline) is None
 
 
 def test_a_deeper_step_is_expected_to_spend_more_on_prefill_alone():

@@ -55,7 +55,7 @@ class Cell:
 
 def make_cells(profile: str, runs: Iterable[Run]) -> list[Cell]:
     by_place: dict[Place, dict[int, list[Sample]]] = defaultdict(lambda: defaultdict(list))
-    for run in runs:
+    for run in (run for run in runs if not run.step.edge):
         step = run.step
         for sample in run.samples:
             place = Place(step.depth, step.content, sample.turn, step.streams, step.temperature)

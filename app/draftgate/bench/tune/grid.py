@@ -37,7 +37,7 @@ class Settings:
 
     def asks_for(self, step: "Step") -> bool:
         return (
-            step.depth in (self.depths or [step.depth])
+            (step.edge or step.depth in (self.depths or [step.depth]))
             and step.depth <= (self.max_depth or step.depth)
             and step.content in self.contents
             and step.streams in (1, *(self.concurrency or STREAMS))
@@ -62,6 +62,7 @@ class Step:
     streams: int = 1
     temperature: float | None = None
     run: int = 0
+    edge: bool = False  # looks for a cliff between two depths, and is no cell of the report
 
     def same_cell(self, other: "Step") -> bool:
         return (self.depth, self.content, self.streams, self.temperature) == (
@@ -75,7 +76,7 @@ class Step:
         parts = [depth_label(self.depth), self.content.value]
         parts += [f"{self.streams} at once"] if self.streams > 1 else []
         parts += [f"temperature {self.temperature:g}"] if self.temperature is not None else []
-        return ", ".join([*parts, f"run {self.run + 1}"])
+        return ", ".join([*parts, "locating a cliff" if self.edge else f"run {self.run + 1}"])
 
 
 def depth_label(depth: int) -> str:

@@ -33,6 +33,9 @@ def _scaled(run: Run, step: Step) -> float:
 
 
 def patience_for(step: Step, baseline: Sequence[Run], tokens: int) -> Patience:
+    if step.edge:
+        deeper = (run.step.depth for run in baseline if run.step.depth >= step.depth)
+        step = Step(min(deeper, default=step.depth), step.content)
     seen = [s.observation for run in baseline if run.step.same_cell(step) for s in run.samples]
     speeds = [speed for o in seen if (speed := o.tokens_per_second)]
     if not speeds:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from draftgate.bench.tune.advice import TIE, Choice, advise, best_single
 from draftgate.bench.tune.cells import Cell, make_cells
+from draftgate.bench.tune.cliffs import find_cliff
 from draftgate.bench.tune.command import plain_command
 from draftgate.bench.tune.grid import Settings
 from draftgate.bench.tune.sweep import Subject
@@ -64,6 +65,9 @@ def model_result(subjects: Sequence[Subject]) -> ModelResult:
     broken |= {name for name, subject in by_name.items() if subject.error or subject.failed}
     choice = best_single(cells, [n for n in by_name if n not in broken] or list(by_name))
     advice = advise(cells, baseline)
+    for name, subject in by_name.items():
+        if cliff := find_cliff(subject.runs, by_name[baseline].runs):
+            advice.append(f"{name} {cliff}.")
     launch = None
     if choice:
         best = by_name[choice.profile]

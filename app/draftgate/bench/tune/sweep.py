@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from draftgate.bench.tune import pacing
 from draftgate.bench.tune.client import Client
+from draftgate.bench.tune.cliffs import find_cliff
 from draftgate.bench.tune.filler import Filler
 from draftgate.bench.tune.grid import (
     ASSUMED_CONTEXT,
@@ -81,9 +82,13 @@ class Sweep:
         baseline = self._baseline(subject)
         done = {run.step for run in subject.runs}
         steps = subject.steps if subject.steps is not None else self._first(subject).steps
+        steps = list(steps or ())
+        cliff = find_cliff(subject.runs, baseline)
+        if edge := cliff and cliff.next_step(self._settings.tokens):
+            steps.insert(sum(step.run == 0 for step in steps), edge)
         return [
             step
-            for step in steps or ()
+            for step in steps
             if step not in done
             and not any(step.depth >= f.depth and step.streams >= f.streams for f in subject.failed)
             and not pacing.is_hopeless(step, subject.runs, baseline)

@@ -64,7 +64,7 @@ def prompt_cache(args: LlamaArgs, kv: int, weights: int) -> int:
     """Host memory to set aside for `--cache-ram`, which fills with the conversations served.
 
     The default limit is many times a small model's whole size, and counting it would keep a
-    laptop to one profile. A cache that outgrows its share shows in the next measurement.
+    laptop to one profile.
     """
     limit = whole_number(args, "--cache-ram", -1)
     if limit >= 0:
