@@ -14,7 +14,7 @@ from draftgate.config.load import load_config, validate
 from draftgate.config.pasted.importing import import_config
 from draftgate.config.pasted.scope import Scope
 from draftgate.config.pasted.shells import READERS, Shell
-from draftgate.config.text import decode
+from draftgate.config.text import decode, without_web_marks
 from draftgate.config.yaml_file import parse_yaml
 from draftgate.errors import ConfigError
 from tests.support import real
@@ -88,7 +88,8 @@ SAVED_AS = {
     "trailing blanks": lambda text: text.replace("\n", " \t\n").encode(),
     "no last newline": lambda text: text.rstrip().encode(),
     "double-spaced": lambda text: text.replace("\n", "\n\n").encode(),
-    "no-break spaces": lambda text: text.replace("  ", "\xa0 ").replace(" -", "\xa0-").encode(),
+    "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
+    "colour codes": lambda text: text.replace("\n", "\x1b[0m\n").encode(),
     "en dashes": lambda text: text.replace(" --", " –").encode(),
     "em dashes": lambda text: text.replace(" --", " —").replace(" -", " –").encode(),
     "quoted in Markdown": lambda text: "".join(f"> {x}" for x in text.splitlines(True)).encode(),
@@ -255,7 +256,9 @@ def test_nothing_pasted_is_run(tmp_path):
         ("```\n\nllama-server -m a --ssl-key-file k\n```", "paste:3: --ssl-key-file cannot be"),
         ("llama-server -m a --api-key $UNSET", "--api-key holds a variable"),
         ("A=xx\n" + "A=$A$A\n" * 40, "variables expand to over"),
-        ("llama-server -m a" + " -v" * 3000, "2000 words"),
+        ("llama-server -m a" + " -v" * 3000, "500 words"),
+        ("llama-server -m a -r " + "$x" * 600, "over 500 variables"),
+        ("llama-server -m “a.gguf", "never closed"),
         ("llama-server -m a\n" * 65, "over 64 commands"),
     ],
 )
@@ -320,7 +323,7 @@ def test_quoting_round_trips(shell, quote, between, words):
 @given(value=AWKWARD | st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=8))
 @settings(max_examples=150)
 def test_any_value_survives_the_written_config(value):
-    value = f"v{value}".replace("\u200b", "").replace("\u2060", "")
+    value = without_web_marks(f"v{value}")
     text = f"X={shlex.quote(value)} llama-server -m a --grammar {shlex.quote(value)}"
     _, model, _ = imported(text, shell=Shell.BASH)
     assert (model.args.value("--grammar"), model.env) == (value, {"X": value})

@@ -150,6 +150,10 @@ def test_a_fault_is_named_with_its_line(load, text, message):
     assert message in str(error.value)
 
 
+def test_a_config_copied_from_a_web_page_reads_the_same(load):
+    assert load(f"```yaml\n{EVERYTHING}```\n".replace(" ", "\xa0")) == load(EVERYTHING)
+
+
 def test_a_legacy_code_page_is_not_guessed_at(load):
     with pytest.raises(ConfigError, match=r"c\.yaml:3: this is not UTF-8"):
         load(MODEL.replace("a.gguf", "é.gguf"), encoding="cp1252")

@@ -73,6 +73,7 @@ class TestOnTheRealBinary:
             (f"{NGRAM} -cmoed true", "bad-value", "invalid argument: true"),
             (f"{NGRAM} -ngld", "bad-value", "-ngld has no value"),
             ("--spec-draft-n-max 4", "no-speculation", "does nothing"),
+            ("", "no-speculation", "runs as off does"),
             ("--spec-type draft-simple", "no-drafter", "Add -md"),
             ("--spec-type draft-mtp", "no-drafter", "the model's file has none"),
         ],

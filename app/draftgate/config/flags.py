@@ -1,6 +1,7 @@
 """What is known of llama-server's flags without asking a binary."""
 
 import re
+from functools import lru_cache
 
 # A flag's spellings. The first is the one that the most builds accept.
 _SPELLINGS = """
@@ -193,6 +194,7 @@ def looks_like_flag(token: str) -> bool:
     return _FLAG.fullmatch(token) is not None
 
 
+@lru_cache(maxsize=4096)
 def canonical(flag: str) -> str:
     """One name for all of a flag's spellings, and for slips in its dashes such as `--np`."""
     if flag in _GROUP_OF:

@@ -1,6 +1,7 @@
 """Reads the text files that users write, however their editor saved them."""
 
 import codecs
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
@@ -10,6 +11,7 @@ from draftgate.errors import ConfigError
 
 MAX_BYTES = 2**20
 
+_INVISIBLE = re.compile(r"[\u200b\u2060]|\x1b\[[0-9;]*[mK]")
 # UTF-32's marks start like UTF-16's, so they come first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -60,6 +62,11 @@ def _encoding(data: bytes) -> str:
     if len(data) >= 2 and data[:2].count(0) == 1:
         return "utf-16-le" if data[0] else "utf-16-be"
     return "utf-8"
+
+
+def without_web_marks(text: str) -> str:
+    """Undo what copying from a page or a terminal adds: odd spaces and colour codes."""
+    return _INVISIBLE.sub("", text).replace("\xa0", " ")
 
 
 def printable(text: str) -> str:

@@ -10,7 +10,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
-from draftgate.config.text import read_text
+from draftgate.config.text import read_text, without_web_marks
 from draftgate.errors import ConfigError
 
 MAX_BYTES = 256 * 1024
@@ -19,6 +19,7 @@ MAX_VALUES = 100_000  # with every alias written out
 
 KeyPath = tuple[str | int, ...]
 
+_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # copied with an example
 _NULLS = {"", "~", "null", "Null", "NULL"}
 _BOOLEANS = {"true", "True", "TRUE", "false", "False", "FALSE"}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
@@ -46,7 +47,8 @@ class YamlFile:
 
 
 def read_yaml(path: Path, *, typed: bool = True) -> YamlFile:
-    return parse_yaml(read_text(path, MAX_BYTES), str(path), typed=typed)
+    text = _FENCE.sub("", without_web_marks(read_text(path, MAX_BYTES)))
+    return parse_yaml(text, str(path), typed=typed)
 
 
 def parse_yaml(text: str, name: str, *, typed: bool = True) -> YamlFile:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from draftgate.config import flags
 from draftgate.config.binary import refusal
+from draftgate.config.schema import OFF
 from draftgate.config.text import nearest
 from draftgate.doctor.findings import Finding, error, warning
 from draftgate.doctor.subject import Subject
@@ -24,6 +25,10 @@ def check_arguments(subject: Subject) -> Iterator[Finding]:
             f"{idle} does nothing: there is no drafter and no --spec-type.",
             "Add -md FILE.gguf or --spec-type, or remove it.",
         )
+    own = subject.settings
+    if subject.name != OFF and not (own.args or own.env or own.llama_server):
+        cause = "The profile has no args of its own, so it runs as off does."
+        yield warning("no-speculation", cause, "Add its speculative flags, or remove it.")
     if subject.binary is None or not subject.info.placeholders:
         return
     faults = [*_unknown_flags(subject), *_unknown_types(subject)]

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 from draftgate.config.text import MAX_BYTES
 
+MAX_VARIABLES = 500
+
 # These are meant for the server, with or without `export`.
 _FOR_THE_SERVER = re.compile(
     r"(CUDA|GGML|LLAMA|HIP|HSA|ROCR|OMP|HF|LD|DYLD|ONEAPI|VK|ZES)_.*|PATH", re.IGNORECASE
@@ -30,6 +32,7 @@ class Scope:
             self._values[name] = value
         if export:
             self._exported.add(name)
+        self._check_count()
 
     def unset(self, name: str) -> None:
         self._values.pop(name, None)
@@ -49,7 +52,12 @@ class Scope:
 
     def leave(self, written: str) -> str:
         self.unresolved.append(written)
+        self._check_count()
         return written
+
+    def _check_count(self) -> None:
+        if len(self._values) + len(self.unresolved) > MAX_VARIABLES:
+            raise ShellError(f"there are over {MAX_VARIABLES} variables. Paste the commands alone")
 
     def exported(self) -> dict[str, str]:
         """Without those that only served to spell a command, such as MODEL or KEY."""

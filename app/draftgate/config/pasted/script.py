@@ -11,7 +11,7 @@ from draftgate.config.fields import expand_home, plain_dashes
 from draftgate.config.llama_args import LlamaArgs, Option
 from draftgate.config.pasted.docker import from_docker
 from draftgate.config.pasted.invocation import Invocation, is_relative, join_path
-from draftgate.config.pasted.scope import Scope
+from draftgate.config.pasted.scope import Scope, ShellError
 from draftgate.config.pasted.shells import Shell
 from draftgate.config.pasted.statements import Statement, read_statements
 from draftgate.config.server_command import (
@@ -25,7 +25,7 @@ from draftgate.config.server_command import (
 from draftgate.errors import ConfigError
 
 MAX_STATEMENTS = 2000
-MAX_WORDS = 2000  # in one command
+MAX_WORDS = 500  # in one command
 
 _SERVER = re.compile(r"(.*[-_])?llama[-_]server([-_.].*)?|server")
 _ENGINES = ("docker", "podman")
@@ -40,8 +40,8 @@ def read_commands(
     for statement in _joined(read_statements(text, name, script.scope, shell), name):
         try:
             script.follow(statement)
-        except ConfigError as error:
-            raise ConfigError(f"{name}:{statement.line}: {error}") from None
+        except (ConfigError, ShellError) as error:
+            raise ConfigError(f"{name}:{statement.line}: {str(error).removesuffix('.')}.") from None
     if not script.commands:
         raise ConfigError(
             f"{name} holds no llama-server command. Paste one like `llama-server -m FILE`."

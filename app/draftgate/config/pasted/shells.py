@@ -30,6 +30,7 @@ _SHARED = r"""
   | (?P<redirect>(?:(?<!\S)[\d*]|&)?(?:>>?|<)(?:&[\d-]|&?))
   | (?P<end>\n|[;|&]+)
   | (?<![^\s=])(?P<typographic>[“”„][^\n]*?[“”](?!\S)|[‘’][^\n]*?[‘’](?!\S))
+  | (?<![^\s=])(?P<unclosed>[“”„‘’])
   | (?<!\S)(?P<comment>\#[^\n]*)
 """
 _BASH_VARIABLE = rf"\$(?:[A-Za-z_]\w*|\{{[^{{}}\n]*+\}}|[\d@*])|{_SUBSTITUTION}|`[^`]*+`"
@@ -87,7 +88,7 @@ def _read(
     words = _Words()
     while position < len(text):
         piece = pieces.match(text, position)
-        if piece is None:
+        if piece is None or piece["unclosed"]:
             raise ShellError(UNCLOSED)
         position, kind = piece.end(), piece.lastgroup or ""
         if kind == "end":
@@ -177,6 +178,7 @@ _CMD = re.compile(
   | (?P<redirect>(?:(?<!\S)\d)?(?:>>?|<)(?:&\d|[^\S\n]*+(?:"[^"\n]*+"|[^\s&|]*+)))
   | (?P<end>\n|[&|]+)
   | (?<![^\s=])(?P<typographic>[“”„][^\n]*?[“”](?!\S))
+  | (?<![^\s=])(?P<unclosed>[“”„])
   | \^(?P<escaped>.)
   | (?P<plain>"[^"\n]*+"?|[^\s"^&|<>]++|\s)""",
     re.VERBOSE,
@@ -197,6 +199,8 @@ def read_cmd(text: str, position: int, scope: Scope) -> Read:
         position, kind = piece.end(), piece.lastgroup
         if kind == "end":
             break
+        if kind == "unclosed":
+            raise ShellError(UNCLOSED)
         if kind == "typographic":
             inner = piece[0][1:-1].translate(_ASCII_QUOTES).replace('\\"', '"').replace('"', '\\"')
             pieces.append(f'"{inner}"')

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from draftgate.config.pasted.scope import Scope, ShellError
 from draftgate.config.pasted.shells import READERS, Shell
+from draftgate.config.text import without_web_marks
 from draftgate.errors import ConfigError
 
 _FENCE = re.compile(r"\s*+(?:`{3,}+|~{3,}+)\s*+([\w+-]*+)\s*+")
@@ -57,7 +58,7 @@ class Statement:
 
 def read_statements(text: str, name: str, scope: Scope, shell: Shell | None) -> Iterator[Statement]:
     """Lazily, since the caller's assignments to `scope` bear on the statements after them."""
-    for first_line, language, block in _blocks(re.sub("[\u200b\u2060]", "", text)):
+    for first_line, language, block in _blocks(without_web_marks(text)):
         usual = shell or _sure_shell(block) or _LANGUAGES.get(language) or _likely_shell(block)
         line, position = first_line, 0
         for paragraph in re.finditer(r"(?:[^\S\n]*+\S[^\n]*+(?:\n|\Z))++|[^\n]*+\n|[^\n]++", block):
