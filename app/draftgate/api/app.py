@@ -70,7 +70,7 @@ class App:
         elif reads and (path in PAGE_FILES or path == "/draftgate"):
             guard.admit_to_page(client.headers)
             return False
-        elif reads and passthrough.PAGE.fullmatch(path) and not path.startswith(("/v1/", "/slots")):
+        elif reads and passthrough.PAGE.fullmatch(path):
             guard.admit_to_page(client.headers)
             await passthrough.pass_page(gateway, client, has_key=guard.has_key(client.headers))
         else:

@@ -35,11 +35,15 @@ def error_reply(error: RequestError, path: str) -> tuple[int, Headers, bytes]:
     message = error.message.encode(errors="replace").decode()
     if path.startswith("/v1/messages"):
         return error.status, headers, orjson.dumps(anthropic_error(error.status, message))
-    return (
-        error.status,
-        headers,
-        orjson.dumps({"error": openai_error(error) | {"message": message}}),
-    )
+    body = {"error": openai_error(error) | {"message": message}}
+    return error.status, headers, orjson.dumps(body)
+
+
+def no_route(method: str, path: str) -> RequestError:
+    message = f"There is no route {method} {path[:200]}."
+    if path.startswith("/v1/v1/"):
+        message += " This client adds /v1 itself: leave it off the base URL."
+    return RequestError(404, "not_found", message)
 
 
 def shutting_down() -> RequestError:

@@ -13,7 +13,9 @@ from draftgate.errors import RequestError
 _FORWARDING = frozenset(
     {
         *("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto"),
-        *("x-real-ip", "cf-connecting-ip", "true-client-ip", "tailscale-user-login"),
+        *("x-forwarded-port", "x-forwarded-server", "x-forwarded-scheme", "x-original-host"),
+        *("x-real-ip", "x-client-ip", "true-client-ip", "cf-connecting-ip", "cf-ray"),
+        *("tailscale-user-login", "tailscale-funnel-request"),
     }
 )
 _EXPOSED = b"x-draftgate-profile, x-draftgate-reason, x-request-id, retry-after"
@@ -42,7 +44,7 @@ class Guard:
         """True also where none is needed."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        digests = [_digest(key.strip().encode("latin-1")) for key in offered if key]
+        digests = [_digest(key.encode("latin-1").strip()) for key in offered if key]
         matches = [hmac.compare_digest(given, key) for given in digests for key in self._keys]
         return any(matches) or not self._keys
 

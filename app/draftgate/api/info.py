@@ -12,7 +12,7 @@ from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
 from draftgate import __version__
-from draftgate.api.errors import error_reply
+from draftgate.api.errors import error_reply, no_route
 from draftgate.api.gateway import Gateway
 from draftgate.errors import RequestError
 from draftgate.pool.model import ServedModel
@@ -99,7 +99,7 @@ def create_info_app(gateway: Gateway) -> FastAPI:
 async def _refusal(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if not isinstance(error, RequestError):
-        error = RequestError(404, "not_found", f"There is no route {request.method} {path[:200]}.")
+        error = no_route(request.method, path)
     status, headers, body = error_reply(error, path)
     return Response(body, status, {name.decode(): value.decode() for name, value in headers})
 

@@ -11,13 +11,16 @@ import httpx
 
 from draftgate.api.body import asks_for_logprobs, dump_body, parse_body
 from draftgate.api.client import Client, ClientGone
-from draftgate.api.errors import Headers
+from draftgate.api.errors import Headers, no_route, openai_error
 from draftgate.api.gateway import Gateway
 from draftgate.api.situate import find_model, name_at
 from draftgate.api.wire import sse
+from draftgate.api.wire.chat import Chat
+from draftgate.api.wire.messages import Messages
 from draftgate.errors import RequestError
 from draftgate.pool.backend import Backend, State
 from draftgate.pool.lease import Lease, Ticket
+from draftgate.pool.model import ServedModel
 from draftgate.pool.pool import Pool
 from draftgate.routing.types import Situation
 
@@ -33,9 +36,11 @@ NEED_NO_SLOT = frozenset(
 )
 CONTROL = "/v1/chat/completions/control"
 PAGE = re.compile(
-    r"/(?:(?:[\w-]+/){0,6}[\w-]+(?:\.[\w-]+)*\.(?:html|js|css|json|svg|png|ico|woff2?|webmanifest))?",
+    r"/(?!v1/|slots|draftgate/)"
+    r"(?:(?:[\w-]+/){0,6}[\w-]+(?:\.[\w-]+)*\.(?:html|js|css|json|svg|png|ico|woff2?|webmanifest))?",
     re.ASCII,
 )
+_WITH_A_PROMPT = {"/v1/messages/count_tokens": Messages(), "/apply-template": Chat()}
 _FOR_PAGES = ("accept", "accept-encoding", "if-none-match")
 _RETURNED = (
     *(b"content-type", b"content-encoding", b"cache-control", b"etag", b"retry-after"),
@@ -50,17 +55,25 @@ async def pass_on(gateway: Gateway, client: Client) -> None:
     if client.method == "POST":
         body = parse_body(await client.read_body(config.max_body_size, config.upload_timeout))
         name = body.get("model")
-        dump_body(body)
+        dump_body(body)  # refuses deep nesting before the request queues
+        if codec := _WITH_A_PROMPT.get(client.path):
+            codec.read_prompt(body)
     model, pin = find_model(pool, client, name)
     situation = Situation(0, 0, pin=pin, needs_baseline=asks_for_logprobs(body or {}))
     ticket = Ticket(model, situation, light=client.path not in NEED_A_SLOT)
-    async with client.attended():
-        while not client.ended:
-            lease = await pool.scheduler.acquire(ticket)
-            try:
-                await _try(pool, client, lease, body)
-            finally:
-                pool.scheduler.release(lease)
+    try:
+        async with client.attended():
+            while not client.ended:
+                lease = await pool.scheduler.acquire(ticket)
+                try:
+                    await _try(pool, client, lease, body)
+                finally:
+                    pool.scheduler.release(lease)
+    except RequestError as error:
+        if client.status is None:
+            raise
+        frame = sse.data_frame({"error": openai_error(error) | {"code": error.status}})
+        await client.write(200, [], b"\n\n" + frame, last=True)  # the last frame may be half sent
 
 
 async def _try(pool: Pool, client: Client, lease: Lease, body: dict[str, Any] | None) -> None:
@@ -83,8 +96,7 @@ async def _try(pool: Pool, client: Client, lease: Lease, body: dict[str, Any] | 
             return relay.result()
     await pool.watchdog.examine(lease)
     if client.status is not None:
-        error = {"code": 502, "type": "server_error", "message": "The backend failed midway."}
-        return await client.write(200, [], b"\n\n" + sse.data_frame({"error": error}), last=True)
+        raise RequestError(502, "backend_failed", "The backend failed midway. Ask again.")
     pool.suspects.blame(lease, time.monotonic())
 
 
@@ -112,16 +124,31 @@ async def _relay(client: Client, lease: Lease, body: dict[str, Any] | None) -> N
 
 async def pass_page(gateway: Gateway, client: Client, *, has_key: bool) -> None:
     """llama-server's chat page. A caller without a key gets only what the backend gives anyone."""
-    pool = gateway.pool
-    ready = [b for b in pool.placement.backends if b.state is State.READY and b.server]
-    backend = min(
-        ready, key=lambda b: (not _is_llama(b), b.model is not pool.find(None)[0]), default=None
+    pool, is_home = gateway.pool, client.path == "/"
+    model = pool.find(None)[0]
+    if backend := _serving_pages(pool, model):
+        return await _ask(client, backend, b"", anonymous=not has_key)
+    if not is_home:
+        raise no_route(client.method, client.path)
+    # Only a visit loads the model: a browser asks for icons by itself, and clients probe by HEAD.
+    if has_key and client.method == "GET" and any(p.launch for p in model.plans.values()):
+        async with client.attended():
+            lease = await pool.scheduler.acquire(Ticket(model, Situation(0, 0), light=True))
+            try:
+                return await _ask(client, lease.backend, b"", anonymous=False)
+            finally:
+                pool.scheduler.release(lease)
+    await client.respond(307, [(b"location", b"draftgate/")], b"")
+
+
+def _serving_pages(pool: Pool, preferred: ServedModel) -> Backend | None:
+    """Other servers have no chat page, and their files are not ours to publish."""
+    ready = (
+        backend
+        for backend in pool.placement.backends
+        if backend.state is State.READY and backend.server and backend.server.facts.is_llama
     )
-    if backend is None and has_key:
-        return await pass_on(gateway, client)
-    if backend is None or backend.server is None:
-        raise RequestError(503, "not_loaded", "No model is loaded. See /draftgate/.", retry_after=5)
-    await _ask(client, backend, b"", anonymous=not has_key)
+    return min(ready, key=lambda backend: backend.model is not preferred, default=None)
 
 
 async def pass_control(gateway: Gateway, client: Client) -> None:
@@ -153,10 +180,6 @@ async def _ask(client: Client, backend: Backend, body: bytes, *, anonymous: bool
     except (httpx.HTTPError, TimeoutError):
         raise RequestError(502, "backend_failed", "The backend did not answer.") from None
     await client.respond(response.status_code, _returned(response), content)
-
-
-def _is_llama(backend: Backend) -> bool:
-    return backend.server is not None and backend.server.facts.is_llama
 
 
 async def _read_raw(response: httpx.Response) -> bytes:

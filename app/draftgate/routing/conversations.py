@@ -133,13 +133,19 @@ class Conversations:
             match.shared = known.tokens
             match.context = known.tokens + self._tokens(max(0, match.chars - known.chars))
             if depth + 1 < len(sizes) and prompt.messages[depth + 1].role == "assistant":
-                match.shared += min(known.answer, self._tokens(sizes[depth + 1] - common))
+                reply = min(known.answer, self._tokens(sizes[depth + 1] - common))
+                match.shared = min(match.context, match.shared + reply)
         else:
             match.shared = known.tokens * min(common, known.chars) // known.chars
             match.context = match.shared + self._tokens(match.chars - common)
-        continues = mark == known.marks[0] or 2 * common >= known.chars
-        if continues and _same_session(known, match.hint):
+        if not _same_session(known, match.hint):
+            return
+        # A long system prompt says nothing of whether two histories are one.
+        head = _size(prompt.head)
+        if mark == known.marks[0] or 2 * (common - head) >= known.chars - head:
             match.thread, match.conversation = known.key, known.conversation
+        elif any(message.role == "assistant" for message in prompt.messages[: depth + 1]):
+            match.conversation = known.conversation
 
     def _tokens(self, chars: int) -> int:
         return round(chars / self._chars_per_token)
@@ -163,7 +169,7 @@ def _marks(loose: list[int], head: int) -> tuple[int, ...]:
     depths = list(range(last, max(-1, last - RECENT_MARKS), -1))
     while depths[-1]:
         depths.append(depths[-1] // 4)
-    return (*(loose[depth] ^ head for depth in depths), loose[last])
+    return (*(loose[depth] ^ head for depth in depths), *loose[-2:])
 
 
 def _same_session(known: _Thread, hint: int | None) -> bool:

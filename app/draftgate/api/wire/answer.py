@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from draftgate.api.wire import sse
 from draftgate.api.wire.meter import Meter
@@ -27,6 +27,9 @@ class Carried:
 
 
 class Answer(ABC):
+    # Some servers give no `finish_reason`, or fewer choices than were asked for.
+    ends_with_done: ClassVar[bool] = False
+
     def __init__(self, *, streamed: bool, choices: int = 1) -> None:
         self.streamed = streamed  # to the client; otherwise it is rebuilt as a whole
         self.choices = choices
@@ -48,9 +51,9 @@ class Answer(ABC):
         if data is None:
             return frame
         if data == b"[DONE]":
-            if not self.complete:
+            if not (self.complete or (self.ends_with_done and self.streamed and self.begun)):
                 raise sse.BrokenStream("its stream ended before the answer did")
-            self.ended = True
+            self.complete = self.ended = True
             return frame
         event = sse.parse(data)
         if event.get("error"):

@@ -4,8 +4,7 @@ from typing import Any
 
 from draftgate import loose
 from draftgate.api.wire.choices import ChoicesAnswer
-from draftgate.api.wire.codec import Codec, assemble, listed, stable, text_of
-from draftgate.errors import RequestError
+from draftgate.api.wire.codec import Codec, assemble, invalid, listed, read_message, stable
 from draftgate.routing.prompt import Message, Prompt
 
 
@@ -66,6 +65,8 @@ class Chat(Codec):
     has_timings = True
 
     def read_prompt(self, body: dict[str, Any]) -> Prompt:
+        if body.get("tools") not in (None, []):
+            _functions(body, "tools")
         prompt = Prompt()
         messages = [_read(message, prompt) for message in listed(body, "messages")]
         return assemble(prompt, body.get("tools"), "", messages)
@@ -75,9 +76,17 @@ class Chat(Codec):
 
 
 def _read(message: dict[str, Any], prompt: Prompt) -> Message:
-    role, text = message.get("role"), text_of(message.get("content"), prompt)
-    if not isinstance(role, str):
-        raise RequestError(400, "invalid_request", "Every message needs a `role`, as a string.")
-    if calls := message.get("tool_calls"):
-        text += stable([call.get("function") for call in loose.mappings(calls)])
-    return Message(role, text)
+    read = read_message(message, prompt)
+    if not message.get("tool_calls"):
+        return read
+    return Message(read.role, read.text + stable(_functions(message, "tool_calls")))
+
+
+def _functions(holder: dict[str, Any], field: str) -> list[object]:
+    """Other kinds than functions are the backend's to judge."""
+    entries = listed(holder, field)
+    for entry in entries:
+        named = isinstance(loose.mapping(entry.get("function")).get("name"), str)
+        if not named and entry.get("type", "function") == "function":
+            raise invalid(f"Every function in `{field}` needs `function.name`, as a string.")
+    return [entry.get("function") for entry in entries]

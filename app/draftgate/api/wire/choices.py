@@ -12,6 +12,8 @@ _IDENTITY = ("id", "created", "model", "system_fingerprint")
 
 
 class ChoicesAnswer(Answer):
+    ends_with_done = True
+
     def __init__(self, *, streamed: bool, choices: int = 1) -> None:
         super().__init__(streamed=streamed, choices=choices)
         self._pieces: list[str] = []
@@ -105,7 +107,7 @@ class ChoicesAnswer(Answer):
         return True
 
     def _take_totals(self, event: dict[str, Any]) -> None:
-        if not self.complete:
+        if not self.complete and event.get("choices"):
             return  # live timings may be those of the slot's previous request
         self.meter.totals(event)
         if self.carried and isinstance(event.get("usage"), dict):
@@ -114,6 +116,7 @@ class ChoicesAnswer(Answer):
             event["timings"] = _joined_timings(event["timings"], self.carried)
 
     def _reply(self, kind: str, choice: dict[str, Any]) -> dict[str, Any]:
+        self._last.pop("prompt_progress", None)
         return {**self._last, "choices": [choice], "object": kind}
 
 

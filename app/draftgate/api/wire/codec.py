@@ -37,10 +37,22 @@ class Codec(ABC):
 def listed(body: dict[str, Any], field: str) -> list[dict[str, Any]]:
     items = body.get(field)
     if not isinstance(items, list) or not items or not all(isinstance(i, dict) for i in items):
-        raise RequestError(
-            400, "invalid_request", f"`{field}` must be a list of objects, not empty."
-        )
+        raise invalid(f"`{field}` must be a list of objects, not empty.")
     return items
+
+
+def invalid(message: str) -> RequestError:
+    """For shapes to which llama-server answers 500, which clients would retry."""
+    return RequestError(400, "invalid_request", message)
+
+
+def read_message(message: dict[str, Any], prompt: Prompt) -> Message:
+    role, text = message.get("role"), text_of(message.get("content"), prompt)
+    if not isinstance(role, str):
+        raise invalid("Every message needs a `role`, as a string.")
+    if role == "assistant" and text.startswith("<think>") and "</think>" in text:
+        text = text.partition("</think>")[2].lstrip()
+    return Message(role, text)
 
 
 def stable(value: object) -> str:
@@ -63,6 +75,8 @@ def text_of(content: object, prompt: Prompt) -> str:
             texts.append(loose.text(part.get("name")) + stable(part.get("input")))
         elif kind == "tool_result":
             texts.append(text_of(part.get("content"), prompt))
+        elif kind == "text" and not isinstance(part.get("text"), str):
+            raise invalid("A content part of type `text` needs `text`, as a string.")
         elif not text.startswith(_BILLING_BLOCK):
             texts.append(text)
     return "".join(texts)

@@ -4,8 +4,7 @@ from typing import Any
 
 from draftgate import loose
 from draftgate.api.wire.choices import ChoicesAnswer
-from draftgate.api.wire.codec import Codec, stable
-from draftgate.errors import RequestError
+from draftgate.api.wire.codec import Codec, invalid, stable
 from draftgate.routing.prompt import Message, Prompt
 
 # A raw prompt has no messages, so a longer one is recognised by its leading blocks.
@@ -37,7 +36,7 @@ class Completions(Codec):
     def read_prompt(self, body: dict[str, Any]) -> Prompt:
         given = body.get("prompt")
         if not isinstance(given, str | list | dict):
-            raise RequestError(400, "invalid_request", "`prompt` must be a string or a list.")
+            raise invalid("`prompt` must be a string or a list.")
         text = given if isinstance(given, str) else stable(given)
         blocks = (text[at : at + BLOCK] for at in range(0, len(text), BLOCK))
         return Prompt(messages=[Message("user", block) for block in blocks])

@@ -7,9 +7,8 @@ import orjson
 from draftgate import loose
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Answer
-from draftgate.api.wire.codec import Codec, assemble, listed, text_of
-from draftgate.errors import RequestError
-from draftgate.routing.prompt import Message, Prompt
+from draftgate.api.wire.codec import Codec, assemble, listed, read_message, text_of
+from draftgate.routing.prompt import Prompt
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -110,11 +109,6 @@ class Messages(Codec):
     answer = MessageAnswer
 
     def read_prompt(self, body: dict[str, Any]) -> Prompt:
-        prompt, messages = Prompt(), []
-        for message in listed(body, "messages"):
-            if not isinstance(role := message.get("role"), str):
-                raise RequestError(
-                    400, "invalid_request", "Every message needs a `role`, as a string."
-                )
-            messages.append(Message(role, text_of(message.get("content"), prompt)))
+        prompt = Prompt()
+        messages = [read_message(message, prompt) for message in listed(body, "messages")]
         return assemble(prompt, body.get("tools"), text_of(body.get("system"), prompt), messages)

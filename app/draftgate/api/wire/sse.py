@@ -35,13 +35,13 @@ class FrameSplitter:
     def finish(self) -> list[bytes]:
         """Some servers leave the blank line off their last frame."""
         rest, self._pending = bytes(self._pending).strip(), bytearray()
-        return [rest + b"\n\n"] if rest else []
+        return [rest + b"\n\n"] if data_of(rest + b"\n\n") else []
 
 
 def data_of(frame: bytes) -> bytes | None:
     """None for a frame without data, as a comment is."""
     if frame.startswith(b"data: ") and frame.find(b"\n") == len(frame) - 2:
-        return frame[6:-2]
+        return frame[6:-2] or None
     lines = [line[5:].strip() for line in frame.split(b"\n") if line.startswith(b"data:")]
     return b"\n".join(lines) or None
 
