@@ -82,6 +82,8 @@ def read_call(
     # llama-server repeats a prefilled answer in a whole reply, and not in a stream.
     prefilled = bool(prompt.messages) and prompt.messages[-1].role == "assistant"
     plain = choices == 1 and not (logprobs or prefilled or any(map(body.get, _NOT_REBUILDABLE)))
+    # A stream that is cut by its limit drops what it held back as the start of a stop string.
+    may_lose_text = limit >= 0 and bool(body.get("stop") or body.get("stop_sequences"))
     temperature = body.get("temperature")
     call = Call(
         codec=codec,
@@ -92,7 +94,7 @@ def read_call(
         choices=choices,
         temperature=loose.amount(temperature) if type(temperature) in (int, float) else None,
         logprobs=logprobs,
-        rebuildable=plain,
+        rebuildable=plain and not may_lose_text,
         continuable=plain and codec.has_timings and not _is_constrained(body),
         teaches=choices == 1 and not body.get("ignore_eos") and not body.get("lora"),
         uses_cache=body.get("cache_prompt") is not False,

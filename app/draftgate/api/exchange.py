@@ -200,7 +200,8 @@ class Exchange:
             else:
                 await self._break_off(_error_in(ending))
             return _outcome(ending.status)
-        if answer.streamed:
+        unseen_error = answer.error and client.status is None and not answer.begun
+        if answer.streamed and not unseen_error:
             await client.write(200, STREAM, ending.last, last=True)
             return "error" if answer.error else "ok"
         status, reply = 200, answer.whole()

@@ -30,6 +30,8 @@ _CAUSES = (
     "failed to create mtp context",
     "ggml_assert",
     "cuda error",
+    "failed to decode draft batch",
+    "failed to process speculative batch",
 )
 _VAGUE_CAUSES = ("error", "failed", "exception")
 _WARNINGS = {
@@ -37,6 +39,7 @@ _WARNINGS = {
     "speculative decoding not supported": "this model does not support speculation",
     "failed to initialize speculative": "speculation failed to start",
 }
+_ABORT = re.compile(r"[\w-]{1,40}\.(?:cpp|cu|c|h):\d+: (?:fatal error|GGML_ASSERT)")
 _OFFLOADED = re.compile(r"offloaded (\d+)/(\d+) layers to GPU")
 _CHECKPOINTED = re.compile(r"llama_memory_(?:recurrent|hybrid)|creating\s+SWA KV cache")
 
@@ -69,8 +72,11 @@ class ChildLog:
         """The line that says why the child ended."""
         lines = self._last_lines()
         if not self._loading:
-            known = (cause for cause in _CAUSES if _find(lines[-30:], (cause,)))
-            return next((f'its output says "{cause}"' for cause in known), None)
+            lines = lines[-80:]  # a backtrace may follow the cause
+            known = [cause for cause in _CAUSES if _find(lines, (cause,))][:1]
+            places = [found[0] for line in lines if (found := _ABORT.search(line))][-1:]
+            quoted = " and ".join(f'"{mark}"' for mark in known + places)
+            return f"its output says {quoted}" if quoted else None
         last = lines[-1] if lines else None
         return _find(lines, _CAUSES) or _find(lines[-10:], _VAGUE_CAUSES) or last
 

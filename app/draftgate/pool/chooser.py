@@ -62,7 +62,8 @@ class Chooser:
     ) -> Decision | None:
         """Whether a running attempt, whose backend holds `held` tokens of it, should move."""
         ticket, source = lease.ticket, lease.backend
-        if lease.router is not ticket.model.router:
+        worried = lease.router.is_worried(ticket.situation, lease.route.decision, progress)
+        if not worried or lease.router is not ticket.model.router:
             return None
         options = []
         for offer in self._offers(ticket, None, now, prefer=source).values():

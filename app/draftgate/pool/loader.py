@@ -46,7 +46,7 @@ class Loader:
 
     async def load(self, backend: Backend) -> None:
         """Leaves the backend ready, failed, or stopped for another try."""
-        model = backend.model
+        model, began = backend.model, time.monotonic()
         backend.state = State.STARTING
         await self._wait_for_memory()
         neighbours = [b for b in self._placement.holders() if b is not backend]
@@ -70,7 +70,8 @@ class Loader:
             model.router.observe_load(profile, server.load_seconds)
         model.unsaved = True
         serves = ", ".join(model.profiles_on(backend))
-        log.info("%s: ready after %.1f s, serving %s", backend.label, server.load_seconds, serves)
+        seconds = time.monotonic() - began
+        log.info("%s: ready after %.1f s, serving %s", backend.label, seconds, serves)
         for fault in filter(None, (backend.warning, backend.error)):
             log.warning("%s: %s.", backend.label, fault)
 
@@ -136,6 +137,7 @@ class Loader:
     async def _probe(self, backend: Backend, server: Server) -> None:
         model, plan, store = backend.model, backend.plan, self._workspace.store
         backend.probed = True
+        log.info("%s: loaded in %.1f s, probing it", backend.label, server.load_seconds)
         if not plan.baseline:
             drafts = await probe_drafting(server)
             if drafts is False:

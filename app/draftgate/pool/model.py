@@ -107,6 +107,8 @@ class ServedModel:
         before = backend.caches.entries.get(ticket.match.parent or 0)
         inherited = bool(lease.restored or (before and before.handed_off))
         seen.handed_off = inherited and seen.cached_tokens > lease.restored // 2
+        if read and seen.generated and ticket.cause == "route":
+            ticket.situation.context = read  # it was an estimate
         lease.router.observe(ticket.situation, lease.route.decision, seen, now)
         self.unsaved = True
         if lease.restored and read and seen.generated:

@@ -1,6 +1,5 @@
 """A running server, launched or attached, and what it says about itself."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,19 +63,22 @@ class Server:
 
 async def read_facts(upstream: Upstream) -> Facts:
     facts = Facts()
-    with suppress(UpstreamError):
-        props = loose.mapping(await upstream.get("/props"))
-        if slots := loose.count(props.get("total_slots")):
-            settings = loose.mapping(props.get("default_generation_settings"))
-            facts = Facts(True, slots, loose.count(settings.get("n_ctx")) or None)
-    try:
-        listed = loose.mappings(loose.mapping(await upstream.get("/v1/models")).get("data"))
-    except UpstreamError as error:
-        if error.status in (401, 403):
-            raise LoadError("the server refuses the key. Set this profile's api_key") from None
-        listed = []
+    props = await _ask(upstream, "/props")
+    if slots := loose.count(props.get("total_slots")):
+        settings = loose.mapping(props.get("default_generation_settings"))
+        facts = Facts(True, slots, loose.count(settings.get("n_ctx")) or None)
+    listed = loose.mappings((await _ask(upstream, "/v1/models")).get("data"))
     facts.models = {name: entry for entry in listed if (name := loose.text(entry.get("id")))}
     if listed and not facts.context:
         sizes = (listed[0].get(key) for key in ("max_model_len", "context_length"))
         facts.context = next(filter(None, map(loose.count, sizes)), None)
     return facts
+
+
+async def _ask(upstream: Upstream, path: str) -> dict[str, Any]:
+    try:
+        return loose.mapping(await upstream.get(path))
+    except UpstreamError as error:
+        if error.status == 401:
+            raise LoadError("the server refuses the key. Set this profile's api_key") from None
+        return {}

@@ -53,5 +53,7 @@ async def save_slot(server: Server, slot: int, name: str, timeout: float) -> Slo
 
 async def restore_slot(server: Server, slot: int, name: str, timeout: float) -> int:
     """Returns the tokens restored. A failure empties the slot."""
+    # A restore leaves a draft model's own cache as it was, and b9222 then aborts.
+    await server.upstream.post(f"/slots/{slot}?action=erase", {}, timeout)
     reply = await server.upstream.post(f"/slots/{slot}?action=restore", {"filename": name}, timeout)
     return loose.count(loose.mapping(reply).get("n_restored"))
