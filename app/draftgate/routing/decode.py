@@ -17,9 +17,11 @@ HALF_WEIGHT_AGE = 150  # requests
 # A refit takes milliseconds, so a backend that surprises all the time cannot have one each time.
 REFITS_SAVED = 12.0
 REFITS_PER_SAMPLE = 0.1
-# Log-speed variance between runs, and that which 1 / tokens adds: with a drafter, and without.
+# With a drafter and without: the variance of log speed between runs, until it has been measured,
+# and the length of a run that is twice as noisy as a long one.
 RUN_NOISE = {False: 0.25**2, True: 0.12**2}
-TOKEN_NOISE = {False: 3.0, True: 0.2}
+SHORT_RUN = {False: 40, True: 14}
+UNSEEN = 0.1  # variance, for each doubling of depth below those measured
 LEAST_NOISE = 0.04**2
 
 
@@ -28,13 +30,19 @@ class DecodeModel:
         self.baseline = baseline
         self.samples: list[Sample] = []
         self.noise = RUN_NOISE[baseline]
-        self.token_noise = TOKEN_NOISE[baseline]
-        self.revision = 0  # goes up with every refit
+        self.revision = 0  # goes up when the fit may have changed by much
         self._structure = explain([], [], baseline)
         self._doubt = 0.0  # by how much the latest run was odd: the next tells whether it was alone
         self._streak = 0.0
+        self._shallowest = math.inf
+        self._ran_first_turn = False
         self._until_refit = 0
         self._refits = REFITS_SAVED
+
+    @property
+    def token_noise(self) -> float:
+        """What a run of n tokens adds to `noise`, times n."""
+        return self.noise * SHORT_RUN[self.baseline]
 
     @property
     def handoff_effect(self) -> float:
@@ -45,14 +53,24 @@ class DecodeModel:
         """Of a second stream, on another backend."""
         return self._structure.fit.mean[f.PAIR] + self._structure.fit.mean[f.APART]
 
-    def typical(self, point: f.Point) -> float:
-        """Log seconds per token."""
-        return self._structure.fit.value(self._structure.encode(point))
-
-    def predict(self, depth: float, features: Features) -> tuple[float, float]:
-        """Log seconds per token, and the variance of that belief. Features come from `encode`."""
+    def typical(self, point: f.Point, features: Features | None = None) -> float:
+        """Log seconds per token. `features` spares encoding the point again."""
         fit = self._structure.fit
+        value = fit.value(features or f.encode(point))
+        for index, cliff in enumerate(self._structure.cliffs, f.COUNT):
+            value += fit.mean[index] * cliff.share(point.depth)
+        return value
+
+    def predict(self, point: f.Point, features: Features) -> tuple[float, float]:
+        """Log seconds per token, and the variance of that belief. Features come from `encode`."""
+        fit, depth = self._structure.fit, point.depth
         unsure = self._doubt**2 / 4
+        if not self.baseline:
+            # All that is known may lie past a cliff, or on the wrong kind of turn.
+            if depth < self._shallowest:
+                unsure += UNSEEN * min(3.0, math.log2(self._shallowest / max(depth, f.KNOTS[0])))
+            if not (point.follow_up or self._ran_first_turn):
+                unsure += UNSEEN
         for index, cliff in enumerate(self._structure.cliffs, f.COUNT):
             share = cliff.share(depth)
             if share:
@@ -63,7 +81,7 @@ class DecodeModel:
         return value + 0.3 * self._doubt, min(1.0, variance + unsure)
 
     def add(self, sample: Sample) -> None:
-        self.samples.append(sample)
+        self._keep(sample)
         structure = self._structure
         features = structure.encode(sample.point)
         expected, variance = structure.fit.predict(features)
@@ -81,11 +99,17 @@ class DecodeModel:
         if news and self._refits >= 1:
             self._refits -= 1
             self._refit()
+            self.revision += 1
         elif self._until_refit <= 0:
             self._refit()
         else:
             damping = max(1.0, (error / SURPRISE) ** 4)
             structure.fit.add(features, sample.value, self._weighed(sample, sample.tick) * damping)
+
+    def _keep(self, sample: Sample) -> None:
+        self.samples.append(sample)
+        self._shallowest = min(self._shallowest, max(sample.point.depth, f.KNOTS[0]))
+        self._ran_first_turn |= not sample.point.follow_up
 
     def _noise_of(self, sample: Sample) -> float:
         return self.noise + self.token_noise / sample.tokens + sample.blur
@@ -107,7 +131,7 @@ class DecodeModel:
         self._learn_noise(errors)
         self._streak = 0.0
         self._until_refit = min(len(samples), LONGEST_REFIT_INTERVAL)
-        self.revision += 1
+        self.revision += len(samples) <= 4
 
     def _explain(self, *, drift: bool) -> None:
         noises = [self._weighed(sample, self.samples[-1].tick) for sample in self.samples]
@@ -115,13 +139,14 @@ class DecodeModel:
 
     def _learn_noise(self, errors: list[float]) -> None:
         usual = RUN_NOISE[self.baseline]
-        total, count = 6 * usual, 6.0
+        total, count = 5 * usual, 5.0
         for sample, error in zip(self.samples, errors, strict=True):
-            spread = self._noise_of(sample)
-            share = self.noise / spread
-            total += share**2 * min(error * error, 9 * spread) + share * self.noise * 0.1
-            count += share
-        self.noise = max(LEAST_NOISE, total / count)
+            if not sample.blur:
+                total += self.noise * min(error * error / self._noise_of(sample), 9.0)
+                count += 1
+        # A fit follows its own samples, so their errors understate the noise.
+        fitted = min(6.0, (count - 5) / 2)
+        self.noise = min(4.0, max(LEAST_NOISE, total / (count - fitted)))
 
     def _demote(self, count: int, change: float) -> None:
         """Samples from before a change still hint at the shape, less so if it was a big one."""
@@ -169,7 +194,7 @@ class DecodeModel:
                 tokens >= 1 and min(age, repeats, blur) >= 0 and abs(value) < 99, "decode"
             )
             sample = Sample(_stored_point(row[:9]), value, tokens, now - int(age), repeats, blur)
-            model.samples.append(sample)
+            model._keep(sample)
         model.samples.sort(key=lambda sample: sample.tick)
         if model.samples:
             model._refit()

@@ -18,6 +18,7 @@ SWAP_HORIZON = 120.0  # with one process, what is found decides for all of them
 RECHECK_SHARE = 0.003
 LOCAL_RECHECK_SHARE = 0.002
 RECHECK_AFTER = 20  # requests
+SETTLE = 12  # requests after a start, in which stored speeds are taken at their word
 
 Region = tuple[int, bool, bool]
 
@@ -72,6 +73,8 @@ class Explorer:
             history = self._history[quote.option.profile]
             swap = 0.0 if quote.option.resident else swap_costs.get(quote.option.profile)
             if quote is best or swap is None or tick < history.busy_until:
+                continue
+            if tick < SETTLE and quote.record.served and not history.tick:
                 continue
             cost = self._cost(quotes, quote, best, back)
             # A cheaper occasion usually comes soon, so the price accepted rises slowly.

@@ -57,7 +57,7 @@ _RAMPS = [
 class Point(NamedTuple):
     """The conditions of one run."""
 
-    depth: float  # context, halfway through the answer
+    depth: float  # tokens of context
     follow_up: bool = False
     content: int = 0  # index into CONTENTS
     temperature: float = DEFAULT_TEMPERATURE

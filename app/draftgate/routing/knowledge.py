@@ -86,4 +86,5 @@ class Knowledge:
             record.worth *= 0.995
         for own, record in seconds:
             record.habit += 0.1 * (own - least - record.habit)
-        best.worth += min(seconds[1][0] - least, least) if len(seconds) > 1 else least
+        runner_up = seconds[1][0] if len(seconds) > 1 else 2 * least
+        best.worth += min(runner_up - least, least, 3600.0)

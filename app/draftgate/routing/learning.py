@@ -13,6 +13,7 @@ from draftgate.routing.types import Observation, Situation
 
 FEWEST_STEPS = 4
 PROBE_BLUR = 0.5**2  # a probe's prompt may flatter a drafter
+LONG_RUN = 512  # tokens
 MOST_REPEATS = 4
 
 
@@ -87,7 +88,8 @@ def _point(
         context, others = notes.quotes.context, notes.snapshot.running
         apart = max(0.0, 1 - notes.chosen.option.running / others) if others else 0.0
     counted = seen.prompt_tokens + seen.cached_tokens  # exact, unless the prefill was cut short
-    depth = (counted if 2 * counted > context else context) + seen.generated / 2
+    # Depth is where a run started, or else runs cut short would look like a cliff of their own.
+    depth = (counted if 2 * counted > context else context) + max(0, seen.generated - LONG_RUN) / 2
     return knowledge.point(situation, depth, seen.concurrency, apart, seen.handed_off)
 
 

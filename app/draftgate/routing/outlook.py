@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from draftgate.routing import rules
-from draftgate.routing.features import CODE, CONTENTS, PROSE, Point
-from draftgate.routing.knowledge import Knowledge, Record
+from draftgate.routing.features import CODE, CONTENTS, PROSE, Point, encode
+from draftgate.routing.knowledge import Knowledge
 from draftgate.routing.traffic import BANDS, Stage
 from draftgate.routing.types import SMALLEST_BAND, Option
 
@@ -58,7 +58,7 @@ class _Plan:
         self._knowledge = knowledge
         self._content, tools, self._load, layout = key
         tick = knowledge.traffic.tick
-        self.expires = tick + min(PLAN_LIFE, 1 + tick // 4)
+        self.expires = tick + min(PLAN_LIFE, 1 + tick // 5)
         self.top = min(BANDS - 1, max(band, knowledge.traffic.deepest) + 1)
         self._layout = [place for place in layout if knowledge.records[place[0]].decode.samples]
         self._names = [place[0] for place in self._layout]
@@ -88,15 +88,17 @@ class _Plan:
         return onward
 
     def _expected(self, seconds: dict[int, list[float]], onward: dict[int, float]) -> list[float]:
-        return [
-            sum([chance * seconds[band][index] for band, chance in onward.items()])
-            for index in range(len(self._names))
-        ]
+        total = [0.0] * len(self._names)
+        for band, chance in onward.items():
+            total = [
+                so_far + chance * more for so_far, more in zip(total, seconds[band], strict=True)
+            ]
+        return total
 
     def _solve(self, band: int, onward: dict[int, float]) -> None:
         leaves = 1 - onward.pop(band, 0.0)
         depth = (SMALLEST_BAND << band) * 0.72
-        turn = [self._turn(self._knowledge.records[name], band, depth) for name in self._names]
+        turn = self._turn(band, depth)
         self._turns[band] = (1 + sum(p * self._turns[b] for b, p in onward.items())) / leaves
         self._staying[band], through = (
             [(own + later) / leaves for own, later in zip(turn, seconds, strict=True)]
@@ -104,25 +106,35 @@ class _Plan:
         )
         if min(turn, default=0) >= FORBIDDEN:  # the conversation ends here, wherever it is
             self._staying[band] = through = [0.0] * len(turn)
-        knowledge, best = self._knowledge, list(through)
-        for target, (name, backend, takes_cache, swap) in enumerate(self._layout):
-            load = knowledge.load_seconds(name) if swap else 0.0
-            reread = knowledge.prefill.seconds(name, depth, 0)
-            moved = min(reread, knowledge.handoff_seconds(depth)) if takes_cache else reread
-            for source, (_, own_backend, gives_cache, _) in enumerate(self._layout):
-                switch = (
-                    0.0 if backend == own_backend else load + (moved if gives_cache else reread)
-                )
-                best[source] = min(best[source], through[target] + switch)
-        self._best[band] = best
+        self._best[band] = self._with_a_switch(through, depth)
 
-    def _turn(self, record: Record, band: int, depth: float) -> float:
-        if rules.forbids(record.profile, depth, 1):
-            return FORBIDDEN
-        traffic, model = self._knowledge.traffic, record.decode
+    def _with_a_switch(self, seconds: list[float], depth: float) -> list[float]:
+        """For each profile, the lesser of staying and of moving to the best other one."""
+        knowledge, best = self._knowledge, list(seconds)
+        reading, handoff = knowledge.prefill.curve(depth, 0), knowledge.handoff_seconds(depth)
+        for there, (name, backend, takes_cache, swap) in zip(seconds, self._layout, strict=True):
+            reread = reading * knowledge.prefill.factors[name]
+            moved = min(reread, handoff) if takes_cache else reread
+            load = knowledge.load_seconds(name) if swap else 0.0
+            for source, (_, own, gives_cache, _) in enumerate(self._layout):
+                if there < best[source]:
+                    switch = 0.0 if backend == own else load + (moved if gives_cache else reread)
+                    best[source] = min(best[source], there + switch)
+        return best
+
+    def _turn(self, band: int, depth: float) -> list[float]:
+        """Seconds of one follow-up at this depth, by profile."""
+        traffic, prefill = self._knowledge.traffic, self._knowledge.prefill
         tokens = traffic.answer(CONTENTS[self._content])
         mixed = TOPIC_CHANGE if self._content in (PROSE, CODE) else 0.0
-        point = Point(depth + tokens / 2, True, self._content, load=self._load, mixed=mixed)
-        pace = math.exp(model.typical(point) + model.noise / 2)
-        name = record.profile.name
-        return tokens * pace + self._knowledge.prefill.seconds(name, traffic.growth(band), depth)
+        point = Point(depth, True, self._content, load=self._load, mixed=mixed)
+        features, reading = encode(point), prefill.curve(traffic.growth(band), depth)
+        seconds = []
+        for name in self._names:
+            record = self._knowledge.records[name]
+            pace = math.exp(record.decode.typical(point, features) + record.decode.noise / 2)
+            forbidden = rules.forbids(record.profile, depth, 1)
+            seconds.append(
+                FORBIDDEN if forbidden else tokens * pace + reading * prefill.factors[name]
+            )
+        return seconds

@@ -25,7 +25,8 @@ class Window:
 
     def advance(self, progress: Progress, rival_pace: float) -> tuple[int, float]:
         now = progress.generated, progress.decode_seconds
-        if max(now[0] - self.middle[0], (now[1] - self.middle[1]) / rival_pace) >= WINDOW_TOKENS:
+        tokens, seconds = now[0] - self.middle[0], now[1] - self.middle[1]
+        if tokens >= WINDOW_TOKENS / 4 and max(tokens, seconds / rival_pace) >= WINDOW_TOKENS:
             self.start, self.middle = self.middle, now
         return now[0] - self.start[0], now[1] - self.start[1]
 

@@ -53,7 +53,7 @@ class PrefillModel:
         return max(0.0, both - 2 * covariance[own][theirs])
 
     def add(self, profile: str, tokens: float, cached: float, load: float, seconds: float) -> None:
-        if tokens < FEWEST_TOKENS or seconds <= 0:
+        if tokens < FEWEST_TOKENS or not 1e-9 < seconds < 1e9:
             return
         fit, own = self._fit, self._index[profile]
         features: Features = [(0, 1.0), *enumerate(_conditions(tokens, cached, load), 1), (own, 1)]

@@ -72,7 +72,7 @@ class Pricing:
         """For `tokens` more, after those already `generated`."""
         context = situation.context + generated
         load = snapshot.running + 1
-        point = self._knowledge.point(situation, context + tokens / 2, load)
+        point = self._knowledge.point(situation, context, load)
         prospect = self.outlook.prospect(point, stage_of(situation), snapshot.options)
         quotes = self._paces(situation, options, point, tokens * (1 + prospect.goes_on))
         held = min(context, max([max(o.cached, o.movable) for o in snapshot.options]))
@@ -111,7 +111,7 @@ class Pricing:
             if quote.handed_off:
                 features = [*features, (f.HANDED_OFF, 1.0)]
                 quote.bias = model.handoff_effect
-            quote.log_pace, quote.variance = model.predict(point.depth, features)
+            quote.log_pace, quote.variance = model.predict(point, features)
             if conversation and not model.baseline:
                 luck = conversation.luck_of(option.profile)
                 luck /= 2 if (conversation.content is Content.EDIT) != edit else 1

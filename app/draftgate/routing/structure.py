@@ -1,7 +1,7 @@
 """Explain what a smooth model cannot: a cliff, a drift, a strong effect, or just an odd run.
 
 Each explanation is one more feature. The one with the best posterior odds is taken, until none
-is better than even.
+is likely enough.
 """
 
 import math
@@ -17,13 +17,23 @@ JUMP = 1.2**2  # prior variance of any of these effects
 MOST_ROUNDS = 6
 MOST_CLIFFS = 2
 LEAST_CLIFF = 0.3
+SHALLOWEST_CLIFF = 256
 LEAST_DRIFT = 0.2
-# Log prior odds. A session that goes deep looks like a drift too; calling it a cliff forgets
-# nothing, so that comes first.
-CLIFF_ODDS = -3.0
-DRIFT_ODDS = -7.0
-STRONG_ODDS = -3.5
+# Log prior odds.
+CLIFF_ODDS = -2.3  # in each doubling of depth
+RISE_ODDS = -1.5  # more, for one past which it is faster
+DRIFT_ODDS = -7.0  # at each request
 ODD_RUN_ODDS = -4.0
+STRONG_ODDS = {
+    **dict.fromkeys(range(f.CONTENT, f.DEPTH), -3.0),
+    **dict.fromkeys(range(f.FOLLOW_UP_CONTENT, f.TEMPERATURE), -5.0),
+    **dict.fromkeys(range(f.DEPTH, f.COUNT), -4.5),
+    f.FOLLOW_UP: -1.8,
+}
+# A cliff or strong effect is taken at worse than even odds. A false one is soon refuted by a
+# trial, while a missed one can hide a winner for good.
+BENEFIT_OF_DOUBT = 1.0
+ROUND_SHARE = 0.75  # of cliffs, which lie at a power of two
 
 
 @dataclass(slots=True)
@@ -50,7 +60,11 @@ class Cliff(NamedTuple):
             return 0.0
         if depth >= self.high:
             return 1.0
-        return math.log(depth / self.low) / math.log(self.high / self.low)
+        even = math.log(depth / self.low) / math.log(self.high / self.low)
+        low, here, high = (int(edge).bit_length() for edge in (self.low, depth, self.high))
+        if low == high:
+            return even
+        return even + ROUND_SHARE * ((here - low) / (high - low) - even)
 
 
 @dataclass(slots=True)
@@ -140,24 +154,29 @@ class _Search:
             return
         depths = [sample.point.depth for sample in self._samples]
         order = sorted(range(len(depths)), key=depths.__getitem__, reverse=True)
-        for above, odds in self._steps(order, LEAST_CLIFF):
+        for above, odds, slower in self._steps(order, LEAST_CLIFF):
             low, high = depths[order[above]], depths[order[above - 1]]
-            if high > low:
-                room = min(4.0, max(0.1, math.log2(high / low)))
-                cliff = Cliff(low, high, len(order) - above, above)
-                yield odds + CLIFF_ODDS + math.log(room) / 2, cliff
+            # A lone sample beside its neighbours is no cliff; many on both sides may well be.
+            support = min(above, len(order) - above, 10)
+            room = min(4.0, math.log2(high / max(low, SHALLOWEST_CLIFF)))
+            if high > low and room > 0:
+                odds += CLIFF_ODDS + math.log(max(room, 0.002 * support**2)) + BENEFIT_OF_DOUBT
+                yield (
+                    odds + (0 if slower else RISE_ODDS),
+                    Cliff(low, high, len(order) - above, above),
+                )
 
     def _drifts(self) -> Iterator[tuple[float, int]]:
         if self._found.drift:
             return
         samples = self._samples
-        for recent, odds in self._steps(range(len(samples) - 1, -1, -1), LEAST_DRIFT):
+        for recent, odds, _ in self._steps(range(len(samples) - 1, -1, -1), LEAST_DRIFT):
             before = len(samples) - recent
             if recent > 1 and (pause := samples[before].tick - samples[before - 1].tick) > 0:
                 yield odds + DRIFT_ODDS + math.log(min(pause, 50)), before
 
-    def _steps(self, order: Sequence[int], least: float) -> Iterator[tuple[int, float]]:
-        """For each n, the evidence that the first n samples of this order differ from the rest."""
+    def _steps(self, order: Sequence[int], least: float) -> Iterator[tuple[int, float, bool]]:
+        """Each n, the evidence that the first n of this order differ, and if they are slower."""
         pull = precision = 0.0
         marked = [0.0] * len(self._found.fit.mean)
         for count, index in enumerate(order[:-1], 1):
@@ -168,18 +187,17 @@ class _Search:
             for i, x in features:
                 marked[i] += x / noise
             if abs(pull) > least * (precision + 1 / JUMP):
-                yield count, evidence(pull, precision, JUMP)
+                yield count, evidence(pull, precision, JUMP), pull > 0
 
     def _strong_effects(self) -> Iterator[tuple[float, int]]:
         fit = self._found.fit
-        for feature in range(f.CONTENT, f.COUNT):
+        for feature, odds in STRONG_ODDS.items():
             if feature not in self._found.strong:
                 prior = self._variances[feature]
                 pull = (fit.mean[feature] - self._means[feature]) / prior
                 precision = (1 - fit.covariance[feature][feature] / prior) / prior
-                # An effect that is expected to be small is less likely to be huge, too.
-                odds = STRONG_ODDS + min(0.0, math.log(prior / 0.15**2) / 2)
-                yield evidence(pull, precision, JUMP) + odds, feature
+                if abs(pull) > LEAST_CLIFF * (precision + 1 / JUMP):
+                    yield evidence(pull, precision, JUMP) + odds + BENEFIT_OF_DOUBT, feature
 
     def _odd_runs(self) -> Iterator[tuple[int, float]]:
         for index, (pull, precision, _) in enumerate(self._alone):

@@ -140,8 +140,12 @@ class Traffic:
 
     def onward(self, stage: Stage) -> dict[int, float]:
         """The chance that the next turn comes in each band. The rest is the chance of none."""
-        tools, _, band = stage
+        tools, follow_up, band = stage
         goes_on = 0.85 if tools or band > 4 else 0.7 if band > 2 else 0.5
+        if not follow_up:  # where first turns seldom go on, neither will one of a new size
+            firsts = [c for (t, later, _), c in self._counts.items() if t == tools and not later]
+            followed = sum([sum(counts.onward.values()) for counts in firsts])
+            goes_on *= min(1.0, (2 * followed + 1) / (sum([c.visits for c in firsts]) + 1))
         climbs = min(1.0, 2 * (self.growth(band) + USUAL_ANSWER) / (SMALLEST_BAND << band))
         counts = self._counts.get(stage) or _Counts()
         weights = dict(counts.onward)
