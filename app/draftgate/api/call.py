@@ -58,10 +58,22 @@ class Call:
         given = [field for field in self.codec.limits if field in self.settings]
         return dict.fromkeys(given or self.codec.limits[-1:], tokens)
 
-    def recall(self, toggle: Mapping[str, float]) -> Recall:
-        settings = {**toggle, self.codec.limits[-1]: 1}
-        body = partial(_spliced, self.encoded, settings)
+    def recall(self) -> Recall:
+        body = partial(_spliced, self.encoded, {self.codec.limits[-1]: 1})
         return Recall(self.codec.path, body, len(self.encoded))
+
+    def recall_of_history(self) -> Recall:
+        return Recall(self.codec.path, self._history, len(self.encoded))
+
+    def _history(self) -> bytes:
+        """The new messages stay, emptied: a template may lay out the old ones by what follows."""
+        body = orjson.loads(self.encoded)
+        items = body["input" if self.codec.name == "responses" else "messages"]
+        for item in reversed(items):
+            if item.get("role") == "assistant" or loose.text(item.get("type")).endswith("_call"):
+                break
+            _empty(item)
+        return orjson.dumps({**body, self.codec.limits[-1]: 1})
 
 
 def read_call(
@@ -101,6 +113,14 @@ def read_call(
         session=_session(body, headers),
     )
     return call, prompt
+
+
+def _empty(part: dict[str, Any]) -> None:
+    for field in part.keys() & {"content", "text", "output"}:
+        if isinstance(part[field], str):
+            part[field] = "."
+        for inner in loose.mappings(part[field]):
+            _empty(inner)
 
 
 def _is_constrained(body: dict[str, Any]) -> bool:

@@ -37,7 +37,7 @@ class Ledger:
         seen.concurrency = pool.scheduler.concurrency(lease, meter.now)
         baseline_speed = lease.router.baseline_speed(ticket.situation)
         can_move = pool.handoffs.is_possible(lease.backend)
-        model.learn(lease, seen, call.recall(lease.route.fields) if can_move else None, meter.now)
+        model.learn(lease, seen, call.recall() if can_move else None, meter.now)
         if meter.timings:
             model.note_drafting(lease, seen)
         plan = model.plans.get(lease.profile, lease.backend.plan)

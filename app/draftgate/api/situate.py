@@ -66,7 +66,8 @@ async def make_ticket(
         needs_baseline=call.logprobs,
         pin=pin,
     )
-    return Ticket(model, situation, match)
+    recall = call.recall_of_history() if situation.turn and not prompt.images else None
+    return Ticket(model, situation, match, recall)
 
 
 def _needs_exact_count(model: ServedModel, match: Match) -> bool:

@@ -116,7 +116,7 @@ class Chooser:
             if backend.state is State.FAILED:
                 continue
             cached = backend.caches.holds(match) if match and backend.is_open_to(ticket) else 0
-            transfer = self._handoffs.offer(match, backend, cached, now) if match else None
+            transfer = self._handoffs.offer(ticket, backend, cached, now)
             believed = model.trust.believed and self._handoffs.is_possible(backend)
             option = Option(
                 profile,

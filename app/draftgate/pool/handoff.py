@@ -3,19 +3,19 @@
 import logging
 import math
 import time
+from collections.abc import Mapping
 
 from draftgate.pool.backend import Backend, State
-from draftgate.pool.caches import Cached
-from draftgate.pool.lease import Lease, Transfer
+from draftgate.pool.caches import Cached, Recall
+from draftgate.pool.lease import Lease, Ticket, Transfer
 from draftgate.pool.model import ServedModel
 from draftgate.pool.slot_files import Saved, SlotFiles
 from draftgate.pool.slots import latest_slot, restore_slot, save_slot, vacate_slot
 from draftgate.pool.upstream import UpstreamError
-from draftgate.routing.conversations import Match
 
 log = logging.getLogger(__name__)
 
-LEAST_GAIN = 32  # tokens
+LEAST_GAIN = 16  # tokens
 SAVED_AT_A_SWAP = 8
 IDLE_TOO_LONG = 900.0
 LONGEST_WAIT = 120.0
@@ -44,10 +44,13 @@ class Handoffs:
         reading = gain * backend.model.prefill_seconds_per_token
         return 2 * gain >= tokens or reading > tokens * self._seconds_per_token
 
-    def offer(self, match: Match, target: Backend, cached: int, now: float) -> Transfer | None:
+    def offer(self, ticket: Ticket, target: Backend, cached: int, now: float) -> Transfer | None:
         """The fullest cache of this prompt that could be brought to `target`."""
-        model, thread = target.model, match.parent
-        if thread is None or not model.trust.worth_trying(now) or not self.is_possible(target):
+        model, match = target.model, ticket.match
+        thread = match.parent if match else None
+        if match is None or thread is None:
+            return None
+        if not model.trust.worth_trying(now) or not self.is_possible(target):
             return None
         saved = self.files.get(thread)
         tokens = saved.file.tokens if saved and saved.layout == target.layout else 0
@@ -57,15 +60,17 @@ class Handoffs:
             # A busy source will have come to rest by the time that the target has loaded.
             in_reach = source.has_free_slot or target.state is not State.READY
             if entry and in_reach and source is not target and source.layout == target.layout:
-                tokens = min(source.caches.reachable(entry), match.shared)
+                tokens = min(
+                    entry.tokens if ticket.recall else source.caches.reachable(entry), match.shared
+                )
                 best = Transfer(thread, tokens, source) if tokens > best.tokens else best
         return best if self.pays(target, best.tokens, cached) else None
 
-    async def fetch(self, transfer: Transfer) -> None:
+    async def fetch(self, transfer: Transfer, recall: Recall | None) -> None:
         """Put it in a file. The caller keeps new requests off the source meanwhile."""
         source = transfer.source
         if source and (entry := source.caches.entries.get(transfer.thread)):
-            await self.save(source, entry, source.running)
+            await self.save(source, entry, source.running, recall)
 
     async def deliver(self, transfer: Transfer, lease: Lease) -> None:
         target, model = lease.backend, lease.backend.model
@@ -91,7 +96,9 @@ class Handoffs:
         lease.router.observe_handoff(lease.restored, seconds)
         self._seconds_per_token += 0.3 * (seconds / lease.restored - self._seconds_per_token)
 
-    async def save_before_stop(self, backend: Backend, awaited: set[int]) -> None:
+    async def save_before_stop(
+        self, backend: Backend, awaited: Mapping[int, Recall | None]
+    ) -> None:
         """Keep the caches of the `awaited` threads, and of others that are likely to go on."""
         trust, now = backend.model.trust, time.monotonic()
         if not (self.is_possible(backend) and trust.worth_trying(now)):
@@ -106,7 +113,7 @@ class Handoffs:
         # The one in a slot goes first, as recalling any other would push it out.
         worthy.sort(key=lambda entry: (entry is not caches.latest, entry.thread not in awaited))
         for entry in worthy[:SAVED_AT_A_SWAP]:
-            if not await self.save(backend, entry, 0, keep_since=now):
+            if not await self.save(backend, entry, 0, awaited.get(entry.thread), keep_since=now):
                 break
 
     def _is_worth_keeping(self, backend: Backend, entry: Cached, now: float) -> bool:
@@ -114,7 +121,12 @@ class Handoffs:
         return recent and entry.tokens * backend.model.prefill_seconds_per_token >= 0.25
 
     async def save(
-        self, source: Backend, entry: Cached, others_running: int, keep_since: float = math.inf
+        self,
+        source: Backend,
+        entry: Cached,
+        others_running: int,
+        recall: Recall | None = None,
+        keep_since: float = math.inf,
     ) -> bool:
         async with source.slot_lock:
             size = self._size(source, entry.tokens)
@@ -124,19 +136,28 @@ class Handoffs:
                 return False
             try:
                 with self.files.writing(size) as name:
-                    return await self._write(source, entry, others_running, name)
+                    return await self._write(
+                        source, entry, others_running, recall or entry.recall, name
+                    )
             except UpstreamError as error:
                 self._failed(source, error)
                 return False
 
-    async def _write(self, source: Backend, entry: Cached, others_running: int, name: str) -> bool:
+    async def _write(
+        self, source: Backend, entry: Cached, others_running: int, recall: Recall | None, name: str
+    ) -> bool:
         server, began = source.server, time.monotonic()
         timeout = _patience(source.model, entry.tokens)
-        if server is None or not source.caches.reachable(entry):
+        if server is None:
             return False
-        if entry is not source.caches.latest and entry.recall:
+        if entry is not source.caches.latest:
+            if recall is None:
+                return False
             source.caches.begin_task()
-            await server.upstream.post(entry.recall.path, entry.recall.body(), timeout)
+            try:
+                await server.upstream.post(recall.path, recall.body(), timeout)
+            except UpstreamError:
+                return False  # it had left the prompt cache, which says nothing about hand-off
         slot = await latest_slot(server, others_running, timeout)
         file = await save_slot(server, slot, name, timeout)
         if file.tokens < 0.9 * entry.prompt_tokens - 8:

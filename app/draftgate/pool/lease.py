@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from draftgate.pool.caches import Recall
 from draftgate.pool.server import Server
 from draftgate.routing.conversations import Match
 from draftgate.routing.router import Router
@@ -49,6 +50,7 @@ class Ticket:
     model: ServedModel
     situation: Situation
     match: Match | None = None  # None: passed on, neither routed nor measured
+    recall: Recall | None = None  # of its history, the last answer included
     light: bool = False  # needs a server, but none of its slots
     number: int = 0  # order of arrival, kept through every attempt
     cause: Cause = "route"

@@ -126,7 +126,7 @@ class Residency:
 
     async def _stop(self, backend: Backend, why: str) -> None:
         backend.state = State.STOPPING
-        awaited = {t.match.parent or 0 for t in self._scheduler.queue if t.match}
+        awaited = {t.match.parent or 0: t.recall for t in self._scheduler.queue if t.match}
         if backend.responsive and backend.model.backends:
             await self._handoffs.save_before_stop(backend, awaited)
         await self._loader.stop(backend, why)

@@ -209,7 +209,7 @@ class Scheduler:
     async def _prepare(self, lease: Lease) -> None:
         ticket, transfer = lease.ticket, lease.route.transfer
         if transfer:
-            await self._handoffs.fetch(transfer)
+            await self._handoffs.fetch(transfer, ticket.recall)
             self._unpause_source(lease)
             self.dispatch()
             await self._handoffs.deliver(transfer, lease)
@@ -218,7 +218,7 @@ class Scheduler:
         if ticket.match:
             self._handoffs.files.discard(ticket.match.thread)  # about to be out of date
             lease.switch = ticket.model.name_switch(lease)
-            ticket.swapped = False
+            ticket.swapped, ticket.recall = False, None
 
     def _unpause_source(self, lease: Lease) -> None:
         source, lease.paused_source = lease.paused_source, None
