@@ -261,7 +261,8 @@ def machine_row() -> list[Any]:
         lines(
             "Memory against budget",
             "bytes",
-            "What the backends of all models use on each device, and what they may use.",
+            "What the backends of all models use on each device, and what they may use. "
+            "On host, mapped weights that processes share count once for each.",
             {
                 "{{device}} used": "sum by (device) (draftgate_backend_memory_bytes)",
                 "{{device}} budget": "max by (device) (draftgate_memory_budget_bytes)",

@@ -111,13 +111,17 @@ function backendCard(model, backend) {
     backend.restarts && plural(backend.restarts, "restart"),
     backend.pid && `pid ${backend.pid}`,
   ];
+  // A profile's error holds now. The backend's is its last, and stays after a restart.
+  const faults = new Set(backend.profiles.map((name) => model.profiles[name]?.error).filter(Boolean));
+  const past = backend.error && !faults.has(backend.error);
   return html(
     "li",
     { class: "backend" },
     html("div", {}, backend.profiles.map((name) => chip(model, name)),
       html("span", { class: `state ${backend.state}` }, backend.state)),
     html("p", { class: "quiet" }, facts.filter(Boolean).join(" · ")),
-    backend.error && html("pre", { class: "note bad" }, backend.error),
+    [...faults].map((fault) => html("pre", { class: "note bad" }, fault)),
+    past && html("pre", { class: "note" }, `Last error: ${backend.error}`),
   );
 }
 
