@@ -273,6 +273,7 @@ def test_a_slot_moves_between_processes(off, drafting):
     total = ask(off, "/completion", prompt=story("sun"))["tokens_evaluated"]
     saved = slot_action(off, "save", "moved").json()
     assert saved["n_saved"] == total + 1  # the last token sampled is not in the cache
+    slot_action(drafting, "erase", "").raise_for_status()
     assert slot_action(drafting, "restore", "moved").json()["n_restored"] == saved["n_saved"]
     reply = post(
         drafting, "/v1/completions", prompt=story("sun"), stream=True, return_progress=True
@@ -349,3 +350,22 @@ def test_a_server_with_other_cache_types_and_several_slots(build, off):
         filled = ask(client, "/v1/completions", prompt="a " * 250, max_tokens=50, ignore_eos=True)
     assert filled["choices"][0]["finish_reason"] == "length"
     assert filled["usage"]["total_tokens"] == 256
+
+
+def test_a_restore_aborts_a_new_builds_used_drafter_unless_the_slot_is_erased_first(build, off):
+    ask(off, "/completion", prompt=story("oak"))
+    slot_action(off, "save", "oak").raise_for_status()
+
+    def cached_after(client, *actions):
+        ask(client, "/completion", prompt="~", max_tokens=1, cache_prompt=False)
+        for action in actions:
+            slot_action(client, action, "oak").raise_for_status()
+        return ask(client, "/completion", prompt=story("oak"))["timings"]["cache_n"]
+
+    with build.serve("-np", "1", "-md", build.model, "--cache-ram", "0") as client:
+        assert cached_after(client, "erase", "restore") >= 12
+        if build.era == "old":
+            assert cached_after(client, "restore") >= 12
+            return
+        with pytest.raises(httpx.TransportError):
+            cached_after(client, "restore")

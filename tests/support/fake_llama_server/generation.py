@@ -16,6 +16,11 @@ _TOOL_ARGUMENTS = ('{"city"', ':"Par', 'is"}')
 _GARBAGE = b'data: {"choices":[{"delta\xff\x00\n\n<html>not an event</html>\n\ndata: 7\n\n'
 
 
+def _abort(line):
+    os.write(2, f"{line}\n".encode())
+    os._exit(134)
+
+
 class Generation:
     def __init__(self, server, body, prompt, partial=None):
         self.server, self.body, self.prompt, self.partial = server, body, prompt, partial
@@ -88,7 +93,14 @@ class Generation:
         self.slot_id = slot.id
         if self.body.get("cache_prompt", True) and not slot.unusable and self.tokens:
             self.cached = min(shared(slot.tokens, self.tokens), self.prompt_tokens - 1)
-        slot.tokens, slot.unusable = self.tokens[: self.cached], False
+        has_draft_model = self.server.draft_length and self.server.options.get("-md")
+        if (
+            has_draft_model
+            and self.settings.era == "new"
+            and 0 < slot.left_in_drafter < self.cached
+        ):
+            _abort("srv  update_slots: failed to process speculative batch")
+        slot.tokens, slot.unusable, slot.left_in_drafter = self.tokens[: self.cached], False, 0
         speed = self.settings.prefill_speed
         if self.draft_length:
             speed = self.settings.draft_prefill_speed or speed
@@ -157,8 +169,7 @@ class Generation:
 
     async def _strike(self, slot):
         if self._fault == "crash":
-            os.write(2, b"ggml.c:1: GGML_ASSERT(fake crash) failed\n")
-            os._exit(134)
+            _abort("ggml.c:1: GGML_ASSERT(fake crash) failed")
         if self._fault == "error":
             raise HttpError(500, "Compute error.")
         if self._fault == "drop":

@@ -261,7 +261,7 @@ class Server:
             raise HttpError(400, "Invalid filename")
         async with self.slots.hold(number) as slot:
             if action == "erase":
-                erased, slot.tokens = len(slot.tokens), []
+                erased, slot.tokens, slot.left_in_drafter = len(slot.tokens), [], 0
                 return {"id_slot": number, "n_erased": erased}
             await asyncio.sleep(self.settings.slot_seconds)
             if action == "save":

@@ -23,6 +23,7 @@ class Slot:
     used: float = 0.0
     decoded: int = 0
     unusable: bool = False  # restored into a hybrid model
+    left_in_drafter: int = 0  # tokens of the previous prompt, which a restore does not clear
 
 
 def shared(first, second):
@@ -93,7 +94,7 @@ class Slots:
         best = max(usable, key=lambda kept: shared(kept, prompt), default=[])
         if shared(best, prompt) > shared(slot.tokens, prompt):
             self._prompts.remove(best)
-            slot.tokens, slot.unusable = best, False
+            slot.tokens, slot.unusable, slot.left_in_drafter = best, False, 0
         return slot
 
     def _keep(self, slot):
@@ -109,6 +110,7 @@ class Slots:
         return {"n_saved": len(slot.tokens), "n_written": size, "timings": {"save_ms": 1.0}}
 
     def restore(self, slot, path, settings):
+        slot.left_in_drafter = slot.left_in_drafter or len(slot.tokens)
         slot.tokens = []
         try:
             data = path.read_text()
