@@ -4,12 +4,18 @@ import psutil
 import pytest
 
 from draftgate.cli.main import main
+from draftgate.doctor import trial
 from draftgate.telemetry.store import locked
 from tests.support import real
 from tests.support.fake_llama import fake_binary, fake_server, launches
 from tests.support.gguf_files import write_model
 
 DRAFTER = "-md d.gguf"
+
+
+@pytest.fixture
+def one_short_run(monkeypatch):
+    monkeypatch.setattr(trial, "QUICK_SECONDS", 0)
 
 
 @pytest.fixture
@@ -74,7 +80,7 @@ def test_a_running_gateway_is_named(start, tmp_path):
 
 @pytest.mark.real
 @pytest.mark.parametrize(("build", "toggle"), [(8646, "toggle-works"), (9222, "no-toggle")])
-def test_a_healthy_real_set_up_gets_no_warning(doctor, build, toggle):
+def test_a_healthy_real_set_up_gets_no_warning(doctor, one_short_run, build, toggle):
     args = ["-m", real.model("135m-q8"), "-c", 1024, "-t", 1]
     report = doctor(real.llama_server(build), args, start=True, p="--spec-type ngram-simple")
     assert report.problems == []
@@ -82,7 +88,7 @@ def test_a_healthy_real_set_up_gets_no_warning(doctor, build, toggle):
 
 
 @pytest.mark.real
-def test_real_drafters_that_need_a_fork_never_draft_or_are_slower(doctor, tmp_path):
+def test_real_drafters_that_need_a_fork_never_draft_or_are_slower(doctor, one_short_run, tmp_path):
     small = real.model("135m-q8")
     data = small.read_bytes()
     (tmp_path / "fork.gguf").write_bytes(data[:256].replace(b"llama", b"ggfrk", 1) + data[256:])
