@@ -21,7 +21,7 @@ REFITS_PER_SAMPLE = 0.1
 # and the length of a run that is twice as noisy as a long one.
 RUN_NOISE = {False: 0.25**2, True: 0.12**2}
 SHORT_RUN = {False: 40, True: 14}
-UNSEEN = 0.1  # variance, for each doubling of depth below those measured
+UNSEEN = 0.1  # variance, for each doubling of depth beyond those measured
 LEAST_NOISE = 0.04**2
 
 
@@ -34,7 +34,7 @@ class DecodeModel:
         self._structure = explain([], [], baseline)
         self._doubt = 0.0  # by how much the latest run was odd: the next tells whether it was alone
         self._streak = 0.0
-        self._shallowest = math.inf
+        self._shallowest, self._deepest = math.inf, 2048.0
         self._ran_first_turn = False
         self._until_refit = 0
         self._refits = REFITS_SAVED
@@ -80,6 +80,12 @@ class DecodeModel:
         value, variance = fit.predict(features)
         return value + 0.3 * self._doubt, min(1.0, variance + unsure)
 
+    def risk_at(self, depth: float) -> float:
+        """Log slowness to allow for a cliff at depths that have not been measured."""
+        if self.baseline or depth <= self._deepest:
+            return 0.0
+        return UNSEEN * min(5.0, math.log2(depth / self._deepest))
+
     def add(self, sample: Sample) -> None:
         self._keep(sample)
         structure = self._structure
@@ -109,6 +115,7 @@ class DecodeModel:
     def _keep(self, sample: Sample) -> None:
         self.samples.append(sample)
         self._shallowest = min(self._shallowest, max(sample.point.depth, f.KNOTS[0]))
+        self._deepest = max(self._deepest, sample.point.depth)
         self._ran_first_turn |= not sample.point.follow_up
 
     def _noise_of(self, sample: Sample) -> float:

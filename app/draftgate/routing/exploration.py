@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from draftgate.routing import patience
 from draftgate.routing.knowledge import Knowledge
 from draftgate.routing.pricing import Pricing, Quote, Quotes
+from draftgate.routing.swaps import Swaps
 from draftgate.routing.traffic import band_index
+from draftgate.routing.types import Snapshot
 
 SHARE = 0.015  # of the time served
 ADVANCE = 5.0  # in typical requests, as is the next
@@ -44,8 +46,8 @@ def region_of(quotes: Quotes, load: float) -> Region:
 
 
 class Explorer:
-    def __init__(self, knowledge: Knowledge, pricing: Pricing) -> None:
-        self._knowledge, self._pricing = knowledge, pricing
+    def __init__(self, knowledge: Knowledge, pricing: Pricing, swaps: Swaps) -> None:
+        self._knowledge, self._pricing, self._swaps = knowledge, pricing, swaps
         self._history = {name: _History() for name in knowledge.records}
         self._served = 0.0
         self._served_in: dict[Region, float] = {}
@@ -60,31 +62,29 @@ class Explorer:
         """Whether the budget would take hundreds of requests to pay for this."""
         return self._requests > 3 and cost > (ADVANCE + 200 * SHARE) * self._typical
 
-    def choose(
-        self, quotes: Quotes, best: Quote, load: int, swap_costs: dict[str, float]
-    ) -> Trial | None:
-        """`swap_costs` names the profiles that are not resident and may be tried all the same."""
+    def choose(self, quotes: Quotes, best: Quote, snapshot: Snapshot) -> Trial | None:
         tick, typical = self._knowledge.traffic.tick, self.typical(best)
         funds = self._balance + ADVANCE * typical
-        region = region_of(quotes, load)
+        region = region_of(quotes, snapshot.running + 1)
         back = self._pricing.fetch_seconds(best.option, quotes.context, best.option.cached)
         chosen, most = None, 0.0
         for quote in quotes.all:
             history = self._history[quote.option.profile]
-            swap = 0.0 if quote.option.resident else swap_costs.get(quote.option.profile)
-            if quote is best or swap is None or tick < history.busy_until:
-                continue
-            if tick < SETTLE and quote.record.served and not history.tick:
+            settling = tick < SETTLE and quote.record.served and not history.tick
+            if quote is best or settling or tick < history.busy_until:
                 continue
             cost = self._cost(quotes, quote, best, back)
             # A cheaper occasion usually comes soon, so the price accepted rises slowly.
-            if cost > typical * (0.5 + (tick - history.tick) / 25) or cost + swap > funds:
+            if cost > typical * (0.5 + (tick - history.tick) / 25) or cost + quote.load > funds:
                 continue
-            cost += swap
-            value = self._information(quotes, quote, best) * (SWAP_HORIZON if swap else HORIZON)
-            value *= 0.25**history.fruitless
+            horizon = (SWAP_HORIZON if quote.load else HORIZON) * 0.25**history.fruitless
+            value = self._information(quotes, quote, best) * horizon
             value = max(value, self._recheck(history, region) / (len(quotes.all) - 1))
-            if value - cost > most:
+            if not quote.option.resident and value > cost + quote.load:
+                cost += self._swaps.trial_cost(quote, best, snapshot)
+            elif not quote.option.resident:
+                continue
+            if value - cost > most and cost <= funds:
                 chosen, most = Trial(quote, best, cost), value - cost
         return chosen
 

@@ -45,15 +45,18 @@ def from_attempt(
     knowledge.prefill.add(
         name, seen.prompt_tokens, seen.cached_tokens, point.load, seen.prefill_seconds
     )
-    sample = _sample(point, seen, knowledge.traffic.tick, notes.rival_pace if notes else math.inf)
-    if sample is None:
-        return False
-    record.served = True
-    if conversation:
-        _add_turn(record, sample, conversation)
-    else:
-        record.decode.add(sample)
-    return True
+    runs = [(point, seen)]
+    if notes and notes.tail and not seen.finished:
+        runs = _split(point, seen, *notes.tail)
+    rival_pace = notes.rival_pace if notes else math.inf
+    samples = [_sample(*run, knowledge.traffic.tick, rival_pace) for run in runs]
+    for sample in filter(None, samples):
+        record.served = True
+        if conversation:
+            _add_turn(record, sample, conversation)
+        else:
+            record.decode.add(sample)
+    return any(samples)
 
 
 def from_test(
@@ -88,9 +91,31 @@ def _point(
         context, others = notes.quotes.context, notes.snapshot.running
         apart = max(0.0, 1 - notes.chosen.option.running / others) if others else 0.0
     counted = seen.prompt_tokens + seen.cached_tokens  # exact, unless the prefill was cut short
-    # Depth is where a run started, or else runs cut short would look like a cliff of their own.
-    depth = (counted if 2 * counted > context else context) + max(0, seen.generated - LONG_RUN) / 2
+    depth = (counted if 2 * counted > context else context) + _drop(seen)
     return knowledge.point(situation, depth, seen.concurrency, apart, seen.handed_off)
+
+
+def _split(
+    point: Point, seen: Observation, tokens: int, share: float
+) -> list[tuple[Point, Observation]]:
+    """An answer that slowed midway may have crossed a cliff, so its two parts are two runs."""
+    start = point.depth - _drop(seen)
+    seconds = seen.decode_seconds * share
+    head = Observation(
+        generated=seen.generated - tokens, decode_seconds=seen.decode_seconds - seconds
+    )
+    return [
+        (point._replace(depth=max(1.0, start) + _drop(head)), head),
+        (
+            point._replace(depth=start + seen.generated),
+            Observation(generated=tokens, decode_seconds=seconds),
+        ),
+    ]
+
+
+def _drop(seen: Observation) -> float:
+    """How far below its start a run counts: not at all, or those cut short would look a cliff."""
+    return max(0, seen.generated - LONG_RUN) / 2
 
 
 def _sample(point: Point, seen: Observation, tick: int, rival_pace: float) -> Sample | None:

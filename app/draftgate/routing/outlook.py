@@ -130,9 +130,10 @@ class _Plan:
         point = Point(depth, True, self._content, load=self._load, mixed=mixed)
         features, reading = encode(point), prefill.curve(traffic.growth(band), depth)
         seconds = []
-        for name in self._names:
+        for name, _, _, swap in self._layout:
             record = self._knowledge.records[name]
-            pace = math.exp(record.decode.typical(point, features) + record.decode.noise / 2)
+            risk = 1.5 * record.decode.risk_at(depth) if swap else 0.0
+            pace = math.exp(record.decode.typical(point, features) + record.decode.noise / 2 + risk)
             forbidden = rules.forbids(record.profile, depth, 1)
             seconds.append(
                 FORBIDDEN if forbidden else tokens * pace + reading * prefill.factors[name]

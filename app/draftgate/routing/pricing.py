@@ -44,6 +44,7 @@ class Quotes:
     all: list[Quote]
     tokens: float  # expected
     context: int
+    point: f.Point
     prospect: Prospect
     prefill_measured: bool
 
@@ -83,7 +84,7 @@ class Pricing:
             _charge_for_crowding(quotes, snapshot)
         self._futures(quotes, prospect, context + tokens, tokens)
         measured = self._knowledge.prefill.measured
-        return Quotes(situation, quotes, tokens, context, prospect, measured)
+        return Quotes(situation, quotes, tokens, context, point, prospect, measured)
 
     def fetch_seconds(self, option: Option, context: float, cached: float) -> float:
         """To bring a conversation's cache, of which it holds a part, up to date on a backend."""
@@ -112,6 +113,9 @@ class Pricing:
                 features = [*features, (f.HANDED_OFF, 1.0)]
                 quote.bias = model.handoff_effect
             quote.log_pace, quote.variance = model.predict(point, features)
+            if option.evicts:  # a cliff further down would be costly to come back from
+                quote.log_pace += (risk := model.risk_at(point.depth))
+                quote.variance += risk
             if conversation and not model.baseline:
                 luck = conversation.luck_of(option.profile)
                 luck /= 2 if (conversation.content is Content.EDIT) != edit else 1

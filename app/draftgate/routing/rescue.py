@@ -54,6 +54,8 @@ class Rescue:
             stretch = notes.window.advance(progress, notes.rival_pace)
             pace = stretch[1] / max(1, stretch[0])
             target = self._from_decode(quotes, rivals, snapshot, stretch, notes.trial is not None)
+            if target and stretch[0] < progress.generated - patience.WINDOW_TOKENS:
+                notes.tail = stretch[0], stretch[1] / progress.decode_seconds
         else:
             pace, target = math.inf, self._from_prefill(quotes, rivals, snapshot, progress)
             notes.stalled = progress if target else None

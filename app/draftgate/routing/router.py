@@ -35,8 +35,8 @@ class Router:
         self._rules = Rules(profiles)
         self._knowledge = Knowledge(profiles)
         self._pricing = Pricing(self._knowledge)
-        self._explorer = Explorer(self._knowledge, self._pricing)
-        self._swaps = Swaps(self._knowledge)
+        self._swaps = Swaps(self._knowledge, self._pricing.outlook)
+        self._explorer = Explorer(self._knowledge, self._pricing, self._swaps)
         self._rescue = Rescue(self._knowledge, self._rules, self._pricing, self._swaps)
 
     def decide(self, situation: Situation, snapshot: Snapshot) -> Decision:
@@ -56,14 +56,12 @@ class Router:
     def _choose(self, quotes: Quotes, snapshot: Snapshot) -> tuple[Quote, Trial | None]:
         resident = [quote for quote in quotes.all if quote.option.resident]
         best = _best(resident or quotes.all)
-        swap_costs = {}
-        if 0 < len(resident) < len(quotes.all) and best.known:
-            if swap := self._swaps.choose(quotes, best, snapshot, self._explore):
-                return swap, None
-            swap_costs = self._swaps.trial_costs(quotes, best, snapshot)
+        may_swap = 0 < len(resident) < len(quotes.all) and best.known
+        if may_swap and (swap := self._swaps.choose(quotes, best, snapshot, self._explore)):
+            return swap, None
         if not (self._explore and resident and best.record.served):
             return best, None
-        trial = self._explorer.choose(quotes, best, snapshot.running + 1, swap_costs)
+        trial = self._explorer.choose(quotes, best, snapshot)
         return (trial.quote if trial else best), trial
 
     def begin(self, situation: Situation, decision: Decision, now: float) -> None:

@@ -4,7 +4,10 @@ A swap is made once the time lost by not making it, with what the conversation a
 gain, would pay for it and for the way back. Swaps that did not pay raise that bar.
 """
 
+import math
+
 from draftgate.routing.knowledge import Knowledge
+from draftgate.routing.outlook import Outlook
 from draftgate.routing.pricing import Quote, Quotes
 from draftgate.routing.types import Snapshot
 
@@ -13,12 +16,13 @@ MOST_PAYBACK = 12.0
 # Swaps are rationed as well. One that ends a collapse is made all the same, and owed.
 REQUESTS_PER_SWAP = 20
 SWAPS_SAVED = 4.0
+FORESIGHT = 0.5  # the trust put in a forecast of gains, beside those already forgone
 ENDED = 0.1  # a conversation less likely than this to go on has no cache worth keeping
 
 
 class Swaps:
-    def __init__(self, knowledge: Knowledge) -> None:
-        self._knowledge = knowledge
+    def __init__(self, knowledge: Knowledge, outlook: Outlook) -> None:
+        self._knowledge, self._outlook = knowledge, outlook
         self._forgone = dict.fromkeys(knowledge.records, 0.0)
         self._payback = PAYBACK
         self._ration = SWAPS_SAVED
@@ -48,22 +52,44 @@ class Swaps:
         """The profile to load, if any pays. With `guess`, one that is untried may."""
         chosen, most = None, 0.0
         for quote in quotes.all:
-            gain = best.steady - quote.steady
-            if quote.option.resident or gain <= 0 or not (quote.known or guess):
+            if quote.option.resident or quote.steady >= best.steady or not (quote.known or guess):
                 continue
-            name = quote.option.profile
-            gain += self._forgone[name] + self._later_gain(quotes, quote, best)
-            payback = self._payback if quote.option.evicts else 1.0
-            if self._on_trial and name == self._left:
-                payback = 1.0
-            if gain < payback * quote.load:
-                continue
-            cost = self.cost(quote, snapshot) + max(0.0, quote.prefill - best.prefill)
-            if quote.option.evicts and self._ration < 2 and not quote.record.profile.baseline:
-                payback = MOST_PAYBACK
-            if gain - payback * cost > most:
-                chosen, most = quote, gain - payback * cost
+            if (net := self._net_gain(quotes, quote, best, snapshot)) > most:
+                chosen, most = quote, net
         return chosen
+
+    def _net_gain(self, quotes: Quotes, quote: Quote, best: Quote, snapshot: Snapshot) -> float:
+        option, baseline = quote.option, quote.record.profile.baseline
+        gain = best.steady - quote.steady + self._forgone[option.profile]
+        payback = self._payback
+        if not option.evicts or (self._on_trial and option.profile == self._left):
+            payback = 1.0
+        elif self._ration < 2 and not baseline:
+            payback = MOST_PAYBACK
+        if option.handoff or not option.evicts:
+            gain += self._later_gain(quotes, quote, best)
+        else:
+            gain += self._gain_of_all(quotes, quote, best, snapshot)
+        if gain < payback * quote.load:
+            return 0.0
+        cost = self.cost(quote, snapshot) + max(0.0, quote.prefill - best.prefill)
+        if baseline and not option.handoff:
+            # What must be read again grows with every turn, so waiting only makes it dearer.
+            return gain - cost - (payback - 1) * quote.load
+        return gain - payback * cost
+
+    def _gain_of_all(self, quotes: Quotes, quote: Quote, best: Quote, snapshot: Snapshot) -> float:
+        """Without hand-off a swap is for long: what every open conversation would gain by it."""
+        own, other = quote.option.profile, best.option.profile
+        staying = quotes.prospect.staying
+        if own not in staying or other not in staying:
+            return 0.0
+        gain, traffic = staying[other] - staying[own], self._knowledge.traffic
+        for held in snapshot.held:
+            later = self._outlook.prospect(quotes.point, traffic.stage(held), snapshot.options)
+            weight = traffic.will_return(held) / later.goes_on
+            gain += weight * (later.staying[other] - later.staying[own])
+        return FORESIGHT * gain
 
     def _later_gain(self, quotes: Quotes, quote: Quote, best: Quote) -> float:
         """What the conversation's later turns would gain, less what those between them lose."""
@@ -77,19 +103,13 @@ class Swaps:
         gain -= turns * others * max(0.0, quote.record.habit - best.record.habit)
         return gain / (1 + others)
 
-    def trial_costs(self, quotes: Quotes, best: Quote, snapshot: Snapshot) -> dict[str, float]:
-        """There and back, for each profile that could be loaded without destroying a cache."""
-        costs = {}
-        for quote in quotes.all:
-            option = quote.option
-            if option.resident:
-                continue
-            if not option.evicts:
-                costs[option.profile] = quote.load
-            elif self._may_try(quote, snapshot):
-                back = self._knowledge.load_seconds(best.option.profile)
-                costs[option.profile] = self.cost(quote, snapshot) + 2 * back
-        return costs
+    def trial_cost(self, quote: Quote, best: Quote, snapshot: Snapshot) -> float:
+        """Of loading it and coming back. Infinite where that would destroy a cache."""
+        if not quote.option.evicts:
+            return quote.load
+        if not self._may_try(quote, snapshot):
+            return math.inf
+        return self.cost(quote, snapshot) + 2 * self._knowledge.load_seconds(best.option.profile)
 
     def _may_try(self, quote: Quote, snapshot: Snapshot) -> bool:
         option, traffic = quote.option, self._knowledge.traffic

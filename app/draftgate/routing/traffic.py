@@ -154,10 +154,13 @@ class Traffic:
         total = max(counts.visits + PRIOR_VISITS, sum(weights.values()) / 0.98)
         return {reached: weight / total for reached, weight in weights.items() if weight}
 
+    def stage(self, held: HeldCache) -> Stage:
+        known = self._conversations.get(held.conversation)
+        return known.stage if known else (False, held.turn > 0, band_index(held.tokens))
+
     def will_return(self, held: HeldCache) -> float:
         """The chance that a cache is asked for again."""
-        known = self._conversations.get(held.conversation)
-        stage = known.stage if known else (False, held.turn > 0, band_index(held.tokens))
+        known, stage = self._conversations.get(held.conversation), self.stage(held)
         goes_on = sum(self.onward(stage).values())
         passed_over = (self.tick - known.tick) / (2 * self.gap) if known else 0.0
         still = goes_on / (1 + passed_over**3 + (held.idle_seconds / LONG_PAUSE) ** 2)

@@ -43,6 +43,7 @@ def test_a_file_is_read_as_it_is_written(tmp_path):
         ("\n", "\r\n", "utf-8-sig"),
         ("\n", "\n\n", "utf-16"),
         ("4096", "4k", "utf-8"),
+        ("seeds: 1", "seeds: 1\nabout:\nclients:", "utf-8"),
         ("load: 90", "load: 1m30s", "utf-8"),
         ("0.8", "80%", "utf-8"),
         ("false", "No", "utf-8"),

@@ -35,6 +35,14 @@ Streams = Annotated[int, Field(ge=1, le=64)]
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, value: Any) -> Any:
+        """A key with nothing after it is as good as left out."""
+        if not isinstance(value, dict):
+            return value
+        return {key: item for key, item in value.items() if item is not None}
+
 
 class SpeedRow(_Strict):
     """Decode speed where all of its conditions hold. The last row that applies counts."""
