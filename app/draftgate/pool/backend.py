@@ -100,7 +100,7 @@ class Backend:
         self.server, self.slots = server, server.facts.slots
         self.caches = Caches(self.slots if server.args.integer("--cache-ram") == 0 else CAPACITY)
         self.state, self.responsive, self.needs_solitude = State.READY, True, False
-        self.ready_since, self.last_used, self.served = now, now, 0
+        self.ready_since, self.served = now, 0
 
     def become_stopped(self) -> None:
         self.state, self.server, self.cutoff, self.responsive = State.STOPPED, None, None, True

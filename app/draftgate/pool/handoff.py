@@ -70,7 +70,7 @@ class Handoffs:
         """Put it in a file. The caller keeps new requests off the source meanwhile."""
         source = transfer.source
         if source and (entry := source.caches.entries.get(transfer.thread)):
-            await self.save(source, entry, source.running, recall)
+            await self.save(source, entry, recall)
 
     async def deliver(self, transfer: Transfer, lease: Lease) -> None:
         target, model = lease.backend, lease.backend.model
@@ -113,7 +113,7 @@ class Handoffs:
         # The one in a slot goes first, as recalling any other would push it out.
         worthy.sort(key=lambda entry: (entry is not caches.latest, entry.thread not in awaited))
         for entry in worthy[:SAVED_AT_A_SWAP]:
-            if not await self.save(backend, entry, 0, awaited.get(entry.thread), keep_since=now):
+            if not await self.save(backend, entry, awaited.get(entry.thread), keep_since=now):
                 break
 
     def _is_worth_keeping(self, backend: Backend, entry: Cached, now: float) -> bool:
@@ -124,7 +124,6 @@ class Handoffs:
         self,
         source: Backend,
         entry: Cached,
-        others_running: int,
         recall: Recall | None = None,
         keep_since: float = math.inf,
     ) -> bool:
@@ -136,15 +135,13 @@ class Handoffs:
                 return False
             try:
                 with self.files.writing(size) as name:
-                    return await self._write(
-                        source, entry, others_running, recall or entry.recall, name
-                    )
+                    return await self._write(source, entry, recall or entry.recall, name)
             except UpstreamError as error:
                 self._failed(source, error)
                 return False
 
     async def _write(
-        self, source: Backend, entry: Cached, others_running: int, recall: Recall | None, name: str
+        self, source: Backend, entry: Cached, recall: Recall | None, name: str
     ) -> bool:
         server, began = source.server, time.monotonic()
         timeout = _patience(source.model, entry.tokens)
@@ -158,7 +155,7 @@ class Handoffs:
                 await server.upstream.post(recall.path, recall.body(), timeout)
             except UpstreamError:
                 return False  # it had left the prompt cache, which says nothing about hand-off
-        slot = await latest_slot(server, others_running, timeout)
+        slot = await latest_slot(server, timeout)
         file = await save_slot(server, slot, name, timeout)
         if file.tokens < 0.9 * entry.prompt_tokens - 8:
             return False  # the slot held something else

@@ -64,7 +64,7 @@ class Loader:
             self._load_failed(backend, LoadError(server.child.describe_end(), killed=True), [])
             return
         backend.become_ready(server, time.monotonic())
-        model.last_used = max(model.last_used, backend.last_used)
+        model.last_used = time.monotonic()
         model.assign_hosts()
         for profile in model.profiles_on(backend):
             model.router.observe_load(profile, server.load_seconds)
@@ -101,6 +101,17 @@ class Loader:
             self.note_departure(server)
         backend.become_stopped()
 
+    async def measure(self, backend: Backend) -> None:
+        """After its load, and now and then, as its prompt cache grows."""
+        server = backend.server
+        if server and (child := server.child):
+            known = backend.footprint
+            found = await asyncio.to_thread(
+                measure, child.pid, child.log.startup, server.args, known
+            )
+            if backend.footprint is known and not child.ended.done():
+                backend.footprint = found
+
     async def _wait_for_memory(self) -> None:
         """A driver frees a process's memory some time after the process has ended."""
         deadline = time.monotonic() + RELEASE_TIMEOUT
@@ -121,9 +132,7 @@ class Loader:
             await server.stop()
             self.note_departure(server)
             raise LoadError("--fit left some of its layers on the CPU", out_of_memory=True)
-        backend.footprint = await asyncio.to_thread(
-            measure, child.pid, child.log.startup, server.args, backend.footprint
-        )
+        await self.measure(backend)
         if backend.footprint.source == "measured":
             stored = backend.footprint.to_json()
             self._workspace.store.put("profiles", backend.plan.key, footprint=stored)

@@ -48,6 +48,7 @@ class ServedModel:
         self.wanted = True  # False once its ttl has run out
         self.waiting = 0
         self.unsaved = False
+        self._prefills = 0
         self._last_ran: OrderedDict[int, tuple[str, str]] = OrderedDict()
 
     @property
@@ -118,7 +119,9 @@ class ServedModel:
             lease.switch = "reread"
         if seen.prompt_tokens >= 32 and seen.prefill_seconds:
             measured = seen.prefill_seconds / seen.prompt_tokens
-            self.prefill_seconds_per_token += 0.3 * (measured - self.prefill_seconds_per_token)
+            self._prefills += 1
+            weight = max(0.3, 1 / self._prefills)
+            self.prefill_seconds_per_token += weight * (measured - self.prefill_seconds_per_token)
         if backend.server is not lease.server:
             return
         backend.served += seen.finished

@@ -23,22 +23,33 @@ class Placement:
         others = [backend for backend in self.holders() if backend is not target]
         if target.needs_solitude:
             return others
-        staying: list[Backend] = []
-        victims: list[Backend] = []
-        for backend in self._most_wanted_first(others, target):
-            fits = self.fit_together([target, *staying, backend])
-            (staying if fits else victims).append(backend)
-        return victims
+        return self._not_fitting([target], self._most_wanted_first(others, target))
 
-    def _most_wanted_first(self, others: list[Backend], target: Backend) -> list[Backend]:
+    def surplus(self) -> list[Backend]:
+        """What no longer fits, as backends have measured larger or the budget has shrunk."""
+        holders = [backend for backend in self.backends if backend.holds_memory]
+        if self.fit_together(holders):
+            return []
+        return self._not_fitting([], self._most_wanted_first(holders, None))
+
+    def _not_fitting(self, staying: list[Backend], others: list[Backend]) -> list[Backend]:
+        left_out: list[Backend] = []
+        for backend in others:
+            (staying if self.fit_together([*staying, backend]) else left_out).append(backend)
+        return left_out
+
+    def _most_wanted_first(self, others: list[Backend], target: Backend | None) -> list[Backend]:
         # A model loses a spare profile before another loses its only one.
-        mainstays = {b.model: b for b in sorted(others, key=lambda b: (not b.retired, b.last_used))}
+        mainstays = {
+            b.model: b
+            for b in sorted(others, key=lambda b: (not b.retired, b.last_used, b.model.worth(b)))
+        }
 
         def claim(backend: Backend) -> tuple[bool, bool, bool, float, float]:
             model = backend.model
             return (
                 not backend.retired and backend.cutoff is None,
-                model is not target.model,
+                target is None or model is not target.model,
                 mainstays[model] is backend,
                 model.last_used,
                 model.worth(backend),

@@ -1,6 +1,7 @@
 """The pool as a whole: its parts put together, and a config applied to them."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import Mapping
@@ -28,7 +29,8 @@ from draftgate.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
-SAVE_EVERY = 5.0
+SAVE_EVERY = 5  # seconds
+MEASURE_EVERY = 60
 # Requests wait this long for a model's other profiles once the first can serve.
 START_UP_PATIENCE = 30.0
 
@@ -43,7 +45,9 @@ class Pool:
         chooser = Chooser(self.placement, self.handoffs)
         self.scheduler = Scheduler(chooser, self.handoffs, config.max_queue)
         self.suspects = Suspects()
-        loader = Loader(workspace, self.placement, lambda: not self.scheduler.running)
+        self._loader = loader = Loader(
+            workspace, self.placement, lambda: not self.scheduler.running
+        )
         self.watchdog = Watchdog(workspace, self.scheduler, metrics, loader.note_departure)
         self._residency = Residency(
             self.placement, self.scheduler, loader, self.handoffs, self.watchdog.watch
@@ -120,14 +124,15 @@ class Pool:
             store.put("models", _handoff_key(model.plans), handoff=model.trust.state)
 
     async def _tidy(self) -> None:
-        saved = time.monotonic()
-        while True:
+        for second in itertools.count(1):
             await asyncio.sleep(1)
             self.scheduler.dispatch()  # some waits end with time alone
-            if time.monotonic() - saved >= SAVE_EVERY:
-                saved = time.monotonic()
+            if second % SAVE_EVERY == 0:
                 await asyncio.shield(self.save())
-                await self.handoffs.files.sweep(saved)
+                await self.handoffs.files.sweep(time.monotonic())
+            if second % MEASURE_EVERY == 0:
+                for backend in [b for b in self.placement.backends if b.state is State.READY]:
+                    await self._loader.measure(backend)
 
     async def _apply(self, config: Config, plans: Plans) -> None:
         workspace = self._workspace

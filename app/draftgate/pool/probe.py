@@ -78,7 +78,7 @@ async def save_probe_cache(server: Server) -> str | None:
     if await _complete(server, {"prompt": _MOVED, "n_predict": 4}) is None:
         return None
     try:
-        slot = await latest_slot(server, 0, PROBE_TIMEOUT)
+        slot = await latest_slot(server, PROBE_TIMEOUT)
         saved = await save_slot(server, slot, "probe.slot", PROBE_TIMEOUT)
     except UpstreamError:
         return None

@@ -69,6 +69,7 @@ class Residency:
     async def _stop_one_unneeded(self, now: float) -> bool:
         backends = self._placement.backends
         backends[:] = [b for b in backends if b.holds_memory or b.model.backends.get(b.name) is b]
+        surplus = self._placement.surplus()
         for backend in backends:
             model, ttl = backend.model, backend.model.config.ttl
             busy = model.waiting or any(b.leases for b in model.backends.values())
@@ -78,6 +79,9 @@ class Residency:
                 continue
             if backend.retired:
                 await self._stop(backend, "as no profile needs it")
+                return True
+            if backend in surplus:
+                await self._stop(backend, "as the backends have outgrown the memory budget")
                 return True
             if not model.wanted:
                 await self._loader.stop(backend, "as its ttl has run out")

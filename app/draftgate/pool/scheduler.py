@@ -84,7 +84,7 @@ class Scheduler:
         if connected and self._handoffs.pays(target, source.caches.reachable(entry), cached):
             source.paused += 1
             lease.paused_source = source
-            if not await self._handoffs.save(source, entry, source.running - 1):
+            if not await self._handoffs.save(source, entry):
                 source.caches.forget(entry.thread)  # or the next lease would wait for it again
 
     def concurrency(self, lease: Lease, now: float) -> float:

@@ -4,14 +4,11 @@ Requests never name a slot, since `id_slot` bypasses llama-server's own prompt c
 slot of a conversation is found afterwards, and checked by its size.
 """
 
-import asyncio
 from dataclasses import dataclass
 
 from draftgate import loose
 from draftgate.pool.server import Server
 from draftgate.pool.upstream import UpstreamError
-
-_SETTLE_POLL = 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,22 +18,15 @@ class SlotFile:
     size: int
 
 
-async def latest_slot(server: Server, others_running: int, timeout: float) -> int:
-    """The idle slot that was given a task last, once a cancelled task has let go of it."""
+async def latest_slot(server: Server, timeout: float) -> int:
+    """The slot that was given a task last. If that is being cancelled, a save waits for it."""
     if server.facts.slots == 1:
         return 0
-    deadline = asyncio.get_running_loop().time() + timeout
-    while True:
-        slots = loose.mappings(await server.upstream.get("/slots", timeout))
-        idle = [slot for slot in slots if not slot.get("is_processing")]
-        if idle and len(slots) - len(idle) <= others_running:
-            latest = max(
-                idle, key=lambda slot: (loose.count(slot.get("id_task")), "id_task" in slot)
-            )
-            return loose.count(latest.get("id"))
-        if not slots or asyncio.get_running_loop().time() > deadline:
-            raise UpstreamError("no slot came to rest")
-        await asyncio.sleep(_SETTLE_POLL)
+    slots = loose.mappings(await server.upstream.get("/slots", timeout))
+    used = [slot for slot in slots if "id_task" in slot]
+    if not used:
+        raise UpstreamError("/slots names no slot in use", 200)
+    return loose.count(max(used, key=lambda slot: loose.count(slot["id_task"])).get("id"))
 
 
 async def vacate_slot(server: Server, timeout: float) -> int:

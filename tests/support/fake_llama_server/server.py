@@ -235,7 +235,10 @@ class Server:
         if path == "/detokenize":
             return {"content": prompts.detokenize(body.get("tokens", []))}
         if path == "/apply-template":
-            return {"prompt": self._prompt(Chat, body)[0]}
+            prompt, partial = self._prompt(Chat, body)[:2]
+            if partial is not None and self.settings.no_continuation:
+                raise HttpError(400, "Assistant response prefill is incompatible with thinking.")
+            return {"prompt": prompt}
         if path == "/v1/messages/count_tokens":
             return {"input_tokens": len(prompts.tokenize(self._prompt(Messages, body)[0]))}
         if path == "/v1/embeddings" and self.options.get("--embeddings"):

@@ -1,0 +1,183 @@
+"""Requests from many clients while fake backends are killed, frozen, swapped and reconfigured.
+
+python -m benchmarks.faults [--requests N] [--seed N]
+"""
+
+import argparse
+import os
+import random
+import signal
+import sys
+import tempfile
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.support.fake_llama import answer
+from tests.support.gateway import serve, user, wait_until
+from tests.support.scenes import events_of, filler, scene, text_of
+
+CLIENTS = 16
+APIS = ("chat", "chat", "chat", "completions", "messages", "responses")
+FAULTS = ("kill", "kill", "freeze", "reload")
+
+
+def set_up(folder):
+    """Three profiles, of which two fit, so that pins force swaps."""
+    speeds = ("--fake-speed", 200, "--fake-draft-speed", 300, "--fake-prefill-speed", 5000)
+    setup = scene(folder, *speeds, alone=True, stall_timeout=2)
+    setup.config["memory"] = "5GiB"
+    setup.model["profiles"]["ngram"] = {"args": "--spec-type ngram-simple", "memory": "2GiB"}
+    return setup
+
+
+def cause_faults(gateway, setup, rng, done, tally):
+    while not done.wait(rng.uniform(0.5, 2.5)):
+        fault = rng.choice(FAULTS)
+        if fault == "reload":
+            length = f"--spec-ngram-simple-size-m {rng.randint(8, 64)}"
+            setup.model["profiles"]["ngram"]["args"] = f"--spec-type ngram-simple {length}"
+            gateway.reload(setup.config)
+        else:
+            with suppress(IndexError, ProcessLookupError):
+                victim = rng.choice(psutil.Process(gateway.process.pid).children())
+                os.kill(victim.pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+        tally[fault] += 1
+
+
+def ask(http, api, messages, **fields):
+    if api == "completions":
+        return http.post("/v1/completions", json={"prompt": messages[-1]["content"], **fields})
+    if api == "responses":
+        return http.post("/v1/responses", json={"input": messages, **fields})
+    path = "/v1/messages" if api == "messages" else "/v1/chat/completions"
+    return http.post(path, json={"messages": messages, "max_tokens": 500, **fields})
+
+
+def read(api, reply, stream):
+    """The text, and how the reply ended: whole, error or cut."""
+    if not stream:
+        body = reply.json()
+        if api in ("chat", "completions"):
+            return text_of(reply), "whole"
+        return (body if api == "messages" else body["output"][0])["content"][0]["text"], "whole"
+    events = events_of(reply)
+    last = events[-1]
+    if api in ("chat", "completions"):
+        text, whole = text_of(reply), reply.text.endswith("data: [DONE]\n\n")
+    elif api == "messages":
+        text = "".join(event.get("delta", {}).get("text", "") for event in events)
+        whole = last["type"] == "message_stop"
+    else:
+        text = "".join(event.get("delta", "") for event in events)
+        whole, last = last["type"] == "response.completed", last.get("response", last)
+    return text, "whole" if whole else "error" if last.get("error", {}).get("message") else "cut"
+
+
+def judge(api, reply, stream, expected):
+    """What became of a request. Only the verdicts in upper case break a promise."""
+    if reply.status_code != 200:
+        message = reply.json()["error"]["message"]
+        excused = reply.status_code == 503 and "has failed: crash loop" in message
+        return (
+            "refused: its profiles were in a crash loop" if excused else f"FAILED UNSEEN: {message}"
+        )
+    text, ending = read(api, reply, stream)
+    words = text.split()
+    if words != (expected if ending == "whole" else expected[: len(words)]):
+        return "TEXT LOST OR REPEATED"
+    if ending == "error":
+        return f"ended with an error event ({api})" if words else "FAILED BEFORE ANY TEXT"
+    return "whole" if ending == "whole" else "CUT WITHOUT AN ERROR"
+
+
+def converse(url, seed, requests):
+    rng, verdicts, messages, api = random.Random(seed), Counter(), [], "chat"
+    with httpx.Client(base_url=url, timeout=180, trust_env=False, verify=False) as http:
+        for number in range(requests):
+            if not messages or rng.random() < 0.3:
+                messages, api = (
+                    user(filler(rng.randint(5, 1500), f"c{seed}n{number}")),
+                    rng.choice(APIS),
+                )
+                messages.append({"role": "assistant", "content": "I see."})
+            word, tokens, stream = f"r{seed}x{number}x", rng.randint(5, 80), rng.random() < 0.6
+            messages += user(f"[fake word={word} tokens={tokens}]")
+            pin = rng.choice(("@draft", "@ngram", "@off")) if rng.random() < 0.05 else ""
+            try:
+                reply = ask(http, api, messages, model=f"m{pin}", stream=stream)
+                verdicts[judge(api, reply, stream, answer(tokens, word).split())] += 1
+            except httpx.HTTPError as error:
+                verdicts[f"NO ENDING: {type(error).__name__}"] += 1
+            messages.append({"role": "assistant", "content": answer(tokens, word)})
+    return verdicts
+
+
+def leftovers(gateway, setup):
+    """While it still runs, and all is quiet."""
+    model, process = gateway.model(), psutil.Process(gateway.process.pid)
+    backends = model["backends"].values()
+    pids, port = {backend["pid"] for backend in backends}, int(gateway.url.rpartition(":")[2])
+    sockets = [c for c in process.net_connections() if c.status != psutil.CONN_LISTEN]
+    upstream = Counter(c.raddr.port for c in sockets if c.raddr and c.laddr.port != port)
+    ports = {int(launch.url.rpartition(":")[2]) for launch in setup.alive()}
+    return +Counter(
+        processes=sum(launch.pid not in pids for launch in setup.alive()),
+        leases=model["waiting"] + sum(backend["running"] for backend in backends),
+        # Health checks keep one open to each backend, and this check has one of its own.
+        sockets=sum(n - (to in ports) for to, n in upstream.items())
+        + len(sockets)
+        - upstream.total()
+        - 1,
+    )
+
+
+def run(folder, requests, seed):
+    """Returns the requests' verdicts, what was done to the pool, and what was left over."""
+    setup, faults, done = set_up(folder), Counter(), threading.Event()
+    with serve(folder, setup.config) as gateway, ThreadPoolExecutor(CLIENTS + 1) as threads:
+        chaos = threads.submit(cause_faults, gateway, setup, random.Random(seed), done, faults)
+        try:
+            seeds = range(100 * seed, 100 * seed + CLIENTS)
+            clients = [threads.submit(converse, gateway.url, s, requests // CLIENTS) for s in seeds]
+            verdicts = sum((client.result() for client in clients), Counter())
+        finally:
+            done.set()
+        chaos.result()
+        with suppress(AssertionError):
+            wait_until(lambda: not leftovers(gateway, setup), timeout=20)
+        left = leftovers(gateway, setup)
+        faults["swap"] = round(gateway.metric("switches_total", kind="swap"))
+        faults["hand-off"] = round(gateway.metric("switches_total", kind="handoff"))
+        faults["restart"] = round(gateway.metric("backend_restarts_total"))
+    left += Counter(
+        processes=len(setup.alive()), files=len(list(gateway.state_dir.glob("private-*")))
+    )
+    return verdicts, faults, left
+
+
+def broken_promises(verdicts):
+    return {verdict: count for verdict, count in verdicts.items() if verdict[0].isupper()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        verdicts, faults, left = run(Path(folder), options.requests, options.seed)
+    print("Done to the pool:", ", ".join(f"{name} {count}" for name, count in faults.items()))
+    for verdict, count in verdicts.most_common():
+        print(f"{count:6}  {verdict}")
+    print("Left over:", dict(left) or "nothing")
+    sys.exit(bool(broken_promises(verdicts) or left))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,228 @@
+"""The gateway on real llama-server builds, through the official client.
+
+The drafter is larger than the model that it drafts for, so it really is several times slower.
+"""
+
+import os
+import signal
+
+import openai
+import pytest
+
+from tests.support import real
+from tests.support.gateway import serve, user, wait_until
+from tests.support.processes import most_alive
+
+pytestmark = pytest.mark.real
+
+NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 8"
+COUNTING = "Repeat this exactly: " + "one, two, three, four, five, six, " * 3
+NOTES = " ".join(f"On day {day} the keeper lit the lamp and wrote in the log." for day in range(22))
+
+
+def config(profiles, build=9222, args="", **settings):
+    common = ["-m", real.model("135m-q8"), "-t", "1", "-c", "2048", "--metrics", *args.split()]
+    model = {"args": common, "profiles": profiles}
+    return {"llama_server": real.llama_server(build), "models": {"m": model}, **settings}
+
+
+def slow_drafter(**rules):
+    drafting = ["--spec-draft-n-max", "12", "--spec-draft-p-min", "0"]
+    return {"draft": {"args": ["-md", real.model("360m-q8"), *drafting], **rules}}
+
+
+class Chat:
+    def __init__(self, gateway):
+        self.client = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="none", max_retries=0)
+
+    def __call__(self, messages, model="m", max_tokens=8, **fields):
+        raw = self.client.chat.completions.with_raw_response.create(
+            model=model, messages=messages, max_tokens=max_tokens, temperature=0, **fields
+        )
+        self.route = raw.headers["x-draftgate-profile"], raw.headers["x-draftgate-reason"]
+        return raw.parse()
+
+
+def followed_up(messages, reply, text="And then?"):
+    said = {"role": "assistant", "content": reply.choices[0].message.content}
+    return [*messages, said, *user(text)]
+
+
+def reread_share(before, reply):
+    """Of its prompt, that the turn before had read or written already."""
+    return (before.usage.total_tokens - reply.timings["cache_n"]) / reply.usage.prompt_tokens
+
+
+def test_same_text_as_the_backend_gives_and_the_same_counts(tmp_path):
+    model = real.model("135m-q8")
+    with real.direct_server("-m", model, "-c", "2048", "--metrics", *NGRAM.split()) as backend:
+        direct = openai.OpenAI(base_url=f"{backend.url}/v1", api_key="none")
+        models = {"m": {"profiles": {"ngram": {"url": backend.url}}}}
+        with serve(tmp_path, {"models": models}) as gateway:
+            request = {
+                "messages": user(COUNTING),
+                "max_tokens": 24,
+                "extra_body": {"cache_prompt": False},
+            }
+            whole = Chat(gateway)(**request)
+            chunks = list(Chat(gateway)(**request, stream=True))
+            lines = gateway.http.get(f"{backend.url}/metrics").text.splitlines()
+            theirs = dict(line.split() for line in lines if not line.startswith("#"))
+            assert gateway.metric("generated_tokens_total") == float(
+                theirs["llamacpp:tokens_predicted_total"]
+            )
+            assert gateway.metric("prompt_tokens_total", source="computed") == float(
+                theirs["llamacpp:prompt_tokens_total"]
+            )
+            for ours, field in (
+                ("draft_tokens", "draft_n"),
+                ("draft_accepted_tokens", "draft_n_accepted"),
+            ):
+                assert (
+                    gateway.metric(f"{ours}_total")
+                    == whole.timings[field] + chunks[-1].timings[field]
+                    > 0
+                )
+        expected = direct.chat.completions.create(model="m", temperature=0, **request)
+    assert whole.choices == expected.choices and whole.usage == expected.usage
+    streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert streamed == expected.choices[0].message.content
+
+
+def test_rules_keep_a_request_from_drafting_and_its_cache_follows(tmp_path):
+    profiles = {"ngram": {"args": NGRAM, "max_context": 300, "turns": "first"}}
+    with serve(tmp_path, config(profiles, explore=False, probe=False)) as gateway:
+        chat = Chat(gateway)
+        first = chat(user(COUNTING), max_tokens=24)
+        assert chat.route == ("ngram", "best") and first.timings["draft_n"] > 0
+        follow_up = chat(followed_up(user(COUNTING), first, COUNTING), max_tokens=24)
+        assert chat.route == ("off", "rule") and "draft_n" not in follow_up.timings
+        assert follow_up.timings["cache_n"] >= first.usage.prompt_tokens
+        deep = chat(user(f"{NOTES} {COUNTING}"), max_tokens=24)
+        assert chat.route == ("off", "rule") and "draft_n" not in deep.timings
+        scored = chat(user(COUNTING), logprobs=True)
+        assert chat.route == ("off", "required")
+        assert all(token.logprob < 0 for token in scored.choices[0].logprobs.content)
+        with pytest.raises(openai.BadRequestError, match="exceeds the available context size"):
+            chat(user("word " * 3000), stream=True)
+
+
+def test_the_toggle_needs_one_process(tmp_path):
+    profiles = {
+        "ngram": {"args": "--spec-type ngram-simple --spec-ngram-size-n 4 --spec-ngram-size-m 8"}
+    }
+    with serve(tmp_path, config(profiles, build=8646)) as gateway:
+        chat = Chat(gateway)
+        assert chat(user(COUNTING), "m@ngram", 24).timings["draft_n"] > 0
+        assert "draft_n" not in chat(user(COUNTING), "m@off", 24).timings
+        assert len({profile["pid"] for profile in gateway.profiles().values()}) == 1
+    assert gateway.output().count(": starting ") == 1
+
+
+@pytest.fixture(scope="module")
+def drafted(tmp_path_factory):
+    """No probe, so the gateway starts out believing in the drafter, which the user listed first."""
+    with serve(tmp_path_factory.mktemp("drafted"), config(slow_drafter(), probe=False)) as gateway:
+        yield gateway
+
+
+def test_traffic_leaves_a_drafter_that_really_is_slower(drafted):
+    chat, started_on = Chat(drafted), []
+    for subject in (
+        "fox",
+        "ship",
+        "king",
+        "river",
+        "clock",
+        "storm",
+        "baker",
+        "moon",
+        "owl",
+        "inn",
+    ):
+        chat(user(f"Tell a story about a {subject}."), max_tokens=24)
+        started_on.append(chat.route)
+    assert started_on[0] == ("draft", "best")
+    assert ("draft", "best") not in started_on[-4:] and ("off", "best") in started_on[-4:]
+
+
+def test_a_cache_moves_both_ways_while_other_conversations_interleave(drafted):
+    chat, messages = Chat(drafted), user(NOTES)
+    reply = chat(messages, "m@off", 4)
+    for profile in ("draft", "off"):
+        chat(user(f"### Task: name this chat {profile}"), "m@off", 1)
+        messages = followed_up(messages, reply)
+        before, reply = reply, chat(messages, f"m@{profile}", 4)
+        assert reread_share(before, reply) < 0.05
+    assert drafted.model()["handoff"] == "works"
+    assert drafted.metric("backend_restarts_total") == 0
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_an_answer_on_a_collapsing_drafter_is_rescued_whole(tmp_path, stream):
+    story = user(f"{NOTES[:250]} Tell a long story about this lighthouse keeper.")
+    with serve(tmp_path, config(slow_drafter(), probe=False, explore=False)) as gateway:
+        chat, counted = Chat(gateway), {"stream_options": {"include_usage": True}}
+        reply = chat(story, max_tokens=60, **({"stream": True, **counted} if stream else {}))
+        if stream:
+            chunks = list(reply)
+            text = "".join(c.choices[0].delta.content or "" for c in chunks if c.choices)
+            usage = chunks[-1].usage
+        else:
+            text, usage = reply.choices[0].message.content, reply.usage
+        attempts = gateway.requests()[0]["attempts"]
+        assert [a["profile"] for a in attempts] == ["draft", "off"]
+        assert attempts[0]["generated_tokens"] > 0
+        expected = chat(story, "m@off", 60)
+    assert (usage.prompt_tokens, usage.completion_tokens) == (expected.usage.prompt_tokens, 60)
+    assert text == expected.choices[0].message.content
+
+
+@pytest.mark.parametrize("build", [9222, 8646])
+def test_an_answer_goes_on_after_its_backend_is_killed(tmp_path, build):
+    profiles = {"first": {"args": "--seed 1"}}
+    with serve(tmp_path, config(profiles, build, probe=False, explore=False)) as gateway:
+        chat, story, text = Chat(gateway), user("Tell a story about a fox."), ""
+        pid = gateway.profiles()["first"]["pid"]
+        for number, chunk in enumerate(chat(story, max_tokens=40, stream=True)):
+            text += chunk.choices[0].delta.content or ""
+            if number == 6:
+                os.kill(pid, signal.SIGKILL)
+        assert [a["cause"] for a in gateway.requests()[0]["attempts"]] == ["route", "failover"]
+        assert text == chat(story, "m@off", 40).choices[0].message.content
+
+
+def test_a_server_that_would_not_continue_is_not_asked_to(tmp_path):
+    settings = config({"first": {}}, args="--no-prefill-assistant", probe=False, explore=False)
+    with serve(tmp_path, settings) as gateway, pytest.raises(openai.APIError, match="incomplete"):
+        pid, story = gateway.profiles()["first"]["pid"], user("Tell a story about a fox.")
+        for number, _ in enumerate(Chat(gateway)(story, max_tokens=60, stream=True)):
+            if number == 3:
+                os.kill(pid, signal.SIGKILL)
+
+
+def test_with_room_for_one_process_a_conversation_is_swapped_with_its_cache(tmp_path):
+    profiles = {"ngram": {"args": NGRAM, "max_context": 390}}
+    settings = config(profiles, memory="300MiB", probe=False, explore=False)
+    with serve(tmp_path, settings) as gateway, most_alive(gateway.process.pid) as seen:
+        chat, messages, routes = Chat(gateway), user(NOTES), []
+        reply = None
+        while ("off", "rule") not in routes:
+            before, reply = reply, chat(messages, max_tokens=4)
+            routes.append(chat.route)
+            messages = followed_up(messages, reply)
+        assert routes[0] == ("ngram", "best") and reread_share(before, reply) < 0.05
+        assert gateway.metric("switches_total", kind="swap") == 1
+    assert seen.most == 1
+
+
+def test_a_client_that_leaves_frees_the_slot(tmp_path):
+    with serve(tmp_path, config({}, args="-np 1")) as gateway:
+        chat = Chat(gateway)
+        with chat(
+            user("Hi"), max_tokens=1900, stream=True, extra_body={"ignore_eos": True}
+        ) as stream:
+            next(iter(stream))
+        wait_until(lambda: gateway.metric("requests_total", outcome="cancelled"))
+        # The one slot would be taken for half a minute and more.
+        assert chat(user("Hi"), max_tokens=1, timeout=15).choices
