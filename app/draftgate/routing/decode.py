@@ -13,6 +13,7 @@ KEPT_SAMPLES = 72
 LONGEST_REFIT_INTERVAL = 64
 SURPRISE = 2.7  # standard deviations
 STREAK = 4.5  # the same, for a fading sum of them
+REVISION = 0.4  # in log speed
 HALF_WEIGHT_AGE = 150  # requests
 # A refit takes milliseconds, so a backend that surprises all the time cannot have one each time.
 REFITS_SAVED = 12.0
@@ -30,7 +31,8 @@ class DecodeModel:
         self.baseline = baseline
         self.samples: list[Sample] = []
         self.noise = RUN_NOISE[baseline]
-        self.revision = 0  # goes up when the fit may have changed by much
+        self.revision = 0  # goes up when the fit has changed by much
+        self._moved = math.inf  # since then
         self._structure = explain([], [], baseline)
         self._doubt = 0.0  # by how much the latest run was odd: the next tells whether it was alone
         self._streak = 0.0
@@ -105,12 +107,14 @@ class DecodeModel:
         if news and self._refits >= 1:
             self._refits -= 1
             self._refit()
-            self.revision += 1
         elif self._until_refit <= 0:
             self._refit()
         else:
             damping = max(1.0, (error / SURPRISE) ** 4)
             structure.fit.add(features, sample.value, self._weighed(sample, sample.tick) * damping)
+        self._moved += abs(self.typical(sample.point) - expected)
+        if self._moved > REVISION:
+            self.revision, self._moved = self.revision + 1, 0.0
 
     def _keep(self, sample: Sample) -> None:
         self.samples.append(sample)
@@ -138,7 +142,6 @@ class DecodeModel:
         self._learn_noise(errors)
         self._streak = 0.0
         self._until_refit = min(len(samples), LONGEST_REFIT_INTERVAL)
-        self.revision += len(samples) <= 4
 
     def _explain(self, *, drift: bool) -> None:
         noises = [self._weighed(sample, self.samples[-1].tick) for sample in self.samples]

@@ -75,7 +75,10 @@ class Explorer:
                 continue
             cost = self._cost(quotes, quote, best, back)
             # A cheaper occasion usually comes soon, so the price accepted rises slowly.
-            if cost > typical * (0.5 + (tick - history.tick) / 25) or cost + quote.load > funds:
+            # Until speculation off has been measured, though, no drafter can be judged.
+            urgent = quote.record.profile.baseline and not quote.known
+            price = typical * ((2.0 if urgent else 0.5) + (tick - history.tick) / 25)
+            if cost > price or cost + quote.load > funds:
                 continue
             horizon = (SWAP_HORIZON if quote.load else HORIZON) * 0.25**history.fruitless
             value = self._information(quotes, quote, best) * horizon

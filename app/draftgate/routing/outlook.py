@@ -20,7 +20,7 @@ TOPIC_CHANGE = 0.2  # share of later turns that go from prose to code, or back
 FORBIDDEN = 1e9
 
 Layout = tuple[tuple[str, str, bool, bool], ...]  # profile, backend, hand-off, needs a swap
-Key = tuple[int, bool, int, Layout]  # content, tools, load
+Key = tuple[int, bool, float, Layout]  # content, tools, load
 
 
 class Prospect(NamedTuple):
@@ -39,7 +39,9 @@ class Outlook:
     def prospect(self, point: Point, stage: Stage, options: Sequence[Option]) -> Prospect:
         swaps = True in [bool(option.evicts) for option in options]
         layout = tuple([(o.profile, o.backend, o.handoff, swaps) for o in options])
-        key = (point.content, stage[0], 1 << int(math.log2(point.load)), layout)
+        # Later turns will meet a load between the present one and the usual one.
+        load = 2 ** (round(2 * math.log2((point.load + 2 * self._knowledge.traffic.load) / 3)) / 2)
+        key = (point.content, stage[0], load, layout)
         if (revision := self._knowledge.revision()) != self._revision:
             self._plans, self._revision = {}, revision
         plan = self._plans.get(key)

@@ -69,7 +69,7 @@ class Router:
         notes = notes_of(decision)
         first_attempt = decision.reason is not Reason.FAILOVER and not (notes and notes.moves)
         if first_attempt:
-            self._knowledge.traffic.begin(situation)
+            self._knowledge.traffic.begin(situation, notes.snapshot.running + 1 if notes else 1)
         if notes is None or situation.pin is not None:
             return
         if notes.trial:

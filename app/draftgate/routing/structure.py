@@ -19,6 +19,7 @@ MOST_CLIFFS = 2
 LEAST_CLIFF = 0.3
 SHALLOWEST_CLIFF = 256
 LEAST_DRIFT = 0.2
+STALE = 20  # requests since a profile last ran
 # Log prior odds.
 CLIFF_ODDS = -2.3  # in each doubling of depth
 RISE_ODDS = -1.5  # more, for one past which it is faster
@@ -172,7 +173,9 @@ class _Search:
         samples = self._samples
         for recent, odds, _ in self._steps(range(len(samples) - 1, -1, -1), LEAST_DRIFT):
             before = len(samples) - recent
-            if recent > 1 and (pause := samples[before].tick - samples[before - 1].tick) > 0:
+            pause = samples[before].tick - samples[before - 1].tick
+            # For a profile in use, one run is an odd run; the next will come soon enough.
+            if pause >= (1 if recent > 1 else STALE):
                 yield odds + DRIFT_ODDS + math.log(min(pause, 50)), before
 
     def _steps(self, order: Sequence[int], least: float) -> Iterator[tuple[int, float, bool]]:

@@ -58,6 +58,7 @@ class Traffic:
     def __init__(self) -> None:
         self.tick = 0  # requests so far: the policy's measure of age
         self.gap = 1.0  # requests from one turn of a conversation to its next
+        self.load = 1.0  # requests running at a time, on average
         self.deepest = 0  # band
         self._answers = dict.fromkeys(CONTENTS, (0.0, 0.0))  # fading count and sum
         self._usual = dict.fromkeys(CONTENTS, USUAL_ANSWER)
@@ -86,8 +87,9 @@ class Traffic:
     def growth(self, band: int) -> float:
         return self._growth.get(band, min(1500.0, SMALLEST_BAND * 2**band / 8))
 
-    def begin(self, situation: Situation) -> None:
+    def begin(self, situation: Situation, load: int) -> None:
         self.tick += 1
+        self.load += (load - self.load) / min(self.tick, 100)
         stage, code = stage_of(situation), self.code_share(situation)
         self.deepest = max(self.deepest, stage[2])
         known = self._conversations.pop(situation.conversation, None)
