@@ -55,6 +55,7 @@ def _whole(reply, status=b"200 OK"):
 
 _ROLE = {"role": "assistant", "content": None}
 _FIRST, _TOKEN, _FINISH = _event(_ROLE), _event({"content": " word"}), _event({}, "stop")
+_OTHER_TOKEN = _event({"content": " words"})  # LiteLLM ends a stream that only repeats itself
 _END = _chunk(b"[DONE]") + b"0\r\n\r\n"
 
 
@@ -105,7 +106,7 @@ class Backend(asyncio.Protocol):
     def drip(self, tokens, closing):
         if self.transport.is_closing():
             return
-        self.transport.write(_TOKEN if tokens else closing)
+        self.transport.write((_TOKEN, _OTHER_TOKEN)[tokens % 2] if tokens else closing)
         if tokens:
             asyncio.get_running_loop().call_later(PACE, self.drip, tokens - 1, closing)
         else:

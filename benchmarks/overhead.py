@@ -110,7 +110,8 @@ async def run_streams(port):
         body = {"model": "m", "stream": True, "messages": user(f"paced {number}")}
         url = f"http://127.0.0.1:{port}/v1/chat/completions"
         async with session.post(url, json=body, headers=HEADERS) as reply:
-            assert (await reply.read()).count(b" word") == PACED_ANSWER
+            text = await reply.read()
+            assert text.count(b" word") == PACED_ANSWER, (reply.headers, text[-500:])
 
     async with aiohttp.ClientSession() as session:
         await asyncio.gather(*(one(session, number) for number in range(STREAMS)))
@@ -177,7 +178,7 @@ def report(targets):
     costs = {}
     for target in proxies:
         cost = costs[target.name] = {m: target.median(m) - direct.median(m) for m in columns}
-        cells = [f"+{cost[m]:.2f}" for m in columns]
+        cells = [f"{cost[m]:+.2f}" for m in columns]
         cost["chunk"] = target.median("chunk")
         print(f"| {target.name} | {' | '.join(cells)} | {cost['chunk']:.0f} |")
     ours, theirs = costs["draftgate"], costs.get("LiteLLM")
