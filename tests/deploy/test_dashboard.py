@@ -1,15 +1,11 @@
 import json
 import runpy
 
-import pytest
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.cog.plugins import register_default_plugins
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from tests.support.tools import REPOSITORY
-
-# File provisioning reads the classic format, which the SDK calls deprecated.
-pytestmark = pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")
 
 GRAFANA = REPOSITORY / "deploy" / "grafana"
 TEXT = (GRAFANA / "dashboards" / "draftgate.json").read_text(encoding="utf-8")
