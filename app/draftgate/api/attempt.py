@@ -142,7 +142,9 @@ class Attempt:
                 options = loose.mapping(call.settings.get("stream_options"))
                 changes["stream_options"] = {**options, "include_usage": True}
                 usage = call.stream
-        return call.encode(changes, continuation and continuation.body), Extras(progress, usage)
+        return call.encode(changes, continuation.body if continuation else None), Extras(
+            progress, usage
+        )
 
     async def _relay(self, body: bytes) -> Ending:
         response = await self.lease.server.upstream.open(

@@ -46,8 +46,9 @@ class Ledger:
         )
         if lease.switch:
             metrics.switched(model.name, lease.switch, ticket.cause)
+        drafted = seen.drafted if meter.timings else seen.drafted or None
         self.record.attempts.append(
-            AttemptRecord(lease.profile, ticket.cause, lease.switch, seen.generated)
+            AttemptRecord(lease.profile, ticket.cause, lease.switch, seen.generated, drafted)
         )
         if seen.generated:
             if not self.written:

@@ -17,6 +17,7 @@ class AttemptRecord:
     cause: str
     switch: str | None
     generated_tokens: int
+    drafted_tokens: int | None  # None where the backend did not say
 
 
 @dataclass(slots=True)
@@ -49,9 +50,10 @@ class RequestRecord:
         facts.append(f"{self.generated_tokens} tokens in {self.seconds:.1f} s")
         if self.tokens_per_second:
             facts.append(f"{self.tokens_per_second:.1f} tok/s")
-        facts.append(
-            "no drafts" if self.acceptance is None else f"acceptance {self.acceptance:.0%}"
-        )
+        if self.acceptance is not None:
+            facts.append(f"acceptance {self.acceptance:.0%}")
+        elif all(attempt.drafted_tokens == 0 for attempt in self.attempts):
+            facts.append("no drafts")
         if self.outcome != "ok":
             facts.append(self.outcome)
         return ", ".join(facts)
