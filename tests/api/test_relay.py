@@ -1,14 +1,26 @@
 """Requests arrive as they were sent, and replies reach the client that asked."""
 
 import asyncio
+import threading
 
 import aiohttp
 import pytest
 
 from draftgate.service.listener import allow_many_connections
-from tests.support.apis import CHAT, MESSAGES, PATHS, RESPONSES, request_for, streamed_text
-from tests.support.fake_llama import answer, received
+from tests.support import gateway
+from tests.support.apis import (
+    CHAT,
+    MESSAGES,
+    PATHS,
+    RESPONSES,
+    error_of,
+    events,
+    request_for,
+    streamed_text,
+)
+from tests.support.fake_llama import answer, fake_binary, fake_model, launches, received
 from tests.support.gateway import user, wait_until
+from tests.support.scripted import scripted_server
 
 PICTURE = "data:image/png;base64," + "iVBOR" * 20_000
 IMAGES = {
@@ -59,21 +71,64 @@ def test_a_client_that_leaves_cancels_its_request(server, path):
     wait_until(lambda: received(server.binary, path)[-1]["outcome"] == "cancelled")
 
 
-async def test_500_open_streams_are_neither_lost_nor_mixed_up(on_fake):
+def test_a_broken_native_stream_ends_with_an_error(server):
+    body = {"prompt": "[fake drop-on=* fault-after=2]", "stream": True}
+    *tokens, last = events(server.http.post("/completion", json=body).text)
+    assert "".join(token["content"] for token in tokens).strip() == answer(2)
+    assert last["error"]["code"] == 502
+
+
+@pytest.mark.parametrize("profile", ["ngram", "off"])
+def test_control_reaches_the_backend_that_writes_the_answer(server, profile):
+    control = f"{CHAT}/control"
+    body = request_for(CHAT, "[fake tokens=9999 speed=50]", stream=True, model=f"m@{profile}")
+    with server.http.stream("POST", CHAT, json=body) as reply:
+        lines = reply.iter_lines()
+        server.http.post(control, json={"id": events(next(lines))[0]["id"]})
+        assert received(server.binary, control)[-1]["pid"] == server.profiles()[profile]["pid"]
+    error_of(server.http.post(control, json={"id": "another"}), 404)
+
+
+def test_only_a_visit_to_the_chat_page_loads_an_idle_model(tmp_path):
+    binary = fake_binary(tmp_path)
+    models = {"m": {"args": ["-m", fake_model(tmp_path)], "ttl": 1}}
+    with gateway.serve(tmp_path, {"llama_server": binary, "models": models}) as server:
+        wait_until(lambda: server.profiles()["off"]["state"] == "stopped")
+        server.http.get("/favicon.ico")
+        server.http.head("/")
+        assert len(launches(binary)) == 1
+        assert "llama.cpp" in server.http.get("/").text
+
+
+async def test_500_open_streams_are_neither_lost_nor_mixed_up(tmp_path, server):
     allow_many_connections()
-    server = on_fake("--fake-speed", 20, args="-np 500 -c 512000", explore=False)
-    everyone = asyncio.Barrier(500)
+    template = "[fake word=WORD tokens=8]"
+    streams = {
+        path: server.http.post(path, json=request_for(path, template, stream=True)).content
+        for path in PATHS
+    }
+    all_open = threading.Barrier(500, timeout=120)
+
+    def frames(path, word):
+        stream = streams[path].replace(b"WORD", word.encode())
+        yield stream[: len(stream) // 2]
+        all_open.wait()
+        yield from stream[len(stream) // 2 :].splitlines(keepends=True)
 
     async def converse(session, number):
         path = PATHS[number % 4]
-        body = request_for(path, f"[fake word=n{number}x]", stream=True)
-        async with session.post(server.url + path, json=body) as reply:
-            await everyone.wait()
+        body = request_for(path, "hi", stream=True, word=f"n{number}x")
+        async with session.post(path, json=body) as reply:
             return streamed_text(await reply.text())
 
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        texts = await asyncio.gather(*(converse(session, number) for number in range(500)))
-    assert texts == [answer(word=f"n{number}x") for number in range(500)]
-    assert server.metric("requests_total", outcome="ok") == 500
-    assert server.metric("generated_tokens_total") == 500 * 33
-    assert server.metric("requests_in_flight") == 0
+    with scripted_server() as backend:
+        backend.script = lambda path, body: (200, "text/event-stream", frames(path, body["word"]))
+        profiles = {"draft": {"url": backend.url}, "off": {"url": backend.url}}
+        with gateway.serve(tmp_path, {"models": {"m": {"profiles": profiles}}}) as relay:
+            unlimited = aiohttp.TCPConnector(limit=0)
+            async with aiohttp.ClientSession(relay.url, connector=unlimited) as session:
+                texts = await asyncio.gather(*(converse(session, n) for n in range(500)))
+            assert texts == [answer(8, f"n{number}x") for number in range(500)]
+            assert relay.metric("requests_total", outcome="ok") == 500
+            assert relay.metric("generated_tokens_total") == 500 * 9
+            assert relay.metric("requests_in_flight") == 0

@@ -39,10 +39,14 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"0\r\n\r\n")
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+
 @contextmanager
 def scripted_server(*, llama=False):
     """Set `.script` to a function of (path, body) that gives (status, content type, chunks)."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    with _Server(("127.0.0.1", 0), _Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.pages = {"/props": {"total_slots": 4}} if llama else {}
         server.paths = []
