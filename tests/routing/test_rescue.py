@@ -2,7 +2,7 @@ import pytest
 
 from draftgate.routing.router import Router
 from draftgate.routing.types import Observation, Progress
-from tests.support.routing import PROFILES, ask, cliff, one_process, pool, tuned
+from tests.support.routing import PROFILES, ask, cliff, one_process, pool, run_at, tuned
 
 
 def started(router=None, **fields):
@@ -90,3 +90,11 @@ def test_an_answer_does_not_go_back_to_where_it_collapsed():
     move = router.review(situation, router.decide(situation, pool()), decoding(5, 3.0), pool())
     assert move.profile == "off"
     assert router.review(situation, move, decoding(100, 10.0), pool()) is None
+
+
+@pytest.mark.parametrize(("spread", "target"), [(1.0, "off"), (1.4, None)])
+def test_on_a_busy_machine_a_slow_answer_is_not_blamed_on_its_drafter(spread, target):
+    router = tuned(cliff)
+    for number in range(30):
+        router.seed("off", ask(1900), run_at(41 * spread ** (-1) ** number, ask(1900)))
+    assert started(router)(decoding(130, 5.0)) == target

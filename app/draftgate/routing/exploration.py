@@ -94,12 +94,12 @@ class Explorer:
     def _cost(self, quotes: Quotes, quote: Quote, best: Quote, back: float) -> float:
         """Expected seconds lost, given that a trial that goes badly is cut short."""
         later = max(0.0, quote.future - best.future)
-        start = quote.wait + quote.prefill + quote.crowding
-        start -= best.wait + best.prefill + best.crowding
+        start = quote.wait + quote.prefill + quote.surcharge
+        start -= best.wait + best.prefill + best.surcharge
         decode = quotes.tokens * (quote.pace - best.pace)
         if quote.option.backend == best.option.backend:
             back = 0.0
-        elif not quote.known:
+        elif not (quote.known and best.option.handoff):
             later = max(later, quotes.prospect.goes_on * back)
         whole = start + decode + later
         if not quote.option.resident:

@@ -17,6 +17,7 @@ from draftgate.routing.types import SMALLEST_BAND, Option
 KEPT_PLANS = 32
 PLAN_LIFE = 128  # requests
 TOPIC_CHANGE = 0.2  # share of later turns that go from prose to code, or back
+COMMITMENT = 0.08  # by how much a drafter must lead, where leaving it would mean a re-read
 FORBIDDEN = 1e9
 
 Layout = tuple[tuple[str, str, bool, bool], ...]  # profile, backend, hand-off, needs a swap
@@ -39,8 +40,8 @@ class Outlook:
     def prospect(self, point: Point, stage: Stage, options: Sequence[Option]) -> Prospect:
         swaps = True in [bool(option.evicts) for option in options]
         layout = tuple([(o.profile, o.backend, o.handoff, swaps) for o in options])
-        # Later turns will meet a load between the present one and the usual one.
-        load = 2 ** (round(2 * math.log2((point.load + 2 * self._knowledge.traffic.load) / 3)) / 2)
+        # A lull does not last, and a crowd may.
+        load = 2 ** (round(2 * math.log2(max(point.load, self._knowledge.traffic.load))) / 2)
         key = (point.content, stage[0], load, layout)
         if (revision := self._knowledge.revision()) != self._revision:
             self._plans, self._revision = {}, revision
@@ -113,7 +114,10 @@ class _Plan:
     def _with_a_switch(self, seconds: list[float], depth: float) -> list[float]:
         """For each profile, the lesser of staying and of moving to the best other one."""
         knowledge, best = self._knowledge, list(seconds)
-        reading, handoff = knowledge.prefill.curve(depth, 0), knowledge.handoff_seconds(depth)
+        reading, handoff = (
+            knowledge.prefill.curve(depth, 0, self._load),
+            knowledge.handoff_seconds(depth),
+        )
         for there, (name, backend, takes_cache, swap) in zip(seconds, self._layout, strict=True):
             reread = reading * knowledge.prefill.factors[name]
             moved = min(reread, handoff) if takes_cache else reread
@@ -130,11 +134,12 @@ class _Plan:
         tokens = traffic.answer(CONTENTS[self._content])
         mixed = TOPIC_CHANGE if self._content in (PROSE, CODE) else 0.0
         point = Point(depth, True, self._content, load=self._load, mixed=mixed)
-        features, reading = encode(point), prefill.curve(traffic.growth(band), depth)
+        features, reading = encode(point), prefill.curve(traffic.growth(band), depth, self._load)
         seconds = []
-        for name, _, _, swap in self._layout:
+        for name, _, handoff, swap in self._layout:
             record = self._knowledge.records[name]
             risk = 1.5 * record.decode.risk_at(depth) if swap else 0.0
+            risk += 0.0 if handoff or record.profile.baseline else COMMITMENT
             pace = math.exp(record.decode.typical(point, features) + record.decode.noise / 2 + risk)
             forbidden = rules.forbids(record.profile, depth, 1)
             seconds.append(

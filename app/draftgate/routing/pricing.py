@@ -14,6 +14,7 @@ UNKNOWN_PACE = math.log(1 / 30)  # log seconds per token
 UNKNOWN_VARIANCE = 0.6**2
 SLOWEST_USUAL = math.log(1 / 10)  # under this, another profile is likely to be quicker
 MOST_GAIN = math.log(2.0)  # of a drafter over speculation off, as a first guess
+CAUTION = 0.5
 LUCKY_TURNS = 3.0  # for which a conversation's luck is counted on
 
 
@@ -31,7 +32,7 @@ class Quote:
     steady: float = 0.0  # seconds that it would take with the cache and a slot at hand
     seconds: float = 0.0  # to finish
     future: float = 0.0  # seconds of the conversation's later turns
-    crowding: float = 0.0  # seconds that it would take from requests on other backends
+    surcharge: float = 0.0  # for risk, and for what it would take from other requests
     score: float = 0.0  # all that counts in the choice
     bias: float = 0.0  # the part of `log_pace` that is down to this conversation
     handed_off: bool = False
@@ -163,6 +164,9 @@ class Pricing:
         moves = option.movable > option.cached and not quote.reread
         if (cached := option.movable if moves else option.cached) < held:
             quote.prefill = knowledge.prefill.seconds(name, context - cached, cached, load)
+            # A re-read is certain, while a drafter's gain is only a forecast.
+            caution = 0.0 if quote.record.profile.baseline else CAUTION
+            quote.surcharge = caution * (quote.prefill + decode - quote.steady)
         if moves:
             quote.prefill += knowledge.handoff_seconds(cached)
         if not option.resident:
@@ -186,7 +190,7 @@ class Pricing:
                 if not quote.option.evicts:
                     quote.future = min(quote.future, home.future + back)
         for quote in quotes:
-            quote.score = quote.seconds + quote.future + quote.crowding
+            quote.score = quote.seconds + quote.future + quote.surcharge
 
 
 def _crowded(point: f.Point, option: Option) -> f.Point:
@@ -213,4 +217,4 @@ def _charge_for_crowding(quotes: list[Quote], snapshot: Snapshot) -> None:
     affected = busiest.option.running + snapshot.waiting
     for quote in quotes:
         if quote.option.backend != busiest.option.backend:
-            quote.crowding = quote.steady * taken * affected
+            quote.surcharge += quote.steady * taken * affected

@@ -11,6 +11,7 @@ from draftgate.routing.swaps import Swaps
 from draftgate.routing.types import Progress, Situation, Snapshot
 
 MOST_MOVES = 2
+STEADY = 0.12  # spread of log speed that speculation off has on a quiet machine
 LONG_TRIAL = 128  # tokens, after which an attempt that is only a little behind has shown enough
 
 
@@ -103,6 +104,10 @@ class Rescue:
                 rival_pace = math.exp(guess)
             elif own.known and not rival.record.profile.baseline:
                 rival_pace *= math.exp(min(0.3, max(0.0, error / 2)))  # hard text is hard for all
+            elif error > 0:
+                # Where even speculation off varies, a neighbour may be slowing every profile.
+                unsteady = math.sqrt(rival.record.decode.noise) - STEADY
+                rival_pace *= math.exp(min(error, 2 * max(0.0, unsteady)))
             behind = seconds / rival_pace - tokens
             if pace < margin * rival_pace or (behind < allowance and tokens < LONG_TRIAL):
                 continue

@@ -87,6 +87,7 @@ class _Engine:
     def _next_request(self) -> Request | None:
         if not self._unsent or len(self._running) >= self._unsent[0].clients:
             return None
+        self._machine.clients = self._unsent[0].clients
         busy = {attempt.request.situation.conversation for attempt in self._running}
         for place, request in enumerate(islice(self._unsent, LOOK_AHEAD)):
             if request.situation.conversation not in busy:

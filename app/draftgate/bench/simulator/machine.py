@@ -50,6 +50,7 @@ class Machine:
         self._saved: dict[int, int] = {}
         self._running = dict.fromkeys(self._backend.values(), 0)
         self.streams = 0
+        self.clients = 1  # streams that there will be once all have been sent
 
     def pace(self, profile: str, request: Request, generated: float, streams: int) -> float:
         """True mean seconds per token."""

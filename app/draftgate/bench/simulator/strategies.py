@@ -59,10 +59,10 @@ class Ideal(Strategy):
 
     def choose(self, request: Request, machine: Machine, now: float) -> Decision:
         def seconds(profile: str) -> float:
-            total, generated = request.fresh * machine.prefill_pace(profile, request.clients), 0
+            total, generated = request.fresh * machine.prefill_pace(profile, machine.clients), 0
             while generated < request.answer:
                 change = machine.next_change(profile, request, generated)
-                pace = machine.pace(profile, request, generated, request.clients)
+                pace = machine.pace(profile, request, generated, machine.clients)
                 total, generated = total + (change - generated) * pace, change
             return total
 
