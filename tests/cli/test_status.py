@@ -94,6 +94,16 @@ def test_no_gateway_at_the_address_is_said_so(status):
     assert code == 1 and "answered 404" in output
 
 
+def test_a_row_fits_a_narrow_terminal(status, server, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    known = server.status()
+    [row] = known["models"]["[red]glimmer"]["profiles"]["draft"]["speeds"]
+    row.update(context=131072, turn="follow-up")
+    with respx.mock:
+        respx.get(f"{server.url}/draftgate/status").respond(json=known)
+        assert "131072 follow-up draft" in " ".join(status("--url", server.url)[1].split())
+
+
 def test_an_error_line_cannot_steer_the_terminal(status, server):
     known = server.status()
     for profile in known["models"]["[red]glimmer"]["profiles"].values():

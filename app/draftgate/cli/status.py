@@ -141,9 +141,10 @@ def _speed_table(profiles: dict[str, Any]) -> RenderableType:
         for row, name in rows
         if profiles[name]["baseline"]
     }
-    table = Table(box=box.SIMPLE)
-    for heading in ("context", "turn", "profile"):
-        table.add_column(heading, overflow="fold")
+    table = Table(box=box.SIMPLE, padding=(0, 1, 0, 0))
+    for heading in ("context", "turn"):
+        table.add_column(heading, no_wrap=True)
+    table.add_column("profile", overflow="fold")
     for heading in ("requests", "tok/s", "vs off", "accepted", "prefill"):
         table.add_column(heading, justify="right", no_wrap=True)
     rows.sort(key=lambda pair: (pair[0]["context"], pair[0]["turn"], -pair[0]["tokens_per_second"]))
