@@ -74,8 +74,8 @@ class Explorer:
             if quote is best or settling or tick < history.busy_until:
                 continue
             cost = self._cost(quotes, quote, best, back)
-            # A cheaper occasion usually comes soon, so the price accepted rises slowly.
-            # Until speculation off has been measured, though, no drafter can be judged.
+            # A cheaper occasion usually comes soon, so the price accepted rises slowly. But until
+            # speculation off has been measured, no drafter can be judged.
             urgent = quote.record.profile.baseline and not quote.known
             price = typical * ((2.0 if urgent else 0.5) + (tick - history.tick) / 25)
             if cost > price or cost + quote.load > funds:

@@ -91,7 +91,7 @@ def _point(
         context, others = notes.quotes.context, notes.snapshot.running
         apart = max(0.0, 1 - notes.chosen.option.running / others) if others else 0.0
     counted = seen.prompt_tokens + seen.cached_tokens  # exact, unless the prefill was cut short
-    depth = (counted if 2 * counted > context else context) + _drop(seen)
+    depth = (counted if 2 * counted > context else context) + _extra_depth(seen)
     return knowledge.point(situation, depth, seen.concurrency, apart, seen.handed_off)
 
 
@@ -99,13 +99,13 @@ def _split(
     point: Point, seen: Observation, tokens: int, share: float
 ) -> list[tuple[Point, Observation]]:
     """An answer that slowed midway may have crossed a cliff, so its two parts are two runs."""
-    start = point.depth - _drop(seen)
+    start = point.depth - _extra_depth(seen)
     seconds = seen.decode_seconds * share
     head = Observation(
         generated=seen.generated - tokens, decode_seconds=seen.decode_seconds - seconds
     )
     return [
-        (point._replace(depth=max(1.0, start) + _drop(head)), head),
+        (point._replace(depth=max(1.0, start) + _extra_depth(head)), head),
         (
             point._replace(depth=start + seen.generated),
             Observation(generated=tokens, decode_seconds=seconds),
@@ -113,8 +113,8 @@ def _split(
     ]
 
 
-def _drop(seen: Observation) -> float:
-    """How far below its start a run counts: not at all, or those cut short would look a cliff."""
+def _extra_depth(seen: Observation) -> float:
+    """A run counts at its starting depth unless it is long, or aborted ones would look a cliff."""
     return max(0, seen.generated - LONG_RUN) / 2
 
 

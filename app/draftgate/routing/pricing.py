@@ -14,7 +14,7 @@ UNKNOWN_PACE = math.log(1 / 30)  # log seconds per token
 UNKNOWN_VARIANCE = 0.6**2
 SLOWEST_USUAL = math.log(1 / 10)  # under this, another profile is likely to be quicker
 MOST_GAIN = math.log(2.0)  # of a drafter over speculation off, as a first guess
-CAUTION = 0.5
+CAUTION = 0.5  # surcharge on a re-read for a drafter: it is certain, and the gain a forecast
 LUCKY_TURNS = 3.0  # for which a conversation's luck is counted on
 
 
@@ -164,7 +164,6 @@ class Pricing:
         moves = option.movable > option.cached and not quote.reread
         if (cached := option.movable if moves else option.cached) < held:
             quote.prefill = knowledge.prefill.seconds(name, context - cached, cached, load)
-            # A re-read is certain, while a drafter's gain is only a forecast.
             caution = 0.0 if quote.record.profile.baseline else CAUTION
             quote.surcharge = caution * (quote.prefill + decode - quote.steady)
         if moves:
@@ -211,9 +210,8 @@ def _charge_for_crowding(quotes: list[Quote], snapshot: Snapshot) -> None:
     if not full:
         return
     busiest = min(full, key=lambda quote: quote.steady)
-    taken = (
-        -math.expm1(-max(0.0, busiest.record.decode.sharing_effect)) * 2 / (snapshot.running + 1)
-    )
+    taken = -math.expm1(-max(0.0, busiest.record.decode.sharing_effect))  # from a lone stream
+    taken *= 2 / (snapshot.running + 1)
     affected = busiest.option.running + snapshot.waiting
     for quote in quotes:
         if quote.option.backend != busiest.option.backend:

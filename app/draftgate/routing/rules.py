@@ -123,11 +123,11 @@ class Rules:
         return awake, Reason.RULE if len(awake) < len(options) else reason
 
     def allowed_midway(
-        self, situation: Situation, options: Sequence[Option], more: float, tick: int
+        self, situation: Situation, options: Sequence[Option], answer: float, tick: int
     ) -> list[Option]:
-        """Where an answer may move to, if it is to be `more` tokens long in all."""
+        """Where an answer may move to, if it is to be `answer` tokens long."""
         try:
-            options, _ = self.allowed(situation, options, more, tick)
+            options, _ = self.allowed(situation, options, answer, tick)
         except NoProfile:
             return []
         return list(options)
