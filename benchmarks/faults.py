@@ -91,6 +91,8 @@ def judge(api, reply, stream, expected):
     words = text.split()
     if words != (expected if ending == "whole" else expected[: len(words)]):
         return "TEXT LOST OR REPEATED"
+    if ending == "error" and api in ("chat", "completions"):
+        return f"NOT CONTINUED: {events_of(reply)[-1]}"
     if ending == "error":
         return f"ended with an error event ({api})" if words else "FAILED BEFORE ANY TEXT"
     return "whole" if ending == "whole" else "CUT WITHOUT AN ERROR"
@@ -122,18 +124,12 @@ def leftovers(gateway, setup):
     """While it still runs, and all is quiet."""
     model, process = gateway.model(), psutil.Process(gateway.process.pid)
     backends = model["backends"].values()
-    pids, port = {backend["pid"] for backend in backends}, int(gateway.url.rpartition(":")[2])
+    pids = {backend["pid"] for backend in backends}
     sockets = [c for c in process.net_connections() if c.status != psutil.CONN_LISTEN]
-    upstream = Counter(c.raddr.port for c in sockets if c.raddr and c.laddr.port != port)
-    ports = {int(launch.url.rpartition(":")[2]) for launch in setup.alive()}
     return +Counter(
         processes=sum(launch.pid not in pids for launch in setup.alive()),
         leases=model["waiting"] + sum(backend["running"] for backend in backends),
-        # Health checks keep one open to each backend, and this check has one of its own.
-        sockets=sum(n - (to in ports) for to, n in upstream.items())
-        + len(sockets)
-        - upstream.total()
-        - 1,
+        sockets=len(sockets) - 1,  # this check has one of its own
     )
 
 
@@ -149,9 +145,11 @@ def run(folder, requests, seed):
         finally:
             done.set()
         chaos.result()
-        with suppress(AssertionError):
+        try:
             wait_until(lambda: not leftovers(gateway, setup), timeout=20)
-        left = leftovers(gateway, setup)
+            left = Counter()
+        except AssertionError:
+            left = leftovers(gateway, setup)
         faults["swap"] = round(gateway.metric("switches_total", kind="swap"))
         faults["hand-off"] = round(gateway.metric("switches_total", kind="handoff"))
         faults["restart"] = round(gateway.metric("backend_restarts_total"))

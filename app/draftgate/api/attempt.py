@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from draftgate.api.wire.meter import Meter
 from draftgate.pool.backend import State
 from draftgate.pool.lease import Lease
 from draftgate.pool.scheduler import Scheduler
+from draftgate.pool.upstream import UpstreamError
 from draftgate.routing.types import Decision, Progress
 
 REVIEW_EVERY = 0.25
@@ -152,7 +154,7 @@ class Attempt:
             self._call.codec.path + self._client.query,
             body,
             self._client.forwarded_headers(),
-            stream=self._streams,
+            fresh=self._streams,
         )
         try:
             kind = response.headers.get("content-type", "")
@@ -239,8 +241,10 @@ class Attempt:
             server = self.lease.server
         self._checks += 1
         partial = self._answer.continuable_text()
-        continuation = server and await plan_continuation(self._call, partial, server)
-        return Moved(decision, continuation) if continuation else None
+        with suppress(UpstreamError):
+            if server and (continuation := await plan_continuation(self._call, partial, server)):
+                return Moved(decision, continuation)
+        return None
 
     def _is_twin(self, decision: Decision) -> bool:
         """Whether what holds for continuing on this backend holds on the decision's too."""

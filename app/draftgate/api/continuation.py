@@ -19,7 +19,10 @@ class Continuation:
 
 
 async def plan_continuation(call: Call, partial: str | None, server: Server) -> Continuation | None:
-    """None where `server` would not resume exactly where the answer stands."""
+    """None where `server` would not resume exactly where the answer stands.
+
+    Raises UpstreamError where it did not say.
+    """
     if not (call.continuable and partial and server.facts.is_llama):
         return None
     continued = call.codec.continued(orjson.loads(call.encoded), partial)
@@ -33,7 +36,9 @@ async def plan_continuation(call: Call, partial: str | None, server: Server) -> 
             if not before or await apply_template(server, body) != before + partial:
                 return None
         tokens = await count_tokens(server, partial)
-    except UpstreamError:
+    except UpstreamError as error:
+        if error.status is None:
+            raise
         return None
     limit = call.max_tokens or max(0, server.args.integer("--n-predict") or 0) or None
     remaining = None if limit is None else limit - tokens

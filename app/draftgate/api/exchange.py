@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from draftgate import loose
-from draftgate.api.attempt import REVIEW_EVERY, Attempt, Broken, Finished, Moved, Whole
+from draftgate.api.attempt import REVIEW_EVERY, Attempt, Broken, Ending, Finished, Moved, Whole
 from draftgate.api.body import parse_body
 from draftgate.api.call import Call, read_call
 from draftgate.api.client import Client, ClientGone
@@ -22,6 +22,7 @@ from draftgate.api.wire.codec import Codec
 from draftgate.errors import RequestError
 from draftgate.pool.backend import State
 from draftgate.pool.lease import Lease, Ticket
+from draftgate.pool.upstream import UpstreamError
 from draftgate.routing.types import Observation
 
 MOVES_ALLOWED = 2
@@ -103,10 +104,12 @@ class Exchange:
         lease = await pool.scheduler.acquire(ticket)
         try:
             attempt = self._begin(lease)
-            ending = None
+            ending: Ending | None = None
             try:
                 await self._ready_the_answer(lease)
                 ending = await attempt.run(self._answer, self._continuation, self._carried())
+            except UpstreamError as error:
+                ending = Broken(str(error))
             finally:
                 self._attempt = None
                 finished = self._answer.complete or (

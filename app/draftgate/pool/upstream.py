@@ -37,13 +37,15 @@ class Upstream:
         body: bytes = b"",
         headers: Iterable[tuple[str, str]] = (),
         *,
-        stream: bool = False,
+        fresh: bool = False,
         anonymous: bool = False,
     ) -> httpx.Response:
-        """Send a request and return at its headers. The caller closes the response."""
+        """Send a request and return at its headers. The caller closes the response.
+
+        A stream needs a `fresh` connection, as llama-server then closes it without notice.
+        """
         sent = [*headers] if anonymous else [*headers, *self.headers.items()]
-        if stream:
-            # llama-server closes after a stream, although it has promised to keep alive.
+        if fresh:
             sent.append(("connection", "close"))
         request = httpx.Request(method, _parsed(self.url + target), headers=sent, content=body)
         return await self._client.send(request, stream=True)
@@ -64,7 +66,8 @@ class Upstream:
 
     async def _fetch(self, method: str, path: str, body: bytes, timeout: float) -> httpx.Response:
         async with asyncio.timeout(timeout):
-            response = await self.open(method, path, body)
+            # An idle connection would keep one of llama-server's few threads.
+            response = await self.open(method, path, body, fresh=True)
             try:
                 await response.aread()
             finally:
