@@ -146,3 +146,12 @@ def test_predicted_times_are_close_to_the_real_ones():
     assert decision.predicted["draft"] == pytest.approx(6000 / 700 + 300 / 20, rel=0.2)
     assert decision.expected_prefill_seconds == pytest.approx(6000 / 700, rel=0.05)
     assert box.router.baseline_speed(ask(6000)) == pytest.approx(41, rel=0.05)
+
+
+def test_the_table_leaves_out_prefills_too_short_to_have_a_speed():
+    router = Router(PROFILES)
+    for seen in (Observation(400, 0, 8.0, 51, 5.0), Observation(1, 400, 0.5, 51, 5.0)):
+        router.seed("off", ask(400), seen)
+    [row] = router.speeds("off")
+    assert (row.context, row.turn, row.requests) == (512, "first", 2)
+    assert (row.tokens_per_second, row.prefill_tokens_per_second) == pytest.approx((10, 50))

@@ -1,7 +1,7 @@
 import pytest
 
 from draftgate.routing.router import Router
-from draftgate.routing.types import Observation, Progress
+from draftgate.routing.types import Content, Observation, Progress
 from tests.support.routing import PROFILES, ask, cliff, one_process, pool, run_at, tuned
 
 
@@ -98,3 +98,9 @@ def test_on_a_busy_machine_a_slow_answer_is_not_blamed_on_its_drafter(spread, ta
     for number in range(30):
         router.seed("off", ask(1900), run_at(41 * spread ** (-1) ** number, ask(1900)))
     assert started(router)(decoding(130, 5.0)) == target
+
+
+@pytest.mark.parametrize(("speed", "target"), [(22, None), (8, "off")])
+def test_an_edit_is_given_time_to_reach_the_part_that_it_copies(speed, target):
+    assert started()(decoding(speed * 3, 3.0)) == "off"
+    assert started(content=Content.EDIT)(decoding(speed * 3, 3.0)) == target

@@ -125,3 +125,15 @@ def test_worth_follows_the_users_order_and_then_the_traffic():
     for _ in range(20):
         serve(router, ask(), pool("a", "b", "off"), lambda name, _: speeds[name])
     assert max(speeds, key=router.worth) == "b"
+
+
+@pytest.mark.parametrize(("slow_runs", "profile"), [(2, "draft"), (8, "off")])
+def test_without_hand_off_two_unlucky_runs_do_not_end_a_drafter_for_good(slow_runs, profile):
+    router = tuned(lambda name, _: 5 if name == "off" else 18)
+    router.observe_load("off", 60.0)
+    snapshot, key = one_process("draft", "off", handoff=False), ask().conversation
+    for turn in range(12):
+        serve(router, Situation(key, 1900, turn, tools=True), snapshot, lambda *_: 18)
+    for _ in range(slow_runs):
+        serve(router, ask(1900, pin="draft"), snapshot, lambda *_: 2.5)
+    assert router.decide(Situation(key, 1900, 12, tools=True), snapshot).profile == profile

@@ -14,6 +14,7 @@ LONGEST_REFIT_INTERVAL = 64
 SURPRISE = 2.7  # standard deviations
 STREAK = 4.5  # the same, for a fading sum of them
 REVISION = 0.4  # in log speed
+CONFIRMATION = 6  # runs
 HALF_WEIGHT_AGE = 150  # requests
 # A refit takes milliseconds, so a backend that surprises all the time cannot have one each time.
 REFITS_SAVED = 12.0
@@ -38,6 +39,7 @@ class DecodeModel:
         self._streak = 0.0
         self._shallowest, self._deepest = math.inf, 2048.0
         self._ran_first_turn = False
+        self._unconfirmed = 0  # runs still needed to be sure of the latest drift
         self._until_refit = 0
         self._refits = REFITS_SAVED
 
@@ -45,6 +47,11 @@ class DecodeModel:
     def token_noise(self) -> float:
         """What a run of n tokens adds to `noise`, times n."""
         return self.noise * SHORT_RUN[self.baseline]
+
+    @property
+    def is_unsettled(self) -> bool:
+        """It seems to have drifted, but a few unlucky runs would look the same."""
+        return self._unconfirmed > 0
 
     @property
     def handoff_effect(self) -> float:
@@ -96,6 +103,7 @@ class DecodeModel:
         error = (sample.value - expected) / math.sqrt(variance + self._noise_of(sample))
         self._streak = 0.8 * self._streak + error
         self._until_refit -= 1
+        self._unconfirmed = max(0, self._unconfirmed - 1)
         self._refits = min(REFITS_SAVED, self._refits + REFITS_PER_SAMPLE)
         news = (
             abs(error) > SURPRISE
@@ -133,6 +141,7 @@ class DecodeModel:
         self._thin()
         self._explain(drift=True)
         if self._structure.drift:
+            self._unconfirmed = CONFIRMATION - (len(self.samples) - self._structure.drift)
             self._demote(self._structure.drift, self._structure.drift_size)
             self._explain(drift=False)
         structure, samples = self._structure, self.samples

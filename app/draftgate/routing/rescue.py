@@ -8,10 +8,11 @@ from draftgate.routing.notes import Notes
 from draftgate.routing.pricing import Pricing, Quote, Quotes, guess_baseline
 from draftgate.routing.rules import Rules
 from draftgate.routing.swaps import Swaps
-from draftgate.routing.types import Progress, Situation, Snapshot
+from draftgate.routing.types import Content, Progress, Situation, Snapshot
 
 MOST_MOVES = 2
 STEADY = 0.12  # spread of log speed that speculation off has on a quiet machine
+EDIT_MARGIN = 2.5  # at its start, before the copying that a drafter gains from
 LONG_TRIAL = 128  # tokens, after which an attempt that is only a little behind has shown enough
 
 
@@ -95,6 +96,8 @@ class Rescue:
         error = _slower_by(own, tokens, seconds, min(rival.pace for rival in rivals))
         pace = math.exp(own.log_pace + error)
         margin = patience.margin(trial, snapshot.running)
+        if quotes.situation.content is Content.EDIT and tokens < LONG_TRIAL * 0.75:
+            margin = max(margin, EDIT_MARGIN)
         allowance = patience.allowance(quotes.tokens)
         chosen, most = None, 0.0
         for rival in rivals:

@@ -68,7 +68,7 @@ class Swaps:
             payback = MOST_PAYBACK
         if option.handoff or not option.evicts:
             gain += self._later_gain(quotes, quote, best)
-        else:
+        elif not best.record.decode.is_unsettled:  # no trial could undo a mistake
             gain += self._gain_of_all(quotes, quote, best, snapshot)
         if gain < payback * quote.load:
             return 0.0

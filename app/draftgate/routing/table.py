@@ -6,6 +6,7 @@ from typing import Any, Self
 from draftgate.routing import stored
 from draftgate.routing.types import Observation, Situation, SpeedRow, band_of
 
+FEWEST_READ = 32  # prompt tokens; fewer measure overhead, not speed
 KEPT = 0.9  # share of a row's sums that outlives each new request
 
 
@@ -33,7 +34,7 @@ class Table:
         cell.decode_seconds = cell.decode_seconds * KEPT + seen.decode_seconds
         cell.drafted = cell.drafted * KEPT + seen.drafted
         cell.accepted = cell.accepted * KEPT + min(seen.accepted, seen.drafted)
-        if seen.prompt_tokens > 0 and seen.prefill_seconds > 0:
+        if seen.prompt_tokens >= FEWEST_READ and seen.prefill_seconds > 0:
             cell.prompt_tokens = cell.prompt_tokens * KEPT + seen.prompt_tokens
             cell.prefill_seconds = cell.prefill_seconds * KEPT + seen.prefill_seconds
 
