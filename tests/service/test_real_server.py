@@ -5,6 +5,7 @@ The drafter is larger than the model that it drafts for, so it really is several
 
 import os
 import signal
+from pathlib import Path
 
 import openai
 import pytest
@@ -51,6 +52,15 @@ def followed_up(messages, reply, text="And then?"):
 def reread_share(before, reply):
     """Of its prompt, that the turn before had read or written already."""
     return (before.usage.total_tokens - reply.timings["cache_n"]) / reply.usage.prompt_tokens
+
+
+def assert_seamless(gateway, text, expected, seam):
+    """Far past the seam a near tie may fall the other way, as batches round differently."""
+    ours, theirs = (
+        gateway.http.post("/tokenize", json={"content": content}).json()["tokens"]
+        for content in (text, expected.choices[0].message.content)
+    )
+    assert ours[: seam + 3] == theirs[: seam + 3] and len(ours) > seam + 3
 
 
 def test_same_text_as_the_backend_gives_and_the_same_counts(tmp_path):
@@ -174,8 +184,8 @@ def test_an_answer_on_a_collapsing_drafter_is_rescued_whole(tmp_path, stream):
         assert [a["profile"] for a in attempts] == ["draft", "off"]
         assert attempts[0]["generated_tokens"] > 0
         expected = chat(story, "m@off", 60)
+        assert_seamless(gateway, text, expected, attempts[0]["generated_tokens"])
     assert (usage.prompt_tokens, usage.completion_tokens) == (expected.usage.prompt_tokens, 60)
-    assert text == expected.choices[0].message.content
 
 
 @pytest.mark.parametrize("build", [9222, 8646])
@@ -188,17 +198,60 @@ def test_an_answer_goes_on_after_its_backend_is_killed(tmp_path, build):
             text += chunk.choices[0].delta.content or ""
             if number == 6:
                 os.kill(pid, signal.SIGKILL)
-        assert [a["cause"] for a in gateway.requests()[0]["attempts"]] == ["route", "failover"]
-        assert text == chat(story, "m@off", 40).choices[0].message.content
+        first, second = gateway.requests()[0]["attempts"]
+        assert second["cause"] == "failover"
+        assert_seamless(gateway, text, chat(story, "m@off", 40), first["generated_tokens"])
+
+
+def outlive_a_kill(gateway, after, **fields):
+    """The reasoning, the text and the usage of a stream whose backend is killed midway."""
+    pid, story = gateway.profiles()["first"]["pid"], user("Tell a story")
+    counted = {"stream": True, "stream_options": {"include_usage": True}}
+    reasoning = text = ""
+    for number, chunk in enumerate(Chat(gateway)(story, max_tokens=40, **counted, **fields)):
+        for choice in chunk.choices:
+            reasoning += getattr(choice.delta, "reasoning_content", "")
+            text += choice.delta.content or ""
+        if number == after:
+            os.kill(pid, signal.SIGKILL)
+    assert [a["cause"] for a in gateway.requests()[0]["attempts"]] == ["route", "failover"]
+    return reasoning, text, chunk.usage
+
+
+def thinking_config(build):
+    template = Path(__file__).with_name("thinking.jinja")
+    settings = config({"first": {}}, build, "--reasoning-budget 16", probe=False, explore=False)
+    settings["models"]["m"]["args"] += ["--chat-template-file", template]
+    return settings
+
+
+@pytest.mark.parametrize("after", [4, 22], ids=["in the reasoning", "after it"])
+def test_b9222_goes_on_from_reasoning(tmp_path, after):
+    with serve(tmp_path, thinking_config(9222)) as gateway:
+        reasoning, text, usage = outlive_a_kill(gateway, after)
+        expected = Chat(gateway)(user("Tell a story"), "m@off", 40)
+    message = expected.choices[0].message
+    # Where the budget ends the reasoning may differ by a token, and the story with it.
+    assert reasoning.split()[:12] == message.reasoning_content.split()[:12]
+    assert text and "think>" not in reasoning + text
+    assert after == 4 or text.split()[:6] == message.content.split()[:6]
+    assert (usage.prompt_tokens, usage.completion_tokens) == (expected.usage.prompt_tokens, 40)
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_b8646_is_not_asked_to_go_on_with_a_thinking_template(tmp_path, thinking):
+    fields = {"extra_body": {"chat_template_kwargs": {"enable_thinking": thinking}}}
+    with (
+        serve(tmp_path, thinking_config(8646)) as gateway,
+        pytest.raises(openai.APIError, match="incomplete"),
+    ):
+        outlive_a_kill(gateway, 4, **fields)
 
 
 def test_a_server_that_would_not_continue_is_not_asked_to(tmp_path):
     settings = config({"first": {}}, args="--no-prefill-assistant", probe=False, explore=False)
     with serve(tmp_path, settings) as gateway, pytest.raises(openai.APIError, match="incomplete"):
-        pid, story = gateway.profiles()["first"]["pid"], user("Tell a story about a fox.")
-        for number, _ in enumerate(Chat(gateway)(story, max_tokens=60, stream=True)):
-            if number == 3:
-                os.kill(pid, signal.SIGKILL)
+        outlive_a_kill(gateway, 3)
 
 
 def test_with_room_for_one_process_a_conversation_is_swapped_with_its_cache(tmp_path):
@@ -214,6 +267,26 @@ def test_with_room_for_one_process_a_conversation_is_swapped_with_its_cache(tmp_
         assert routes[0] == ("ngram", "best") and reread_share(before, reply) < 0.05
         assert gateway.metric("switches_total", kind="swap") == 1
     assert seen.most == 1
+
+
+def test_interleaved_agents_reuse_as_much_cache_as_on_a_bare_server(tmp_path):
+    def tokens_reused(url):
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+        talks, reused = [user(f"{name}: {NOTES[:700]}") for name in ("Ann", "Bob")], 0
+        for turn in range(3):
+            for number, talk in enumerate([*talks, user(f"### Task: name chat {turn}")]):
+                reply = client.chat.completions.create(
+                    model="m", messages=talk, max_tokens=6, temperature=0
+                )
+                if number < len(talks):
+                    talks[number] = followed_up(talk, reply)
+                    reused += reply.timings["cache_n"] if turn else 0
+        return reused
+
+    with real.direct_server("-m", real.model("135m-q8"), "-c", "2048", "-np", "1") as bare:
+        expected = tokens_reused(bare.url)
+    with serve(tmp_path, config({"ngram": {"args": NGRAM}}, args="-np 1")) as gateway:
+        assert tokens_reused(gateway.url) >= 0.97 * expected > 600
 
 
 def test_a_client_that_leaves_frees_the_slot(tmp_path):

@@ -240,7 +240,7 @@ class Attempt:
         if server is None and self._is_twin(decision):
             server = self.lease.server
         self._checks += 1
-        partial = self._answer.continuable_text()
+        partial = self._answer.partial()
         with suppress(UpstreamError):
             if server and (continuation := await plan_continuation(self._call, partial, server)):
                 return Moved(decision, continuation)

@@ -1,11 +1,14 @@
 """Go on with a partial answer on another backend, but only where that cannot corrupt it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import orjson
 
+from draftgate import loose
 from draftgate.api.call import Call
 from draftgate.api.situate import apply_template, count_tokens
+from draftgate.api.wire.answer import Partial
 from draftgate.pool.server import Server
 from draftgate.pool.upstream import UpstreamError
 
@@ -18,24 +21,25 @@ class Continuation:
     checked_on: Server
 
 
-async def plan_continuation(call: Call, partial: str | None, server: Server) -> Continuation | None:
+async def plan_continuation(
+    call: Call, partial: Partial | None, server: Server
+) -> Continuation | None:
     """None where `server` would not resume exactly where the answer stands.
 
     Raises UpstreamError where it did not say.
     """
     if not (call.continuable and partial and server.facts.is_llama):
         return None
-    continued = call.codec.continued(orjson.loads(call.encoded), partial)
+    original = orjson.loads(call.encoded)
+    continued = call.codec.continued(original, partial)
     if continued is None:
         return None
-    body = orjson.dumps(continued)
     try:
-        if call.codec.name == "chat":
-            # Builds and templates differ: they refuse a prefill, close the turn, or trim its text.
-            before = await apply_template(server, call.encoded)
-            if not before or await apply_template(server, body) != before + partial:
-                return None
-        tokens = await count_tokens(server, partial)
+        is_chat = call.codec.name == "chat"
+        written = (
+            await _in_template(server, original, continued, partial) if is_chat else partial.text
+        )
+        tokens = await count_tokens(server, written) if written else 0
     except UpstreamError as error:
         if error.status is None:
             raise
@@ -44,4 +48,34 @@ async def plan_continuation(call: Call, partial: str | None, server: Server) -> 
     remaining = None if limit is None else limit - tokens
     if not tokens or (remaining is not None and remaining < 1):
         return None
-    return Continuation(body, tokens, remaining, server)
+    return Continuation(orjson.dumps(continued), tokens, remaining, server)
+
+
+async def _in_template(
+    server: Server, original: dict[str, Any], continued: dict[str, Any], partial: Partial
+) -> str | None:
+    """What the continuation adds to the prompt, if that is just the answer so far.
+
+    Builds and templates differ: they refuse a prefill, close the turn, or trim or drop its text.
+    """
+    before, after = await apply_template(server, original), await apply_template(server, continued)
+    if not before:
+        return None
+    if partial.reasoning:
+        added = after[len(before if after.startswith(before) else before.rstrip()) :]
+        thought = partial.reasoning.strip()
+        last = partial.text or partial.reasoning.lstrip()
+        follows = after.startswith(before.rstrip()) and thought in added and added.endswith(last)
+        return added if follows and thought else None
+    if after != before + partial.text:
+        return None
+    if await apply_template(server, _thinking(original)) != before:
+        # The prompt closes a thought, which b8646 would write into the answer. Such builds are
+        # the ones that refuse a prefill while thinking, and then this raises.
+        await apply_template(server, _thinking(continued))
+    return partial.text
+
+
+def _thinking(body: dict[str, Any]) -> dict[str, Any]:
+    settings = {**loose.mapping(body.get("chat_template_kwargs")), "enable_thinking": True}
+    return {**body, "chat_template_kwargs": settings}

@@ -79,10 +79,10 @@ class Exchange:
         assert match
         try:
             async with self._client.attended():
-                ending = None
-                while ending is None:
-                    ending = await self._try()
-                return await self._conclude(ending)
+                outcome = None
+                while outcome is None:
+                    outcome = await self._try()
+                return outcome
         except RequestError as error:
             self._name_the_route()
             if self._client.status is None:
@@ -98,8 +98,8 @@ class Exchange:
                 answer = sum(seen.generated for seen in written)
                 self._ticket.model.conversations.record(match, prompt or None, answer)
 
-    async def _try(self) -> Finished | Whole | None:
-        """One attempt, from the queue to the release of its lease. None: another must follow."""
+    async def _try(self) -> str | None:
+        """One attempt, from the queue to its lease's release. The last gives the outcome."""
         pool, ticket = self._pool, self._ticket
         lease = await pool.scheduler.acquire(ticket)
         try:
@@ -108,6 +108,11 @@ class Exchange:
             try:
                 await self._ready_the_answer(lease)
                 ending = await attempt.run(self._answer, self._continuation, self._carried())
+                if isinstance(ending, Finished | Whole) and not self._blames_the_drafter(
+                    lease, ending
+                ):
+                    lease.held_by_client = True
+                    return await self._conclude(ending)  # first, as the client waits for no record
             except UpstreamError as error:
                 ending = Broken(str(error))
             finally:
@@ -120,11 +125,9 @@ class Exchange:
                 await self._move(lease, ending, seen)
             elif isinstance(ending, Broken):
                 await self._fail_over(lease, ending, seen)
-            elif isinstance(ending, Whole) and self._may_be_the_drafters_fault(lease, ending):
+            else:
                 ticket.cause = "failover"
                 ticket.avoid.add(lease.backend)
-            else:
-                return ending
             return None
         finally:
             pool.scheduler.release(lease)
@@ -146,7 +149,7 @@ class Exchange:
         """Go on from what is written, or start again where the client has seen none of it."""
         call, known = self._call, self._continuation
         if self._answer.begun and not (known and known.checked_on is lease.server):
-            partial = self._answer.continuable_text()
+            partial = self._answer.partial()
             self._continuation = await plan_continuation(call, partial, lease.server)
             if self._continuation is None and call.stream:
                 raise _cannot_go_on(f"{lease.backend.label} cannot go on from where it broke off")
@@ -170,7 +173,7 @@ class Exchange:
 
     async def _fail_over(self, lease: Lease, broken: Broken, seen: Observation) -> None:
         await self._pool.watchdog.examine(lease)
-        self._pool.suspects.blame(lease, time.monotonic())
+        self._pool.suspects.blame(lease, broken.cause, time.monotonic())
         self._continuation = None
         self._follow_the_cache(seen)
         answer, call = self._answer, self._call
@@ -186,10 +189,15 @@ class Exchange:
             context = max(held, match.context)
             self._ticket.match = replace(match, parent=match.thread, shared=held, context=context)
 
-    def _may_be_the_drafters_fault(self, lease: Lease, reply: Whole) -> bool:
+    def _blames_the_drafter(self, lease: Lease, reply: Finished | Whole) -> bool:
         """llama-server gives 500 for a bad request too, so this is worth no load."""
         ticket, model = self._ticket, self._ticket.model
-        if reply.status != 500 or ticket.avoid or ticket.situation.pin:
+        if (
+            isinstance(reply, Finished)
+            or reply.status != 500
+            or ticket.avoid
+            or ticket.situation.pin
+        ):
             return False
         others = (b for b in model.backends.values() if b is not lease.backend and b.plan.baseline)
         return not lease.backend.plan.baseline and any(b.state is State.READY for b in others)

@@ -97,7 +97,7 @@ async def _try(pool: Pool, client: Client, lease: Lease, body: dict[str, Any] | 
     await pool.watchdog.examine(lease)
     if client.status is not None:
         raise RequestError(502, "backend_failed", "The backend failed midway. Ask again.")
-    pool.suspects.blame(lease, time.monotonic())
+    pool.suspects.blame(lease, "its connection broke", time.monotonic())
 
 
 async def _relay(client: Client, lease: Lease, body: dict[str, Any] | None) -> None:

@@ -136,9 +136,11 @@ class Loader:
         if backend.footprint.source == "measured":
             stored = backend.footprint.to_json()
             self._workspace.store.put("profiles", backend.plan.key, footprint=stored)
-        if model.defaults is None:
-            model.defaults = server.resolved_defaults()
-        model.describe(server.facts)
+        if model.backends.get(backend.name) is backend:  # a reload may have replaced it
+            model.defaults = (
+                server.resolved_defaults() if model.defaults is None else model.defaults
+            )
+            model.describe(server.facts)
         backend.warning = child.log.warning()
         if child.log.needs_checkpoints() and not server.args.has("--swa-full"):
             model.trust.doubt()

@@ -120,7 +120,7 @@ class Scheduler:
                 asked += route is not None
                 try:
                     route = self._choose(ticket, ahead, now)
-                except RequestError as error:
+                except Exception as error:  # its own to report, and no other request's
                     self._dequeue(ticket).set_exception(error)
                     continue
                 self._set_route(ticket, route)

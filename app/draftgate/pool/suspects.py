@@ -21,7 +21,7 @@ class Suspects:
         if self._quarantine and self._quarantine.get(_fingerprint(ticket), 0) > now:
             raise _harmful()
 
-    def blame(self, lease: Lease, now: float) -> None:
+    def blame(self, lease: Lease, symptom: str, now: float) -> None:
         """Ready the ticket for another try, or raise RequestError if it has had its last."""
         ticket, death = lease.ticket, lease.death
         crashed = death is not None and death.crashed
@@ -30,7 +30,7 @@ class Suspects:
         ticket.strikes += 1 if crashed else BYSTANDER if death else 2.5 * BYSTANDER
         if ticket.strikes >= STRIKES and not (crashed and not ticket.suspect):
             if not crashed:
-                cause = death.cause if death else "its reply broke off"
+                cause = death.cause if death else symptom
                 raise RequestError(502, "backend_failed", f"{lease.backend.label} failed: {cause}.")
             if ticket.match:
                 self._quarantine[_fingerprint(ticket)] = now + QUARANTINE_SECONDS

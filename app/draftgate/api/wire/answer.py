@@ -26,6 +26,12 @@ class Carried:
     decode_seconds: float
 
 
+@dataclass(frozen=True, slots=True)
+class Partial:
+    text: str
+    reasoning: str = ""  # came before the text
+
+
 class Answer(ABC):
     # Some servers give no `finish_reason`, or fewer choices than were asked for.
     ends_with_done: ClassVar[bool] = False
@@ -65,10 +71,10 @@ class Answer(ABC):
 
     @property
     def is_continuable(self) -> bool:
-        """False once it holds reasoning or a tool call, which no backend would go on from."""
+        """False once it holds a tool call, which no backend would go on from."""
         return False
 
-    def continuable_text(self) -> str | None:
+    def partial(self) -> Partial | None:
         """The answer so far, if another backend could go on from it."""
         return None
 

@@ -3,33 +3,46 @@
 from typing import Any
 
 from draftgate import loose
+from draftgate.api.wire.answer import Carried, Extras, Partial
 from draftgate.api.wire.choices import ChoicesAnswer
 from draftgate.api.wire.codec import Codec, assemble, invalid, listed, read_message, stable
+from draftgate.api.wire.meter import Meter
 from draftgate.routing.prompt import Message, Prompt
+
+_REASONING = "reasoning_content"
+_TEXT_FIELDS = ("role", "content", _REASONING)
 
 
 class ChatAnswer(ChoicesAnswer):
     def __init__(self, *, streamed: bool, choices: int = 1) -> None:
         super().__init__(streamed=streamed, choices=choices)
         self._other_deltas: list[dict[str, Any]] = []
+        self._echoes: dict[str, str] = {}
 
-    def _output(self, choice: dict[str, Any]) -> tuple[str, bool]:
+    def start(self, meter: Meter, extras: Extras, carried: Carried | None) -> None:
+        super().start(meter, extras, carried)
+        given = {"content": self._pieces, _REASONING: self._thoughts} if carried else {}
+        self._echoes = {field: "".join(pieces) for field, pieces in given.items() if pieces}
+
+    def _output(self, choice: dict[str, Any]) -> tuple[str, str, bool]:
         delta = choice.get("delta")
         if not isinstance(delta, dict):
-            return "", False
+            return "", "", False
+        for field in [f for f in self._echoes if loose.text(delta.get(f))] if self._echoes else ():
+            # Some builds begin a continuation by repeating what they were given.
+            delta[field] = delta[field].removeprefix(self._echoes.pop(field))
         text = delta.get("content")
         if len(delta) == 1 and isinstance(text, str):
-            return text, False
-        others = {key: v for key, v in delta.items() if v and key not in ("role", "content")}
+            return text, "", False
+        others = {key: v for key, v in delta.items() if v and key not in _TEXT_FIELDS}
         if others and not self.streamed:
             self._other_deltas.append(others)
-        return loose.text(text), bool(others)
-
-    def _set_text(self, choice: dict[str, Any], text: str) -> None:
-        choice["delta"]["content"] = text
+        return loose.text(text), loose.text(delta.get(_REASONING)), bool(others)
 
     def whole(self) -> dict[str, Any]:
         message = {"role": "assistant", "content": "".join(self._pieces)}
+        if self._thoughts:
+            message[_REASONING] = "".join(self._thoughts)
         choice = {key: value for key, value in self._choice.items() if key != "delta"}
         choice["message"] = message | _joined(self._other_deltas)
         return self._reply("chat.completion", choice)
@@ -71,8 +84,13 @@ class Chat(Codec):
         messages = [_read(message, prompt) for message in listed(body, "messages")]
         return assemble(prompt, body.get("tools"), "", messages)
 
-    def continued(self, body: dict[str, Any], partial: str) -> dict[str, Any] | None:
-        return {**body, "messages": [*body["messages"], {"role": "assistant", "content": partial}]}
+    def continued(self, body: dict[str, Any], partial: Partial) -> dict[str, Any] | None:
+        message = {"role": "assistant", "content": partial.text}
+        if partial.reasoning:
+            # The template writes the blank space around it again.
+            trim = str.strip if partial.text else str.lstrip
+            message[_REASONING] = trim(partial.reasoning)
+        return {**body, "messages": [*body["messages"], message]}
 
 
 def _read(message: dict[str, Any], prompt: Prompt) -> Message:

@@ -5,7 +5,7 @@ from typing import Any
 
 from draftgate import loose
 from draftgate.api.wire import sse
-from draftgate.api.wire.answer import Answer, Carried, Extras
+from draftgate.api.wire.answer import Answer, Carried, Extras, Partial
 from draftgate.api.wire.meter import Meter
 
 _IDENTITY = ("id", "created", "model", "system_fingerprint")
@@ -17,25 +17,25 @@ class ChoicesAnswer(Answer):
     def __init__(self, *, streamed: bool, choices: int = 1) -> None:
         super().__init__(streamed=streamed, choices=choices)
         self._pieces: list[str] = []
-        self._plain = True  # nothing but text so far
+        self._thoughts: list[str] = []
+        self._plain = True  # nothing but reasoning and then text, so far
         self._finishes = 0
         self._identity: dict[str, Any] | None = None
         self._resumed = False  # the client has had frames of an earlier attempt
-        self._echo: str | None = None  # what this attempt's first text may repeat
         self._last: dict[str, Any] = {}  # the fields of the last events, for `whole`
         self._choice: dict[str, Any] = {}
 
     def start(self, meter: Meter, extras: Extras, carried: Carried | None) -> None:
         super().start(meter, extras, carried)
         self._resumed = self._identity is not None
-        self._echo = "".join(self._pieces) if carried else None
 
     @property
     def is_continuable(self) -> bool:
         return self._plain and not self._finishes
 
-    def continuable_text(self) -> str | None:
-        return "".join(self._pieces) if self.is_continuable else None
+    def partial(self) -> Partial | None:
+        written = Partial("".join(self._pieces), "".join(self._thoughts))
+        return written if self.is_continuable else None
 
     def heartbeat(self) -> bytes:
         return b": waiting\n\n"  # an empty delta would count as a first token
@@ -47,11 +47,8 @@ class ChoicesAnswer(Answer):
         return sse.DONE
 
     @abstractmethod
-    def _output(self, choice: dict[str, Any]) -> tuple[str, bool]:
-        """A choice's text, and whether it carries any other output."""
-
-    @abstractmethod
-    def _set_text(self, choice: dict[str, Any], text: str) -> None: ...
+    def _output(self, choice: dict[str, Any]) -> tuple[str, str, bool]:
+        """A choice's text, its reasoning, and whether it carries any other output."""
 
     def _take(self, frame: bytes, event: dict[str, Any]) -> bytes:
         choices = event.get("choices")
@@ -87,19 +84,18 @@ class ChoicesAnswer(Answer):
         return sse.data_frame(event) if changed and self.streamed else frame
 
     def _take_choice(self, choice: dict[str, Any]) -> bool:
-        text, other = self._output(choice)
-        if text and self._echo:
-            # Some builds begin a continuation by repeating what they were given.
-            text, self._echo = text.removeprefix(self._echo), None
-            self._set_text(choice, text)
-        if text or other:
+        text, thought, other = self._output(choice)
+        if text or thought or other:
             self.meter.token()
             self.begun = True
-            self._plain &= not other
+            self._plain &= not (other or (thought and self._pieces))
             if self._plain or not self.streamed:
-                self._pieces.append(text)
+                if thought:
+                    self._thoughts.append(thought)
+                if text:
+                    self._pieces.append(text)
         if not choice.get("finish_reason"):
-            return bool(text or other)
+            return bool(text or thought or other)
         self.meter.last_token = self.meter.now
         self._finishes += 1
         self._choice = choice

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import orjson
 
 from draftgate import loose
-from draftgate.api.wire.answer import Answer
+from draftgate.api.wire.answer import Answer, Partial
 from draftgate.errors import RequestError
 from draftgate.routing.prompt import Message, Prompt
 
@@ -29,7 +29,7 @@ class Codec(ABC):
     def read_prompt(self, body: dict[str, Any]) -> Prompt:
         """Raises RequestError where the request has no prompt."""
 
-    def continued(self, body: dict[str, Any], partial: str) -> dict[str, Any] | None:
+    def continued(self, body: dict[str, Any], partial: Partial) -> dict[str, Any] | None:
         """The request that goes on from a partial answer, if the format has one."""
         return None
 

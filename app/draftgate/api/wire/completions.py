@@ -3,6 +3,7 @@
 from typing import Any
 
 from draftgate import loose
+from draftgate.api.wire.answer import Partial
 from draftgate.api.wire.choices import ChoicesAnswer
 from draftgate.api.wire.codec import Codec, invalid, stable
 from draftgate.routing.prompt import Message, Prompt
@@ -12,15 +13,8 @@ BLOCK = 512
 
 
 class CompletionAnswer(ChoicesAnswer):
-    def _output(self, choice: dict[str, Any]) -> tuple[str, bool]:
-        return loose.text(choice.get("text")), False
-
-    def _set_text(self, choice: dict[str, Any], text: str) -> None:
-        choice["text"] = text
-
-    def _take_choice(self, choice: dict[str, Any]) -> bool:
-        self._echo = None  # no build repeats a raw prompt
-        return super()._take_choice(choice)
+    def _output(self, choice: dict[str, Any]) -> tuple[str, str, bool]:
+        return loose.text(choice.get("text")), "", False
 
     def whole(self) -> dict[str, Any]:
         return self._reply("text_completion", {**self._choice, "text": "".join(self._pieces)})
@@ -41,6 +35,6 @@ class Completions(Codec):
         blocks = (text[at : at + BLOCK] for at in range(0, len(text), BLOCK))
         return Prompt(messages=[Message("user", block) for block in blocks])
 
-    def continued(self, body: dict[str, Any], partial: str) -> dict[str, Any] | None:
+    def continued(self, body: dict[str, Any], partial: Partial) -> dict[str, Any] | None:
         prompt = body["prompt"]
-        return {**body, "prompt": prompt + partial} if isinstance(prompt, str) else None
+        return {**body, "prompt": prompt + partial.text} if isinstance(prompt, str) else None
