@@ -3,6 +3,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from tests.support.fake_llama import answer
@@ -152,6 +153,15 @@ def test_a_frozen_slot_is_noticed_although_health_is_fine(tmp_path):
     with serve(tmp_path, setup.config) as gateway:
         assert text_of(gateway.chat("boom", stream=True)) == answer()
         assert "no progress" in gateway.model()["backends"]["draft"]["error"]
+
+
+def test_a_frozen_slot_is_noticed_after_its_client_has_given_up(tmp_path):
+    flags = ("--fake-hang-on", "boom", "--fake-fault-after", 5)
+    with serve(tmp_path, faulty(tmp_path, *flags, stall_timeout=4).config) as gateway:
+        body = {"messages": user("boom"), "stream": True}
+        with pytest.raises(httpx.ReadTimeout):
+            gateway.http.post("/v1/chat/completions", json=body, timeout=3)
+        wait_until(lambda: gateway.metric("backend_restarts_total", backend="draft"))
 
 
 @pytest.mark.parametrize("slow", ["prefill-speed=2", "speed=7"])

@@ -88,6 +88,24 @@ def test_an_out_of_memory_load_is_retried_alone(tmp_path):
         assert states(gateway) == {"draft": "stopped", "off": "ready"}
 
 
+def test_a_load_that_runs_out_of_memory_alone_too_is_refused(tmp_path):
+    setup = scene(tmp_path, probe=False)
+    setup.model["profiles"]["off"]["args"] = ["--fake-fail", "cudaMalloc failed: out of memory"]
+    with serve(tmp_path, setup.config) as gateway:
+        refused = gateway.chat("Hi", pin="off")
+        assert refused.status_code == 503 and "out of memory" in refused.text
+        assert text_of(gateway.chat("Hi")) == answer()
+
+
+def test_counting_tokens_loads_the_profile_that_is_worth_most(tmp_path):
+    setup = scene(tmp_path, alone=True, probe=False)
+    setup.model["ttl"] = 1
+    with serve(tmp_path, setup.config) as gateway:
+        wait_until(lambda: not setup.alive())
+        counted = gateway.http.post("/tokenize", json={"content": "Hi"})
+        assert counted.headers["x-draftgate-profile"] == "draft"
+
+
 def test_a_profile_larger_than_the_budget_is_still_tried_alone(tmp_path):
     setup = scene(tmp_path, alone=True, probe=False)
     setup.config["memory"] = "1GiB"

@@ -1,3 +1,4 @@
+import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -5,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.fake_llama import answer
-from tests.support.gateway import serve, wait_until
-from tests.support.scenes import events_of, is_alive, route_of, scene, text_of
+from tests.support.gateway import serve, user, wait_until
+from tests.support.scenes import events_of, filler, is_alive, next_turn, route_of, scene, text_of
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 
@@ -84,6 +85,29 @@ def test_new_rules_and_keys_apply_without_a_restart(tmp_path):
         assert len(setup.launches()) == 2
 
 
+def test_no_cache_is_carried_into_new_weights(tmp_path):
+    setup = scene(tmp_path, "--fake-prefill-speed", 2000, "--fake-time-scale", 0.01)
+    with serve(tmp_path, setup.config) as gateway:
+        talk = user(filler(2000))
+        talk = next_turn(talk, gateway.chat(talk, pin="off"))
+        os.utime(tmp_path / "model.gguf", (1, 1))
+        gateway.reload()
+        assert gateway.chat(talk, pin="off").json()["timings"]["cache_n"] < 50
+
+
+def test_a_slow_spare_load_gives_way_and_a_reload_calls_it_off(tmp_path):
+    setup = scene(tmp_path)
+    with serve(tmp_path, setup.config) as gateway:
+        slow = {"args": [*setup.model["args"], "--fake-load-seconds", "600"]}
+        gateway.reload(setup.config | {"models": {"m": setup.model, "slow": slow}})
+        wait_until(lambda: len(setup.alive()) == 3)
+        os.kill(pids(gateway)["off"], signal.SIGKILL)
+        assert text_of(gateway.chat("Hi", model="m@off")) == answer()
+        wait_until(lambda: gateway.profiles("slow")["off"]["state"] == "starting")
+        gateway.reload(setup.config)
+        wait_until(lambda: len(setup.alive()) == 2)
+
+
 def test_a_removed_model_stops(tmp_path):
     setup = scene(tmp_path)
     with serve(tmp_path, setup.config) as gateway:
@@ -99,6 +123,7 @@ def test_a_removed_model_stops(tmp_path):
     [
         ({"modles": {}}, "modles"),
         ({"llama_server": "./missing"}, "missing"),
+        ({"models": {"m": {"args": "-m model.gguf --ctx-sise 4096"}}}, "--ctx-sise"),
         ({"listen": "127.0.0.1:1"}, "listen"),
         ({"memory": {"gpu7": "1GiB"}}, "gpu7"),
     ],

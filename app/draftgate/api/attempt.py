@@ -187,7 +187,8 @@ class Attempt:
             if answer.ended:
                 return Finished(output)
             if before != (meter.frames, meter.read):
-                lease.progressed, lease.decoding, lease.reply_id = now, meter.frames > 0, answer.id
+                lease.progressed = lease.backend.progressed = now
+                lease.decoding, lease.reply_id = meter.frames > 0, answer.id
             if output:
                 await self._pass_on(output)
             if self._may_move and now >= self._next_review and meter.frames:

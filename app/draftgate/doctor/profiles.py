@@ -8,7 +8,7 @@ from draftgate.config.gguf import Gguf
 from draftgate.config.llama_args import LlamaArgs
 from draftgate.doctor.findings import Finding, note, warning
 from draftgate.doctor.subject import Subject
-from draftgate.pool.plan import Launch
+from draftgate.pool.plan import cache_layout_of
 
 REREAD = "a conversation that changes profile has its prompt read again"
 
@@ -75,7 +75,7 @@ def _obstacles(subjects: Sequence[Subject], differing: list[str]) -> Iterator[Fi
 
 
 def _layout(subject: Subject, args: LlamaArgs) -> str:
-    return Launch(Path(), args, {}, subject.cwd, subject.info).cache_layout
+    return cache_layout_of(Path(), args, subject.cwd)
 
 
 def _checkpointed(model: Gguf, args: LlamaArgs) -> str | None:

@@ -52,6 +52,8 @@ class Backend:
         self.responsive = True
         self.retired = False  # no profile runs here any more
         self.last_used = 0.0
+        self.progressed = 0.0  # when it last sent a token or read part of a prompt
+        self.left_reading = False  # a prefill that was given up may still be running
 
         self.toggles = False
         self.probed = False
@@ -105,6 +107,12 @@ class Backend:
     def become_stopped(self) -> None:
         self.state, self.server, self.cutoff, self.responsive = State.STOPPED, None, None, True
         self.caches = Caches()
+
+    def revive(self, now: float) -> bool:
+        """Let a failed backend be loaded again, once it has rested."""
+        due = self.state is State.FAILED and not self.attached and now >= self.not_before
+        self.state = State.STOPPED if due else self.state
+        return due
 
     def fail(self, cause: str, retry_at: float = math.inf) -> None:
         self.become_stopped()

@@ -76,6 +76,10 @@ class Caches:
         if entry and entry.recall:
             self._recall_bytes -= entry.recall.size
 
+    def forget_up_to(self, entry: Cached) -> None:
+        for older in [other for other in self.entries.values() if other.used <= entry.used]:
+            self.forget(older.thread)
+
     def _drop_oldest_recalls(self) -> None:
         for entry in self.entries.values():
             if entry.recall and self._recall_bytes > RECALL_BYTES:

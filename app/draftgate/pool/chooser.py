@@ -203,9 +203,11 @@ def _unmeasured(ticket: Ticket, options: list[Option]) -> Decision:
         options = [option for option in options if plans[option.profile].baseline]
     if not options:
         raise NoProfile("the profile that this request needs is not enabled")
-    best = min(
-        options, key=lambda option: (not option.resident, not plans[option.profile].baseline)
-    )
+    resident = [option for option in options if option.resident]
+    if resident:
+        best = max(resident, key=lambda option: plans[option.profile].baseline)
+    else:  # what it loads will go on to serve the routed requests
+        best = max(options, key=lambda option: ticket.model.router.worth(option.profile))
     return Decision(best.profile, Reason.PINNED if situation.pin else Reason.REQUIRED)
 
 

@@ -152,9 +152,11 @@ class Handoffs:
                 return False
             source.caches.begin_task()
             try:
-                await server.upstream.post(recall.path, recall.body(), timeout)
+                patience = _patience(source.model, entry.tokens // 8)
+                await server.upstream.post(recall.path, recall.body(), patience)
             except UpstreamError:
-                return False  # it had left the prompt cache, which says nothing about hand-off
+                source.caches.forget_up_to(entry)  # it had left the prompt cache, and is being read
+                return False
         slot = await latest_slot(server, timeout)
         file = await save_slot(server, slot, name, timeout)
         if file.tokens < 0.9 * entry.prompt_tokens - 8:

@@ -166,7 +166,7 @@ class Loader:
     async def _time_profiles(self, backend: Backend, server: Server) -> None:
         model = backend.model
         for profile in model.profiles_on(backend):
-            if model.router.knows(profile) or not self._is_quiet():
+            if profile not in model.plans or model.router.knows(profile) or not self._is_quiet():
                 continue
             hosts = [host for host in model.hosts.get(profile, ()) if host.backend is backend]
             seen = await probe_speed(server, hosts[0].fields) if hosts else None

@@ -8,7 +8,7 @@ from typing import Any
 from draftgate import loose
 from draftgate.config.llama_args import LlamaArgs
 from draftgate.config.schema import ModelConfig
-from draftgate.pool.backend import Backend, State
+from draftgate.pool.backend import CRASH_LOOP, Backend, State
 from draftgate.pool.caches import Cached, Recall
 from draftgate.pool.lease import Lease, Switch
 from draftgate.pool.plan import ProfilePlan
@@ -75,7 +75,8 @@ class ServedModel:
             own.retired = bool(hosts[name])
             if not own.retired:
                 hosts[name] = [Host(own, {})]
-                if own.toggles and own.state is not State.FAILED:
+                sound = own.state is not State.FAILED and own.deaths < CRASH_LOOP
+                if own.toggles and (sound or own.state is State.READY):
                     togglers.append(own)
         self.hosts = {name: hosts[name] for name in self.backends}
 
@@ -125,6 +126,7 @@ class ServedModel:
         if backend.server is not lease.server:
             return
         backend.served += seen.finished
+        backend.left_reading = not seen.generated
         if read or seen.generated:
             read = read or ticket.match.context
             entry = Cached(

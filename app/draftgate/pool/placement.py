@@ -62,16 +62,15 @@ class Placement:
         due = [b for b in self.backends if _is_idle_and_wanted(b)]
         holders = self.holders()
         # One that is about to restart keeps its place.
-        reserved = [b for b in due if b.state is State.STOPPED and b.deaths and now < b.not_before]
+        reserved = [b for b in due if b.deaths and now < b.not_before]
         served = {backend.model for backend in holders}
 
-        def urgency(backend: Backend) -> tuple[bool, bool, bool, float]:
+        def urgency(backend: Backend) -> tuple[bool, bool, float]:
             model = backend.model
             launch = backend.plan.launch
             # With -c unset the first load decides the context, so it must be the user's own.
             decides = model.defaults is None and not (launch and launch.args.has("-c"))
             return (
-                backend.state is State.FAILED,
                 not backend.deaths,
                 model in served,
                 0 if decides else -model.worth(backend),
@@ -86,4 +85,4 @@ class Placement:
 
 def _is_idle_and_wanted(backend: Backend) -> bool:
     launched = not backend.attached and not backend.retired
-    return launched and not backend.holds_memory and backend.model.wanted
+    return launched and backend.state is State.STOPPED and backend.model.wanted

@@ -39,10 +39,7 @@ class Launch:
     env: Mapping[str, str] = field(repr=False)
     cwd: Path
     info: BinaryInfo = field(compare=False, repr=False)
-
-    @property
-    def cache_layout(self) -> str:
-        return digest(self.binary, sorted(self.args.only(*_CACHE_LAYOUT).as_dict().items()))
+    cache_layout: str = ""  # equal for processes that can exchange slot files
 
     def toggle_for(self, guest: "Launch") -> dict[str, float] | None:
         """Request fields that make this process run as `guest`; None where none would."""
@@ -89,6 +86,14 @@ class ProfilePlan:
             self.name, self.baseline, rules.max_context, rules.turns, rules.min_acceptance
         )
 
+    def foreseen_failure(self) -> str | None:
+        """Why it cannot start, as far as that shows without trying."""
+        launch = self.launch
+        if launch is None or self.fault or not launch.info.placeholders:
+            return self.fault
+        unknown = [o.flag for o in launch.args.options if o.flag and not launch.info.knows(o.flag)]
+        return f"{launch.binary} does not know {', '.join(unknown)}." if unknown else None
+
     def runs_like(self, other: "ProfilePlan") -> bool:
         """Whether a server started for one of the two serves the other as it is."""
         reach = {"url", "api_key", "model", "slots"}
@@ -123,7 +128,14 @@ def make_plans(config: Config, devices: Devices) -> tuple[Plans, list[str]]:
             if not fault:
                 args, translated = translate(args, info, config.base_dir)
             notices += [f"{model}: {notice}" for notice in translated]
-            launch = Launch(binary, args, env, config.base_dir, info)
+            launch = Launch(
+                binary,
+                args,
+                env,
+                config.base_dir,
+                info,
+                cache_layout_of(binary, args, config.base_dir),
+            )
             key = _key(launch, devices)
             if any(key == other.key for other in plans[model].values()):
                 key = digest(key, name)
@@ -134,6 +146,13 @@ def make_plans(config: Config, devices: Devices) -> tuple[Plans, list[str]]:
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:20]
+
+
+def cache_layout_of(binary: Path, args: LlamaArgs, cwd: Path) -> str:
+    """llama-server would restore a cache into other weights without a word."""
+    relevant = args.only(*_CACHE_LAYOUT)
+    files = [_identity(cwd / name) for name in relevant.files()]
+    return digest(_binary_key(binary), files, sorted(relevant.as_dict().items()))
 
 
 def _key(launch: Launch, devices: Devices) -> str:

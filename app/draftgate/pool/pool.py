@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from draftgate.config.schema import Config
-from draftgate.errors import RequestError
+from draftgate.errors import ConfigError, RequestError
 from draftgate.pool.backend import Backend, State
 from draftgate.pool.chooser import Chooser
 from draftgate.pool.handoff import Handoffs
@@ -106,6 +106,10 @@ class Pool:
     async def reload(self, config: Config) -> None:
         """Restart only what changed. Raises DraftgateError, and then has changed nothing."""
         plans, notices = await asyncio.to_thread(make_plans, config, self._workspace.devices)
+        for plan in (plan for profiles in plans.values() for plan in profiles.values()):
+            old = self._workspace.plans.get(plan.model, {}).get(plan.name)
+            if not (old and old.runs_like(plan)) and (failure := plan.foreseen_failure()):
+                raise ConfigError(f"{plan.label}: {failure}")
         for notice in notices:
             log.warning("%s", notice)
         await self._apply(config, plans)

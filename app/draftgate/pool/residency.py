@@ -1,6 +1,7 @@
 """The one loop that loads and stops backends, so that they load one at a time and within memory."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +11,8 @@ from draftgate.pool.handoff import Handoffs
 from draftgate.pool.loader import Loader
 from draftgate.pool.placement import Placement
 from draftgate.pool.scheduler import Scheduler
+
+log = logging.getLogger(__name__)
 
 TICK = 0.25
 
@@ -46,11 +49,15 @@ class Residency:
 
     async def _step(self, now: float) -> bool:
         """Do the most pressing thing. False where there is nothing to do but wait."""
+        for backend in self._placement.backends:
+            if backend.revive(now):
+                backend.model.assign_hosts()
+                self._scheduler.reroute(list(backend.model.backends.values()))
         if await self._stop_one_unneeded(now):
             return True
         target = self._placement.incoming = self._longest_awaited(now)
         victims = self._placement.victims(target) if target else []
-        self._close_only(victims)
+        self._close_only(victims + self._placement.surplus())
         if target:
             if not all(victim.is_drained for victim in victims):
                 return False
@@ -63,7 +70,7 @@ class Residency:
         if unknown and not self._placement.victims(unknown):
             await self._loader.scout(unknown)
         else:
-            await self._load(target)
+            await self._load(target, spare=True)
         return True
 
     async def _stop_one_unneeded(self, now: float) -> bool:
@@ -135,11 +142,32 @@ class Residency:
             await self._handoffs.save_before_stop(backend, awaited)
         await self._loader.stop(backend, why)
 
-    async def _load(self, backend: Backend) -> None:
-        await self._loader.load(backend)
+    async def _load(self, backend: Backend, *, spare: bool = False) -> None:
+        """A load may take minutes, so a `spare` one gives way to one that a request needs."""
+        loading = asyncio.create_task(self._loader.load(backend))
+        try:
+            while not (await asyncio.wait([loading], timeout=TICK))[0]:
+                outranked = (
+                    spare and not backend.waiting and self._longest_awaited(time.monotonic())
+                )
+                if backend.retired or outranked:
+                    break
+        finally:
+            loading.cancel()
+            await asyncio.wait([loading])
+        if loading.cancelled():
+            backend.probed = False
+            await self._loader.stop(backend, "as its load is not needed now")
+        elif error := loading.exception():
+            log.error("%s: a fault in draftgate, please report it: %r", backend.label, error)
+            await self._loader.stop(backend, "after that fault")
+            backend.fail(f"a fault in draftgate: {type(error).__name__}")
+            backend.model.assign_hosts()
         self._placement.incoming = None
         self._on_load(backend)
         # A load may end in a failure or find the toggle, and either changes where profiles run.
-        troubled = backend.state is not State.READY and not backend.needs_solitude
+        retried_alone = backend.state is State.STOPPED and backend.needs_solitude
         moved = [b for b in backend.model.backends.values() if b.retired]
-        self._scheduler.reroute([backend, *moved] if troubled else moved)
+        if backend.state is not State.READY and not retried_alone:
+            moved.append(backend)
+        self._scheduler.reroute(moved)

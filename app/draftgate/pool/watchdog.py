@@ -7,12 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from draftgate import loose
 from draftgate.pool.backend import CRASH_LOOP, Backend, State
 from draftgate.pool.lease import Death, Lease
 from draftgate.pool.scheduler import Scheduler
 from draftgate.pool.server import LoadError, Server
-from draftgate.pool.upstream import UpstreamError
+from draftgate.pool.stalls import StallDetector
 from draftgate.pool.workspace import Workspace
 from draftgate.telemetry.metrics import Metrics
 
@@ -25,7 +24,8 @@ LONGEST_HEALTH_WAIT = 5.0
 @dataclass(slots=True)
 class _Watch:
     answered: float
-    decoded: object = None  # the slots' token counts when last asked
+    stalls: StallDetector
+    refusals: int = 0  # health checks in a row
     verdict: Death | None = None  # why we are killing it
 
 
@@ -105,7 +105,7 @@ class Watchdog:
         server = backend.server
         if server is None:
             return
-        watch = _Watch(time.monotonic())
+        watch = _Watch(time.monotonic(), StallDetector(backend, server))
         ended = server.child.ended if server.child else asyncio.Future[None]()
         ended.add_done_callback(lambda _: self._bury(backend, server, watch.verdict))
         while backend.server is server and backend.state is State.READY:
@@ -122,15 +122,18 @@ class Watchdog:
 
     async def _check(self, backend: Backend, server: Server, watch: _Watch) -> Death | None:
         config, now = self._workspace.config, time.monotonic()
-        if any(now - lease.progressed < self._tick and lease.decoding for lease in backend.leases):
+        if now - backend.progressed < self._tick:
             watch.answered = now
         else:
             try:
                 status = await server.upstream.status_of(server.facts.health_path, self._patience)
             except TimeoutError:
                 status = 0
-            if backend.attached and (status is None or status >= 500):
-                return Death("the server no longer answers", crashed=True)
+            refused = backend.attached and (status is None or status >= 500)
+            watch.refusals = watch.refusals + 1 if refused else 0
+            # One blip is not worth the answers that are under way.
+            if watch.refusals > bool(backend.leases):
+                return Death("the server no longer answers", crashed=False)
             watch.answered = time.monotonic() if status else watch.answered
         if backend.server is not server:
             return None
@@ -138,54 +141,16 @@ class Watchdog:
         self._set_responsive(backend, silence < self._patience)
         if silence > config.stall_timeout:
             return Death(f"it hung: no answer to a health check for {silence:.0f} s", crashed=False)
-        return await self._check_progress(backend, server, watch) if backend.responsive else None
+        if not backend.responsive:
+            return None
+        if stalled := await watch.stalls.stalled_for(config, self._tick, self._patience):
+            return Death(f"it hung: a request made no progress for {stalled:.0f} s", crashed=True)
+        return None
 
     def _set_responsive(self, backend: Backend, responsive: bool) -> None:
         if backend.responsive != responsive:
             backend.responsive = responsive
             self._scheduler.reroute([] if responsive else [backend])
-
-    async def _check_progress(
-        self, backend: Backend, server: Server, watch: _Watch
-    ) -> Death | None:
-        """/health stays 200 while a slot is frozen, and a long prefill is silent too."""
-        config, now = self._workspace.config, time.monotonic()
-        leases = [lease for lease in backend.leases if not lease.held_by_client]
-        stuck = [lease for lease in leases if now - lease.progressed > config.stall_timeout / 2]
-        if not stuck:
-            watch.decoded = None
-            return None
-        if server.facts.is_llama and await self._slots_advance(server, watch):
-            for lease in stuck:
-                lease.progressed = now
-        # One request's prefill holds up the others' tokens.
-        reading = any(not lease.decoding for lease in leases)
-        limit = config.prefill_timeout if reading else config.stall_timeout
-        quiet = max(
-            (now - lease.progressed for lease in stuck if lease in backend.leases), default=0
-        )
-        if reading:
-            quiet = min(now - lease.progressed for lease in leases)
-            for lease in leases:
-                if lease.decoding:
-                    lease.progressed = max(lease.progressed, now - quiet)
-        if quiet > limit and any(lease in backend.leases for lease in stuck):
-            return Death(f"it hung: a request made no progress for {quiet:.0f} s", crashed=True)
-        return None
-
-    async def _slots_advance(self, server: Server, watch: _Watch) -> bool:
-        """Tokens may be generated and not sent: an unstreamed reply, a tool call held back."""
-        try:
-            slots = loose.mappings(await server.upstream.get("/slots", self._patience))
-        except UpstreamError:
-            return False
-        counts = [
-            (slot.get("id"), slot.get("id_task"), slot.get("next_token"))
-            for slot in slots
-            if slot.get("is_processing")
-        ]
-        before, watch.decoded = watch.decoded, counts
-        return isinstance(before, list) and bool(counts) and not any(c in before for c in counts)
 
     def _bury(self, backend: Backend, server: Server, verdict: Death | None) -> None:
         if self._closed or backend.server is not server or backend.state is not State.READY:
