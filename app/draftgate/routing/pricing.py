@@ -14,6 +14,7 @@ UNKNOWN_PACE = math.log(1 / 30)  # log seconds per token
 UNKNOWN_VARIANCE = 0.6**2
 SLOWEST_USUAL = math.log(1 / 10)  # under this, another profile is likely to be quicker
 MOST_GAIN = math.log(2.0)  # of a drafter over speculation off, as a first guess
+TURNS_SPLIT = 0.25  # share of later turns taken to run apart too, where the cache cannot move
 CAUTION = 0.5  # surcharge on a re-read for a drafter: it is certain, and the gain a forecast
 LUCKY_TURNS = 3.0  # for which a conversation's luck is counted on
 
@@ -83,6 +84,7 @@ class Pricing:
             self._time(quote, (context, held, fresh), tokens, load)
         if load > 1:
             _charge_for_crowding(quotes, snapshot)
+            _charge_for_splitting(quotes, prospect.turns)
         self._futures(quotes, prospect, context + tokens, tokens)
         measured = self._knowledge.prefill.measured
         return Quotes(situation, quotes, tokens, context, point, prospect, measured)
@@ -216,3 +218,20 @@ def _charge_for_crowding(quotes: list[Quote], snapshot: Snapshot) -> None:
     for quote in quotes:
         if quote.option.backend != busiest.option.backend:
             quote.surcharge += quote.steady * taken * affected
+
+
+def _charge_for_splitting(quotes: list[Quote], turns: float) -> None:
+    """Streams on one process share a batch, and on two they take turns on the device.
+
+    So a request that stays away from the best backend, while that has room, slows the others.
+    """
+    best = min(quotes, key=lambda quote: quote.steady)
+    if best.wait or not best.option.resident:
+        return
+    running = sum({quote.option.backend: quote.option.running for quote in quotes}.values())
+    for quote in quotes:
+        option = quote.option
+        if option.backend != best.option.backend:
+            lasting = 1 + (0 if option.handoff else TURNS_SPLIT * turns)
+            apart = (running - option.running) / (1 + option.running)
+            quote.surcharge += quote.steady * apart * lasting

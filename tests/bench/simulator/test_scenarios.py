@@ -39,6 +39,11 @@ def test_without_hand_off_it_keeps_up_with_the_best_simple_choice(name):
     assert simulate(name, "agents", probe=False, handoff=False).over_best_rival <= 1.03
 
 
+def test_streams_are_not_split_between_processes_that_take_turns_on_the_device():
+    result = simulate("concurrency", "mixed", probe=False, handoff=False, time_sliced=True)
+    assert result.worst_over_off <= 1.05
+
+
 def test_with_one_process_swaps_are_few_and_pay():
     result = simulate("cliff-32k", "agents", processes=1)
     assert result.over_best_rival <= 0.95
