@@ -154,7 +154,6 @@ class Attempt:
             self._call.codec.path + self._client.query,
             body,
             self._client.forwarded_headers(),
-            fresh=self._streams,
         )
         try:
             kind = response.headers.get("content-type", "")

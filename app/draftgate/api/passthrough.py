@@ -106,7 +106,6 @@ async def _relay(client: Client, lease: Lease, body: dict[str, Any] | None) -> N
         client.path + client.query,
         b"" if body is None else dump_body(body),
         client.forwarded_headers(),
-        fresh=bool(body and body.get("stream")),
     )
     try:
         headers = _returned(response)

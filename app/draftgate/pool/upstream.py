@@ -37,16 +37,10 @@ class Upstream:
         body: bytes = b"",
         headers: Iterable[tuple[str, str]] = (),
         *,
-        fresh: bool = False,
         anonymous: bool = False,
     ) -> httpx.Response:
-        """Send a request and return at its headers. The caller closes the response.
-
-        A stream needs a `fresh` connection, as llama-server then closes it without notice.
-        """
+        """Send a request and return at its headers. The caller closes the response."""
         sent = [*headers] if anonymous else [*headers, *self.headers.items()]
-        if fresh:
-            sent.append(("connection", "close"))
         request = httpx.Request(method, _parsed(self.url + target), headers=sent, content=body)
         return await self._client.send(request, stream=True)
 
@@ -66,8 +60,7 @@ class Upstream:
 
     async def _fetch(self, method: str, path: str, body: bytes, timeout: float) -> httpx.Response:
         async with asyncio.timeout(timeout):
-            # An idle connection would keep one of llama-server's few threads.
-            response = await self.open(method, path, body, fresh=True)
+            response = await self.open(method, path, body)
             try:
                 await response.aread()
             finally:

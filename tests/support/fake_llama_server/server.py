@@ -141,7 +141,6 @@ class Server:
         if not body.get("stream"):
             return connection.reply(wire.whole())
         await connection.stream("".join(wire.last()))
-        connection.stale = self.settings.stale_keepalive
         return connection.end_stream()
 
     async def _send(self, wire, kind, piece, connection):

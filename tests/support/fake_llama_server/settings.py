@@ -38,7 +38,6 @@ class Settings:
     hybrid: bool = False  # a restored slot is read again anyway
     echo: bool = False  # streams repeat a trailing assistant message too
     no_continuation: bool = False  # a trailing assistant message gets 400
-    stale_keepalive: bool = False  # a connection that has streamed drops its next request
     memory: float = 16.0  # MiB of weights in the load log
     device: str = "CPU"
 

@@ -44,7 +44,6 @@ class Connection(asyncio.Protocol):
         self._writable.set()
         self._arrived = asyncio.Event()
         self.streaming = False
-        self.stale = False
 
     def connection_made(self, transport):
         self.transport = transport
@@ -71,8 +70,6 @@ class Connection(asyncio.Protocol):
                 head = await self._read_until(b"\r\n\r\n")
                 idle.cancel()
                 request = await self._read_request(head.decode("latin-1"))
-                if self.stale:
-                    return
                 await self._handle(request, self)
                 if request.headers.get("connection", "").lower() == "close":
                     return

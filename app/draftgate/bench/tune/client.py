@@ -169,7 +169,7 @@ class Client:
         self, body: dict[str, Any], stream: _Stream, timer: asyncio.Timeout, patience: Patience
     ) -> None:
         path = "/v1/chat/completions"
-        response = await self.upstream.open("POST", path, orjson.dumps(body), fresh=True)
+        response = await self.upstream.open("POST", path, orjson.dumps(body))
         try:
             if not response.is_success:
                 cause = _message(_decoded(await response.aread()))
