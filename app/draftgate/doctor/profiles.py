@@ -1,7 +1,6 @@
 """What a model's profiles differ in, and whether a cache can move between them."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from draftgate.config import variables
 from draftgate.config.gguf import Gguf
@@ -75,7 +74,7 @@ def _obstacles(subjects: Sequence[Subject], differing: list[str]) -> Iterator[Fi
 
 
 def _layout(subject: Subject, args: LlamaArgs) -> str:
-    return cache_layout_of(Path(), args, subject.cwd)
+    return cache_layout_of(args, subject.cwd)
 
 
 def _checkpointed(model: Gguf, args: LlamaArgs) -> str | None:

@@ -128,19 +128,13 @@ def make_plans(config: Config, devices: Devices) -> tuple[Plans, list[str]]:
             if not fault:
                 args, translated = translate(args, info, config.base_dir)
             notices += [f"{model}: {notice}" for notice in translated]
-            launch = Launch(
-                binary,
-                args,
-                env,
-                config.base_dir,
-                info,
-                cache_layout_of(binary, args, config.base_dir),
-            )
-            key = _key(launch, devices)
+            binary_key = _binary_key(binary)
+            layout = cache_layout_of(args, config.base_dir, binary_key)
+            launch = Launch(binary, args, env, config.base_dir, info, layout)
+            key = _key(launch, binary_key, devices)
             if any(key == other.key for other in plans[model].values()):
                 key = digest(key, name)
-            plan = ProfilePlan(model, name, profile, launch, key, _binary_key(binary), fault)
-            plans[model][name] = plan
+            plans[model][name] = ProfilePlan(model, name, profile, launch, key, binary_key, fault)
     return plans, list(dict.fromkeys(notices))
 
 
@@ -148,16 +142,16 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:20]
 
 
-def cache_layout_of(binary: Path, args: LlamaArgs, cwd: Path) -> str:
+def cache_layout_of(args: LlamaArgs, cwd: Path, binary_key: str = "") -> str:
     """llama-server would restore a cache into other weights without a word."""
     relevant = args.only(*_CACHE_LAYOUT)
     files = [_identity(cwd / name) for name in relevant.files()]
-    return digest(_binary_key(binary), files, sorted(relevant.as_dict().items()))
+    return digest(binary_key, files, sorted(relevant.as_dict().items()))
 
 
-def _key(launch: Launch, devices: Devices) -> str:
+def _key(launch: Launch, binary_key: str, devices: Devices) -> str:
     return digest(
-        _binary_key(launch.binary),
+        binary_key,
         [_identity(launch.cwd / name) for name in launch.args.files()],
         sorted(launch.args.without("--alias").as_dict().items()),
         sorted(launch.env.items()),

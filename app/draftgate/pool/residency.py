@@ -53,11 +53,12 @@ class Residency:
             if backend.revive(now):
                 backend.model.assign_hosts()
                 self._scheduler.reroute(list(backend.model.backends.values()))
-        if await self._stop_one_unneeded(now):
+        surplus = self._placement.surplus()
+        if await self._stop_one_unneeded(surplus, now):
             return True
         target = self._placement.incoming = self._longest_awaited(now)
         victims = self._placement.victims(target) if target else []
-        self._close_only(victims + self._placement.surplus())
+        self._close_only(victims + surplus)
         if target:
             if not all(victim.is_drained for victim in victims):
                 return False
@@ -73,10 +74,9 @@ class Residency:
             await self._load(target, spare=True)
         return True
 
-    async def _stop_one_unneeded(self, now: float) -> bool:
+    async def _stop_one_unneeded(self, surplus: list[Backend], now: float) -> bool:
         backends = self._placement.backends
         backends[:] = [b for b in backends if b.holds_memory or b.model.backends.get(b.name) is b]
-        surplus = self._placement.surplus()
         for backend in backends:
             model, ttl = backend.model, backend.model.config.ttl
             busy = model.waiting or any(b.leases for b in model.backends.values())
