@@ -131,7 +131,7 @@ class DecodeModel:
         self._ran_first_turn |= not sample.point.follow_up
 
     def _noise_of(self, sample: Sample) -> float:
-        return self.noise + self.token_noise / sample.tokens + sample.blur
+        return self.noise + self.token_noise / sample.tokens + sample.extra_variance
 
     def _weighed(self, sample: Sample, now: int) -> float:
         fading = min(4.0, 1 + (now - sample.tick) / HALF_WEIGHT_AGE)
@@ -160,7 +160,7 @@ class DecodeModel:
         usual = RUN_NOISE[self.baseline]
         total, count = 5 * usual, 5.0
         for sample, error in zip(self.samples, errors, strict=True):
-            if not sample.blur:
+            if not sample.extra_variance:
                 total += self.noise * min(error * error / self._noise_of(sample), 9.0)
                 count += 1
         # A fit follows its own samples, so their errors understate the noise.
@@ -171,7 +171,9 @@ class DecodeModel:
         """Samples from before a change still hint at the shape, less so if it was a big one."""
         for sample in self.samples[:count]:
             sample.value += change
-            sample.blur = min(1000.0, sample.blur + change * change * max(1.0, count / 12))
+            sample.extra_variance = min(
+                1000.0, sample.extra_variance + change * change * max(1.0, count / 12)
+            )
 
     def _thin(self) -> None:
         """Drop the oldest samples of the commonest conditions, so that rare ones stay known."""
@@ -182,13 +184,13 @@ class DecodeModel:
         newer: Counter[tuple[int, ...]] = Counter()
         ranks = []
         for index in reversed(range(len(self.samples))):
-            point, blur = self.samples[index].point, self.samples[index].blur
+            point, extra_variance = self.samples[index].point, self.samples[index].extra_variance
             depth = int(max(point.depth, 256)).bit_length()
             kind = (depth, point.follow_up, point.content, round(math.log2(point.load)))
             newer[kind] += 1
             needed = index >= len(self.samples) - 12 or point.depth in edges
             edges.discard(point.depth)
-            ranks.append((0 if needed else newer[kind] + blur, -index))
+            ranks.append((0 if needed else newer[kind] + extra_variance, -index))
         dropped = {-negated for _, negated in sorted(ranks)[-excess:]}
         self.samples = [s for index, s in enumerate(self.samples) if index not in dropped]
 
@@ -196,7 +198,7 @@ class DecodeModel:
         return {
             "noise": [[self.noise]],
             "decode": [
-                [*map(float, s.point), s.value, s.tokens, now - s.tick, s.repeats, s.blur]
+                [*map(float, s.point), s.value, s.tokens, now - s.tick, s.repeats, s.extra_variance]
                 for s in self.samples
             ],
         }
@@ -208,11 +210,13 @@ class DecodeModel:
             stored.require(LEAST_NOISE <= noise <= 1e4, "noise")
             model.noise = noise
         for row in stored.rows(data, "decode", 14, limit=KEPT_SAMPLES + LONGEST_REFIT_INTERVAL):
-            value, tokens, age, repeats, blur = row[9:]
+            value, tokens, age, repeats, extra_variance = row[9:]
             stored.require(
-                tokens >= 1 and min(age, repeats, blur) >= 0 and abs(value) < 99, "decode"
+                tokens >= 1 and min(age, repeats, extra_variance) >= 0 and abs(value) < 99, "decode"
             )
-            sample = Sample(_stored_point(row[:9]), value, tokens, now - int(age), repeats, blur)
+            sample = Sample(
+                _stored_point(row[:9]), value, tokens, now - int(age), repeats, extra_variance
+            )
             model._keep(sample)
         model.samples.sort(key=lambda sample: sample.tick)
         if model.samples:

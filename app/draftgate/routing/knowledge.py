@@ -26,7 +26,7 @@ class Record:
     served: bool = False  # measured by more than a probe
     load_seconds: float | None = None
     worth: float = 0.0  # fading sum of the seconds that it saves over the next best
-    habit: float = 0.0  # fading mean of what recent requests would take on it, over the best
+    recent_lag: float = 0.0  # fading mean of what recent requests would take on it, over the best
 
 
 class Knowledge:
@@ -85,6 +85,6 @@ class Knowledge:
         for record in self.records.values():
             record.worth *= 0.995
         for own, record in seconds:
-            record.habit += 0.1 * (own - least - record.habit)
+            record.recent_lag += 0.1 * (own - least - record.recent_lag)
         runner_up = seconds[1][0] if len(seconds) > 1 else 2 * least
         best.worth += min(runner_up - least, least, 3600.0)

@@ -12,7 +12,7 @@ from draftgate.routing.traffic import Conversation
 from draftgate.routing.types import Observation, Situation
 
 FEWEST_STEPS = 4
-PROBE_BLUR = 0.5**2  # a probe's prompt may flatter a drafter
+PROBE_VARIANCE = 0.5**2  # a probe's prompt may flatter a drafter
 LONG_RUN = 512  # tokens
 MOST_REPEATS = 4
 
@@ -78,7 +78,7 @@ def from_test(
     # One that was given up had been given a fair time, however few its tokens.
     pace = math.inf if seen.finished else seen.decode_seconds / patience.TRIAL_TOKENS
     if sample := _sample(point, seen, knowledge.traffic.tick, pace):
-        sample.blur = PROBE_BLUR if probe and not record.profile.baseline else 0.0
+        sample.extra_variance = PROBE_VARIANCE if probe and not record.profile.baseline else 0.0
         record.decode.add(sample)
         record.served |= not probe
 
@@ -137,13 +137,13 @@ def _add_turn(record: Record, sample: Sample, conversation: Conversation) -> Non
         model.add(sample)
         return
     # What other drafters showed of this text is not to be held against this one.
-    own = conversation.luck.get(name, 0.0)
-    sample.value -= conversation.luck_of(name) - own
+    own = conversation.text_effects.get(name, 0.0)
+    sample.value -= conversation.text_effect_on(name) - own
     model.add(sample)
-    conversation.luck[name] = _luck(model, sample, own)
+    conversation.text_effects[name] = _text_effect(model, sample, own)
 
 
-def _luck(model: DecodeModel, sample: Sample, before: float) -> float:
+def _text_effect(model: DecodeModel, sample: Sample, before: float) -> float:
     """Text that drafts well on one turn tends to on the next."""
     error = sample.value - model.typical(sample.point) - before
     limit = 3 * math.sqrt(model.noise)

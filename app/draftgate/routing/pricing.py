@@ -16,7 +16,7 @@ SLOWEST_USUAL = math.log(1 / 10)  # under this, another profile is likely to be 
 MOST_GAIN = math.log(2.0)  # of a drafter over speculation off, as a first guess
 TURNS_SPLIT = 0.25  # share of later turns taken to run apart too, where the cache cannot move
 CAUTION = 0.5  # surcharge on a re-read for a drafter: it is certain, and the gain a forecast
-LUCKY_TURNS = 3.0  # for which a conversation's luck is counted on
+TEXT_EFFECT_TURNS = 3.0  # for which a conversation's text is counted on
 
 
 @dataclass(slots=True)
@@ -120,10 +120,10 @@ class Pricing:
                 quote.log_pace += (risk := model.risk_at(point.depth))
                 quote.variance += risk
             if conversation and not model.baseline:
-                luck = conversation.luck_of(option.profile)
-                luck /= 2 if (conversation.content is Content.EDIT) != edit else 1
-                quote.log_pace += luck
-                quote.bias += luck
+                effect = conversation.text_effect_on(option.profile)
+                effect /= 2 if (conversation.content is Content.EDIT) != edit else 1
+                quote.log_pace += effect
+                quote.bias += effect
             quote.pace = math.exp(quote.log_pace + (quote.variance + model.noise) / 2)
         for quote in quotes:
             if not quote.known:
@@ -179,7 +179,7 @@ class Pricing:
 
     def _futures(self, quotes: list[Quote], prospect: Prospect, end: float, tokens: float) -> None:
         unknown = min(prospect.seconds.values(), default=0.0)
-        lasting = min(LUCKY_TURNS, prospect.turns) * tokens
+        lasting = min(TEXT_EFFECT_TURNS, prospect.turns) * tokens
         for quote in quotes:
             quote.future = prospect.seconds.get(quote.option.profile, unknown)
             quote.future += lasting * quote.pace * (1 - math.exp(-quote.bias))

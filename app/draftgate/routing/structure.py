@@ -43,8 +43,8 @@ class Sample:
     value: float  # log seconds per token
     tokens: float
     tick: int  # requests that the model had served
-    repeats: float = 0.0  # earlier samples from the same conversation, which share its luck
-    blur: float = 0.0  # extra variance: it was a probe, or things have changed since
+    repeats: float = 0.0  # earlier samples from the same conversation, which share its text
+    extra_variance: float = 0.0  # it was a probe, or things have changed since
 
 
 class Cliff(NamedTuple):

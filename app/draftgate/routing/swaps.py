@@ -100,7 +100,7 @@ class Swaps:
         gain = prospect.staying[best.option.profile] - prospect.seconds[name]
         gain = min(gain, turns * (best.steady - quote.steady))
         others = self._knowledge.traffic.gap - 1
-        gain -= turns * others * max(0.0, quote.record.habit - best.record.habit)
+        gain -= turns * others * max(0.0, quote.record.recent_lag - best.record.recent_lag)
         return gain / (1 + others)
 
     def trial_cost(self, quote: Quote, best: Quote, snapshot: Snapshot) -> float:

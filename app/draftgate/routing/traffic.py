@@ -38,14 +38,14 @@ class Conversation:
     answer: int = 0
     counted: bool = False  # its latest turn has been counted as a visit to its stage
     blind: str | None = None  # the profile whose drafter has not seen the start of it
-    luck: dict[str, float] = field(default_factory=dict)  # log slowness beyond the estimate
+    text_effects: dict[str, float] = field(default_factory=dict)  # log slowness beyond the estimate
     runs: dict[str, int] = field(default_factory=dict)
 
-    def luck_of(self, drafter: str) -> float:
+    def text_effect_on(self, drafter: str) -> float:
         """Its own, and a share of the others': easy text is easy for all."""
-        own = self.luck.get(drafter, 0.0)
-        others = len(self.luck) - (drafter in self.luck)
-        return own + (sum(self.luck.values()) - own) / (others + 1)
+        own = self.text_effects.get(drafter, 0.0)
+        others = len(self.text_effects) - (drafter in self.text_effects)
+        return own + (sum(self.text_effects.values()) - own) / (others + 1)
 
 
 @dataclass(slots=True)
