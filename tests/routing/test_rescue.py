@@ -60,13 +60,14 @@ def test_any_request_can_leave_a_collapsed_prefill(prefilled):
     assert review.router.decide(ask(2000), pool()).predicted["draft"] > 2 * before
 
 
-def test_a_long_prefill_at_its_usual_pace_is_left_alone():
+@pytest.mark.parametrize("batch", [512, 2048, 8192, 32_768])
+def test_a_long_prefill_at_its_usual_pace_is_left_alone(batch):
     router, situation, snapshot = tuned(cliff), ask(60_000), pool()
     decision = router.decide(situation, snapshot)
     for option in snapshot.options:  # even where another backend could start at once
         option.cached = 0 if option.profile == decision.profile else 60_000
     for second in range(1, 85):
-        progress = Progress(second, second * 700 // 2048 * 2048, 60_000)
+        progress = Progress(second, second * 700 // batch * batch, 60_000, batch=batch)
         assert router.review(situation, decision, progress, snapshot) is None
 
 

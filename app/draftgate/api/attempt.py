@@ -266,6 +266,7 @@ class Attempt:
             to_prefill=prompt - cached,
             generated=meter.frames,
             decode_seconds=max(0.0, now - first - meter.client_seconds),
+            batch=lease.server.args.integer("-b") or 2048,
         )
         decision = self._scheduler.review(lease, progress, (read or cached) + meter.frames)
         return decision if decision and decision.profile != lease.profile else None

@@ -105,7 +105,8 @@ class Explorer:
         if not quote.option.resident:
             return max(0.0, whole)
         if self._stalls(quote, best):
-            first_batch = min(patience.BATCH, quotes.context - quote.option.cached)
+            unread = quotes.context - quote.option.cached
+            first_batch = min(quote.option.batch or unread, unread)
             usual = self._knowledge.prefill.seconds(best.option.profile, first_batch, 0)
             whole = min(whole, patience.for_prefill(usual, True) + 1.5 * best.prefill + back)
         if quotes.situation.rescuable:

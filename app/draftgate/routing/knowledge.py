@@ -1,5 +1,6 @@
 """All that the policy has measured of one model."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -66,6 +67,12 @@ class Knowledge:
     def handoff_seconds(self, tokens: float) -> float:
         scale = USUAL_HANDOFF if self.handoff_scale is None else self.handoff_scale
         return scale * (1 + tokens / HANDOFF_TOKENS)
+
+    def handoff_saving(self, profile: str, tokens: int, cached: int) -> float:
+        """Seconds gained by bringing `tokens` to a profile that holds `cached` of them."""
+        if not self.prefill.measured:
+            return math.inf  # it is tried, and so measured
+        return self.prefill.seconds(profile, tokens - cached, cached) - self.handoff_seconds(tokens)
 
     def add_load(self, profile: str, seconds: float) -> None:
         record = self.records[profile]

@@ -11,7 +11,6 @@ WINDOW_TOKENS = 128  # speed is judged over one to two of these
 MARGIN = 1.25  # how much slower than its rival an answer must be
 CROWDED_MARGIN = 1.8  # others' prefills stall it now and then
 TRIAL_MARGIN = 1.1
-BATCH = 2048  # tokens from one report of prefill progress to the next, by default
 PREFILL_PATIENCE = 3.0  # times as long as a rival would take
 UNMEASURED_PATIENCE = 15.0  # the same against a mere guess, which a CPU would miss by far
 
@@ -47,8 +46,9 @@ def looks_slow(tokens: int, seconds: float, rival_pace: float, trial: bool) -> b
 
 def most_read(done: Progress) -> int:
     """The most prompt tokens that can have been computed by now."""
-    reported = done.to_prefill if done.prefilled is None else done.prefilled + BATCH
-    return max(1, min(done.to_prefill, reported))
+    if done.prefilled is None or done.batch is None:
+        return max(1, done.to_prefill)
+    return max(1, min(done.to_prefill, done.prefilled + done.batch))
 
 
 def for_prefill(usual: float, measured: bool, others: int = 0) -> float:

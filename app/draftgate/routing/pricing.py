@@ -132,16 +132,11 @@ class Pricing:
 
     def _rereads(self, quote: Quote, point: f.Point, tokens: float) -> bool:
         """A short prompt is better read again than kept from a drafter that needs to see it."""
-        knowledge, option, model = self._knowledge, quote.option, quote.record.decode
-        if not knowledge.prefill.measured:
-            return False
-        handoff = knowledge.handoff_seconds(option.movable)
-        reread = knowledge.prefill.seconds(
-            option.profile, option.movable - option.cached, option.cached
-        )
-        if quote.known and (blind := model.handoff_effect) > 0.05 and reread > handoff:
-            handoff += tokens * math.exp(model.typical(point)) * math.expm1(blind)
-        return reread < handoff
+        option, model = quote.option, quote.record.decode
+        saving = self._knowledge.handoff_saving(option.profile, option.movable, option.cached)
+        if quote.known and (blind := model.handoff_effect) > 0.05:
+            saving -= tokens * math.exp(model.typical(point)) * math.expm1(blind)
+        return saving < 0
 
     def _guess(self, quote: Quote, quotes: list[Quote], point: f.Point) -> None:
         """An untried profile is like the best tried one, unless that one looks collapsed."""

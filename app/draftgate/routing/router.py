@@ -116,6 +116,14 @@ class Router:
     def observe_handoff(self, tokens: int, seconds: float) -> None:
         self._knowledge.add_handoff(tokens, seconds)
 
+    def reading_seconds(self, profile: str, tokens: int) -> float:
+        """To read a prompt of which nothing is cached."""
+        return self._knowledge.prefill.seconds(profile, tokens, 0)
+
+    def handoff_saving(self, profile: str, tokens: int) -> float:
+        """Seconds gained by moving a cache of this size, over reading it again."""
+        return self._knowledge.handoff_saving(profile, tokens, 0)
+
     def seed(
         self, profile: str, situation: Situation, observation: Observation, *, probe: bool = False
     ) -> None:

@@ -78,6 +78,7 @@ class Option:
     movable: int = 0  # tokens that a hand-off would bring here; 0 where none is possible
     handoff: bool = False  # as far as is known, caches can move into and out of this backend
     evicts: tuple[str, ...] = ()  # backends that must stop before this one can load
+    batch: int | None = None  # tokens between its reports of a prefill; None where it gives none
 
 
 @dataclass(slots=True)
@@ -121,6 +122,7 @@ class Progress:
     to_prefill: int  # prompt tokens that were not cached, the computed ones included
     generated: int = 0
     decode_seconds: float = 0.0  # since the first token
+    batch: int | None = None  # tokens from one report of `prefilled` to the next
 
 
 @dataclass(slots=True)

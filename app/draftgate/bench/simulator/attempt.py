@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from draftgate.bench.simulator.machine import Machine, Start
+from draftgate.bench.simulator.machine import BATCH, Machine, Start
 from draftgate.bench.simulator.scenario import OFF
 from draftgate.bench.simulator.workload import Request
 from draftgate.routing.types import Decision, Observation, Progress
 
-BATCH = 2048  # llama-server reports prefill progress once a batch
 TINY = 1e-7
 
 
@@ -87,7 +86,9 @@ class Attempt:
     def progress(self) -> Progress:
         read = int(self.to_prefill - self.unread)
         if self.unread:
-            return Progress(self.prefill_seconds, read // BATCH * BATCH, self.to_prefill)
+            return Progress(
+                self.prefill_seconds, read // BATCH * BATCH, self.to_prefill, batch=BATCH
+            )
         return Progress(self.prefill_seconds, read, read, self._reported(), self.decode_seconds)
 
     def observation(self) -> Observation:

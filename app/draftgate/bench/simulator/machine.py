@@ -7,6 +7,7 @@ from draftgate.bench.simulator.scenario import OFF, Scenario
 from draftgate.bench.simulator.workload import Request
 from draftgate.routing.types import HeldCache, Option, Snapshot
 
+BATCH = 2048  # llama-server reports prefill progress once a batch, by default of this size
 HANDOFF_SECONDS = 0.1
 HANDOFF_SPEED = 20_000  # tokens a second
 SLOWING = (39.8 / 32.8 - 1) / (254 * 1024)  # more time for each token of depth, as one report has
@@ -89,7 +90,7 @@ class Machine:
             running = self._running[backend] - (backend == own)
             option = Option(name, backend, backend in self._caches, self._slots, running, 0, here)
             option.movable, option.handoff = most if most > here else 0, handoff
-            option.evicts = self._evicts(backend)
+            option.evicts, option.batch = self._evicts(backend), BATCH
             options.append(option)
         others = self._held(now, key) if len(self._caches) < len(self._running) else []
         return Snapshot(now, options, self.streams - bool(own), held=others)
