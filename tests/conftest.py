@@ -1,6 +1,7 @@
 """Keeps every test away from the user's own settings and state."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +17,17 @@ settings.register_profile(
 settings.load_profile("quick")
 
 _LOOPBACK = "127.0.0.1,localhost,::1"
+
+# A shell's background job ignores SIGINT, and so would every program that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Real servers take a whole core, so they run one after another, beside the other tests."""
+    for item in items:
+        group = "real" if item.get_closest_marker("real") else item.path.name
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session", autouse=True)

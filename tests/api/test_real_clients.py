@@ -124,8 +124,10 @@ def browser():
 
 
 def chat_on_page(page, server):
+    # The page shows its box before it has started, and then drops what was typed or sent.
+    page.wait_for_load_state("networkidle")
     page.locator("textarea").fill("Say hello.", timeout=60_000)
-    page.keyboard.press("Enter")
+    page.get_by_role("button", name="Send").click(timeout=60_000)
     expect(page.get_by_text("gateway works")).to_be_visible(timeout=60_000)
     record = wait_until(server.requests)[0]
     assert (record["api"], record["outcome"]) == ("chat", "ok")

@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import httpx
 import psutil
@@ -32,10 +33,15 @@ def set_up(tmp_path, fake=CLIFF, when=None, **profiles):
     return binary, config
 
 
+@contextmanager
 def start(tmp_path, *args):
     command = [sys.executable, "-m", "draftgate", "tune", *map(str, args)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command, cwd=tmp_path, encoding="utf-8", **pipes)
+    with subprocess.Popen(command, cwd=tmp_path, encoding="utf-8", **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()  # or a failing test would wait for it for ever
 
 
 def tune(tmp_path, *args, code=0):
@@ -97,7 +103,7 @@ def test_an_interrupted_tune_reports_what_it_has_and_resumes(tmp_path):
         assert any("off: 4k, prose, run 3" in line for line in process.stderr)
         gateway.wait_until(lambda: len(received(binary, CHAT)) == 14)  # the drafter's, which hangs
         process.send_signal(signal.SIGINT)
-        output, errors = process.communicate()
+        output, errors = process.communicate(timeout=60)
     assert (process.returncode, "41.0" in output) == (1, True)
     assert errors.endswith("Run the same command again to resume.\n")
     assert not any(psutil.pid_exists(launch.pid) for launch in launches(binary))

@@ -171,6 +171,9 @@ def test_a_cache_moves_both_ways_while_other_conversations_interleave(drafted):
 @pytest.mark.parametrize("stream", [True, False])
 def test_an_answer_on_a_collapsing_drafter_is_rescued_whole(tmp_path, stream):
     story = user(f"{NOTES[:250]} Tell a long story about this lighthouse keeper.")
+    # Against an unmeasured `off`, a drafter is left only if it crawls, which a fast CPU's does not.
+    with serve(tmp_path, config({"ngram": {"args": NGRAM}})):
+        pass
     with serve(tmp_path, config(slow_drafter(), probe=False, explore=False)) as gateway:
         chat, counted = Chat(gateway), {"stream_options": {"include_usage": True}}
         reply = chat(story, max_tokens=60, **({"stream": True, **counted} if stream else {}))
