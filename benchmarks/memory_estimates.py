@@ -8,8 +8,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from draftgate.config.llama_args import LlamaArgs
-from draftgate.pool.memory import estimate, measure, read_devices
+from draftgate.engine.llama_args import LlamaArgs
+from draftgate.memory import estimate, measure, read_devices
 from tests.support import real
 
 MIB = 2**20

@@ -3,11 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from draftgate.config.binary import BinaryInfo
-from draftgate.config.llama_args import LlamaArgs
 from draftgate.config.load import validate
-from draftgate.pool.memory import read_devices
-from draftgate.pool.plan import Launch, make_plans
+from draftgate.engine.binary import BinaryInfo
+from draftgate.engine.launch import Launch
+from draftgate.engine.llama_args import LlamaArgs
+from draftgate.memory import read_devices
+from draftgate.pool.plan import make_plans
 from tests.support.scenes import scene
 
 

@@ -1,6 +1,6 @@
 """Machines that the tests cannot run on, as `read_devices` would report them."""
 
-from draftgate.pool.memory import Devices, Gpu
+from draftgate.memory import Devices, Gpu
 
 MIB = 2**20
 GIB = 2**30

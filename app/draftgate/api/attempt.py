@@ -18,10 +18,10 @@ from draftgate.api.situate import name_at
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Answer, Carried, Extras
 from draftgate.api.wire.meter import Meter
+from draftgate.engine.upstream import UpstreamError
 from draftgate.pool.backend import State
 from draftgate.pool.lease import Lease
 from draftgate.pool.scheduler import Scheduler
-from draftgate.pool.upstream import UpstreamError
 from draftgate.routing.types import Decision, Progress
 
 REVIEW_EVERY = 0.25

@@ -9,8 +9,8 @@ from draftgate import loose
 from draftgate.api.call import Call
 from draftgate.api.situate import apply_template, count_tokens
 from draftgate.api.wire.answer import Partial
-from draftgate.pool.server import Server
-from draftgate.pool.upstream import UpstreamError
+from draftgate.engine.server import Server
+from draftgate.engine.upstream import UpstreamError
 
 
 @dataclass(frozen=True, slots=True)

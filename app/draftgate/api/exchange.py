@@ -19,10 +19,10 @@ from draftgate.api.situate import find_model, make_ticket
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Carried
 from draftgate.api.wire.codec import Codec
+from draftgate.engine.upstream import UpstreamError
 from draftgate.errors import RequestError
 from draftgate.pool.backend import State
 from draftgate.pool.lease import Lease, Ticket
-from draftgate.pool.upstream import UpstreamError
 from draftgate.routing.types import Observation
 
 MOVES_ALLOWED = 2

@@ -7,13 +7,13 @@ import orjson
 from draftgate import loose
 from draftgate.api.call import Call
 from draftgate.api.client import Client
+from draftgate.engine.server import Server
+from draftgate.engine.upstream import UpstreamError
 from draftgate.errors import RequestError
 from draftgate.pool.backend import State
 from draftgate.pool.lease import Ticket
 from draftgate.pool.model import ServedModel
 from draftgate.pool.pool import Pool
-from draftgate.pool.server import Server
-from draftgate.pool.upstream import UpstreamError
 from draftgate.routing.content import guess_content
 from draftgate.routing.conversations import Match
 from draftgate.routing.prompt import Prompt

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from draftgate.config.pasted.importing import import_config
-from draftgate.config.pasted.shells import Shell
 from draftgate.config.text import printable, read_stream, read_text
+from draftgate.importing.conversion import import_config
+from draftgate.importing.shells import Shell
 
 MAX_BYTES = 256 * 1024
 

@@ -5,10 +5,10 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from draftgate.config import flags
 from draftgate.config.fields import expand_home
 from draftgate.config.schema import Config
 from draftgate.config.text import nearest
+from draftgate.engine import flags
 from draftgate.errors import ConfigError
 
 _INPUTS = flags.WEIGHTS + flags.ADAPTERS + flags.OTHER_INPUTS

@@ -5,10 +5,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from draftgate.config import flags, variables
-from draftgate.config.llama_args import LlamaArgs
 from draftgate.config.schema import OFF, name_for
 from draftgate.config.server_command import ServerCommand
+from draftgate.engine import flags, variables
+from draftgate.engine.llama_args import LlamaArgs
 
 Settings = dict[str, Any]
 

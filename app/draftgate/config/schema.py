@@ -6,11 +6,12 @@ from typing import Any, Self
 from platformdirs import user_state_path
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
-from draftgate.config import fields, flags
+from draftgate.config import fields
 from draftgate.config.key_file import read_key_file
-from draftgate.config.llama_args import LlamaArgs
 from draftgate.config.values import Address
-from draftgate.config.variables import lift_variables
+from draftgate.engine import flags
+from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.variables import lift_variables
 from draftgate.errors import ConfigError
 
 __all__ = ["OFF", "Address", "Config", "Invalid", "ModelConfig", "ProfileConfig", "name_for"]

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from draftgate.config import fields, flags, values
+from draftgate.config import fields, values
 from draftgate.config.key_file import read_key_file
-from draftgate.config.llama_args import LlamaArgs, Option
 from draftgate.config.values import Address
-from draftgate.config.variables import lift_variables
+from draftgate.engine import flags
+from draftgate.engine.llama_args import LlamaArgs, Option
+from draftgate.engine.variables import lift_variables
 from draftgate.errors import ConfigError
 
 T = TypeVar("T")

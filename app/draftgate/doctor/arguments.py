@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 
-from draftgate.config import flags
-from draftgate.config.binary import refusal
 from draftgate.config.schema import OFF
 from draftgate.config.text import nearest
 from draftgate.doctor.findings import Finding, error, warning
 from draftgate.doctor.subject import Subject
+from draftgate.engine import flags
+from draftgate.engine.binary import refusal
 
 # llama-server acts on these while it parses them.
 _ACTED_ON = ("--log-file", "--rpc", *flags.SECRET)

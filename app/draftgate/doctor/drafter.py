@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from draftgate.config import flags
-from draftgate.config.drafters import PLAIN, drafter_type
-from draftgate.config.gguf import Gguf
 from draftgate.doctor.findings import Finding, error, gib, note, warning
 from draftgate.doctor.speed import bytes_per_token
 from draftgate.doctor.subject import Subject
+from draftgate.engine import flags
+from draftgate.engine.drafters import PLAIN, drafter_type
+from draftgate.engine.gguf import Gguf
 
 _KINDS = {
     PLAIN: "a plain draft model",

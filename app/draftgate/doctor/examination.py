@@ -21,7 +21,7 @@ from draftgate.doctor.speed import check_ceiling
 from draftgate.doctor.subject import Subject, gather
 from draftgate.doctor.trial import try_profiles
 from draftgate.errors import ConfigError, DraftgateError
-from draftgate.pool.memory import Budget
+from draftgate.memory import Budget
 
 
 def examine(

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import psutil
 
-from draftgate.config.binary import ask_binary
 from draftgate.doctor.findings import Finding, gib, note, warning
 from draftgate.doctor.subject import Subject
+from draftgate.engine.binary import ask_binary
 from draftgate.errors import DraftgateError
-from draftgate.pool.memory import HOST, Budget, Devices, Footprint, estimate, read_devices, stated
-from draftgate.pool.memory.footprint import MIB, total
+from draftgate.memory import HOST, Budget, Devices, Footprint, estimate, read_devices, stated
+from draftgate.memory.footprint import MIB, total
 
 SWAP_SAMPLE_SECONDS = 0.5
 SWAPPING = MIB  # bytes a second; an idle system trickles less

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from draftgate.config import variables
-from draftgate.config.gguf import Gguf
-from draftgate.config.llama_args import LlamaArgs
 from draftgate.doctor.findings import Finding, note, warning
 from draftgate.doctor.subject import Subject
+from draftgate.engine import variables
+from draftgate.engine.gguf import Gguf
+from draftgate.engine.llama_args import LlamaArgs
 from draftgate.pool.plan import cache_layout_of
 
 REREAD = "a conversation that changes profile has its prompt read again"

@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from draftgate.config.gguf import Gguf, Tensor
 from draftgate.doctor.findings import Finding, note
 from draftgate.doctor.subject import Subject
-from draftgate.pool.memory import Devices
-from draftgate.pool.memory.placement import Placement
+from draftgate.engine.gguf import Gguf, Tensor
+from draftgate.memory import Devices
+from draftgate.memory.placement import Placement
 
 # The makers' figures in GB/s, by how a device's name ends.
 _BANDWIDTH = {

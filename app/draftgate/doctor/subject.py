@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from draftgate.config.binary import BinaryInfo, inspect_binary
-from draftgate.config.eras import translate
 from draftgate.config.files import binary_of, missing_files
-from draftgate.config.gguf import Gguf, GgufError, read_gguf
-from draftgate.config.llama_args import LlamaArgs
 from draftgate.config.schema import Config, ProfileConfig
 from draftgate.doctor.findings import Finding, error, from_message, note
+from draftgate.engine.binary import BinaryInfo, inspect_binary
+from draftgate.engine.eras import translate
+from draftgate.engine.gguf import Gguf, GgufError, read_gguf
+from draftgate.engine.llama_args import LlamaArgs
 from draftgate.errors import ConfigError, DraftgateError
 
 MISSING = ("missing-binary", "missing-file")

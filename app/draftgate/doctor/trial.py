@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from draftgate.config.llama_args import LlamaArgs
 from draftgate.config.schema import Config
 from draftgate.doctor.findings import Finding, error, note, warning
 from draftgate.doctor.machine import CUDA_FIX
 from draftgate.doctor.profiles import REREAD
-from draftgate.pool import probe
-from draftgate.pool.child_log import ChildLog
+from draftgate.engine import probe
+from draftgate.engine.child_log import ChildLog
+from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.server import LoadError, Server
 from draftgate.pool.plan import ProfilePlan
-from draftgate.pool.server import LoadError, Server
 from draftgate.pool.workspace import Workspace
 from draftgate.routing.types import Observation
 

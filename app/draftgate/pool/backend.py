@@ -7,10 +7,10 @@ import math
 from enum import Enum
 from typing import TYPE_CHECKING
 
+from draftgate.engine.server import Server
+from draftgate.memory import Footprint
 from draftgate.pool.caches import CAPACITY, Caches
-from draftgate.pool.memory import Footprint
 from draftgate.pool.plan import ProfilePlan
-from draftgate.pool.server import Server
 
 if TYPE_CHECKING:
     from draftgate.pool.lease import Lease, Ticket

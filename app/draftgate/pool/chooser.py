@@ -127,7 +127,7 @@ class Chooser:
                 cached=cached,
                 movable=transfer.tokens if transfer and believed else 0,
                 handoff=believed,
-                batch=backend.server and (backend.server.args.integer("-b") or 2048),
+                batch=(backend.server.args.integer("-b") or 2048) if backend.server else None,
             )
             resort = Resort.FIRST
             if not backend.is_open_to(ticket):

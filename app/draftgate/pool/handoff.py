@@ -5,13 +5,13 @@ import math
 import time
 from collections.abc import Mapping
 
+from draftgate.engine.slots import latest_slot, restore_slot, save_slot, vacate_slot
+from draftgate.engine.upstream import UpstreamError
 from draftgate.pool.backend import Backend, State
 from draftgate.pool.caches import Cached, Recall
 from draftgate.pool.lease import Lease, Ticket, Transfer
 from draftgate.pool.model import ServedModel
 from draftgate.pool.slot_files import Saved, SlotFiles
-from draftgate.pool.slots import latest_slot, restore_slot, save_slot, vacate_slot
-from draftgate.pool.upstream import UpstreamError
 
 log = logging.getLogger(__name__)
 

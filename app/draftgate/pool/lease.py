@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from draftgate.engine.server import Server
 from draftgate.pool.caches import Recall
-from draftgate.pool.server import Server
 from draftgate.routing.conversations import Match
 from draftgate.routing.router import Router
 from draftgate.routing.types import Decision, Situation

@@ -5,12 +5,12 @@ import logging
 import time
 from collections.abc import Callable
 
+from draftgate.engine.probe import probe_drafting, probe_speed, probe_toggle
+from draftgate.engine.server import LoadError, Server
+from draftgate.memory import after_out_of_memory, is_released, measure
 from draftgate.pool.backend import FIRST_RETRY, Backend, State
-from draftgate.pool.memory import after_out_of_memory, is_released, measure
 from draftgate.pool.model import NOT_DRAFTING
 from draftgate.pool.placement import Placement
-from draftgate.pool.probe import probe_drafting, probe_speed, probe_toggle
-from draftgate.pool.server import LoadError, Server
 from draftgate.pool.workspace import Workspace
 from draftgate.routing.types import Situation
 

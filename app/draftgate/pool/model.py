@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftgate import loose
-from draftgate.config.llama_args import LlamaArgs
 from draftgate.config.schema import ModelConfig
+from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.server import Facts
 from draftgate.pool.backend import CRASH_LOOP, Backend, State
 from draftgate.pool.caches import Cached, Recall
 from draftgate.pool.lease import Lease, Switch
 from draftgate.pool.plan import ProfilePlan
-from draftgate.pool.server import Facts
 from draftgate.pool.trust import Trust
 from draftgate.routing.conversations import REMEMBERED, Conversations
 from draftgate.routing.router import Router

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from draftgate.memory import Budget
 from draftgate.pool.backend import Backend, State
-from draftgate.pool.memory import Budget
 
 
 class Placement:

@@ -2,63 +2,18 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from draftgate.config.binary import BinaryInfo, inspect_binary
-from draftgate.config.eras import translate
 from draftgate.config.files import binary_of, check_files
-from draftgate.config.llama_args import LlamaArgs
 from draftgate.config.schema import OFF, Config, ProfileConfig
+from draftgate.engine.binary import BinaryInfo, inspect_binary
+from draftgate.engine.eras import translate
+from draftgate.engine.launch import CACHE_LAYOUT, Launch
+from draftgate.engine.llama_args import LlamaArgs
 from draftgate.errors import DraftgateError
-from draftgate.pool.memory import Devices, device_fingerprint
+from draftgate.memory import Devices, device_fingerprint
 from draftgate.routing.types import Profile
-
-# Flags that a binary with the toggle takes per request, and their names there.
-_PER_REQUEST = {
-    "--draft-max": "speculative.n_max",
-    "--draft-min": "speculative.n_min",
-    "--draft-p-min": "speculative.p_min",
-}
-# Two processes can exchange a slot file only where they agree on all of these.
-_CACHE_LAYOUT = (
-    *("-m", "-hf", "-hff", "-mu", "--mmproj", "--lora", "--lora-scaled", "--control-vector"),
-    *("-ctk", "-ctv", "-fa", "-np", "--kv-unified", "--no-kv-unified", "--swa-full"),
-    *("--rope-scaling", "--rope-scale", "--rope-freq-base", "--rope-freq-scale"),
-)
-NO_DRAFTING = {"speculative.n_max": 0}
-
-
-@dataclass(frozen=True, slots=True)
-class Launch:
-    """How to start one process, but for what the gateway adds."""
-
-    binary: Path
-    args: LlamaArgs
-    env: Mapping[str, str] = field(repr=False)
-    cwd: Path
-    info: BinaryInfo = field(compare=False, repr=False)
-    cache_layout: str = ""  # equal for processes that can exchange slot files
-
-    def toggle_for(self, guest: "Launch") -> dict[str, float] | None:
-        """Request fields that make this process run as `guest`; None where none would."""
-        if (self.binary, self.env, self.cwd) != (guest.binary, guest.env, guest.cwd):
-            return None
-        if not guest.args.drafts():
-            same = self.args.non_speculative().as_dict() == guest.args.non_speculative().as_dict()
-            return dict(NO_DRAFTING) if same else None
-        fixed, other = (args.without(*_PER_REQUEST).as_dict() for args in (self.args, guest.args))
-        if fixed != other or any(self.args.has(f) > guest.args.has(f) for f in _PER_REQUEST):
-            return None
-        try:
-            return {
-                name: float(value) if name.endswith("p_min") else int(value)
-                for flag, name in _PER_REQUEST.items()
-                if (value := guest.args.value(flag)) is not None
-            }
-        except ValueError:
-            return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,7 +99,7 @@ def digest(*parts: object) -> str:
 
 def cache_layout_of(args: LlamaArgs, cwd: Path, binary_key: str = "") -> str:
     """llama-server would restore a cache into other weights without a word."""
-    relevant = args.only(*_CACHE_LAYOUT)
+    relevant = args.only(*CACHE_LAYOUT)
     files = [_identity(cwd / name) for name in relevant.files()]
     return digest(binary_key, files, sorted(relevant.as_dict().items()))
 

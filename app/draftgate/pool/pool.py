@@ -9,13 +9,13 @@ from contextlib import suppress
 
 from draftgate.config.schema import Config
 from draftgate.errors import ConfigError, RequestError
+from draftgate.memory import Budget, Footprint, estimate, stated
 from draftgate.pool.backend import Backend, State
 from draftgate.pool.chooser import Chooser
 from draftgate.pool.handoff import Handoffs
-from draftgate.pool.learned import restore_router, store_router
 from draftgate.pool.loader import Loader
-from draftgate.pool.memory import Budget, Footprint, estimate, stated
 from draftgate.pool.model import ServedModel
+from draftgate.pool.persistence import restore_router, store_router
 from draftgate.pool.placement import Placement
 from draftgate.pool.plan import Plans, ProfilePlan, digest, make_plans
 from draftgate.pool.residency import Residency

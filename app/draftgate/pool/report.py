@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
+from draftgate.memory import usage
 from draftgate.pool.backend import Backend, State
-from draftgate.pool.memory import usage
 from draftgate.pool.model import ServedModel
 from draftgate.pool.pool import Pool
 from draftgate.telemetry.metrics import Gauges

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from draftgate.pool.slots import SlotFile
+from draftgate.engine.slots import SlotFile
 
 LIFETIME = 1800.0
 DISK_MARGIN = 256 * 2**20

@@ -6,10 +6,10 @@ from typing import Any
 
 from draftgate import loose
 from draftgate.config.schema import Config
+from draftgate.engine.server import Server
+from draftgate.engine.upstream import UpstreamError
 from draftgate.pool.backend import Backend
 from draftgate.pool.lease import Lease
-from draftgate.pool.server import Server
-from draftgate.pool.upstream import UpstreamError
 
 
 @dataclass(slots=True)

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from draftgate.engine.server import LoadError, Server
 from draftgate.pool.backend import CRASH_LOOP, Backend, State
 from draftgate.pool.lease import Death, Lease
 from draftgate.pool.scheduler import Scheduler
-from draftgate.pool.server import LoadError, Server
 from draftgate.pool.stalls import StallDetector
 from draftgate.pool.workspace import Workspace
 from draftgate.telemetry.metrics import Metrics

@@ -16,14 +16,15 @@ from pathlib import Path
 
 import httpx
 
-from draftgate.config.llama_args import LlamaArgs
 from draftgate.config.schema import Config
-from draftgate.pool.memory import Devices, read_devices
-from draftgate.pool.plan import Launch, Plans, ProfilePlan, make_plans
-from draftgate.pool.process import Child, Reaper
-from draftgate.pool.server import LoadError, Server, read_facts
-from draftgate.pool.transport import create_client
-from draftgate.pool.upstream import Upstream
+from draftgate.engine.launch import Launch
+from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.process import Child, Reaper
+from draftgate.engine.server import LoadError, Server, read_facts
+from draftgate.engine.transport import create_client
+from draftgate.engine.upstream import Upstream
+from draftgate.memory import Devices, read_devices
+from draftgate.pool.plan import Plans, ProfilePlan, make_plans
 from draftgate.telemetry.store import Store, locked
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from draftgate.bench.tune.formats import as_csv, as_json, as_markdown, print_rep
 from draftgate.bench.tune.grid import CONTENTS, Settings
 from draftgate.bench.tune.page import as_html
 from draftgate.bench.tune.report import ModelResult, ProfileResult, Report
-from draftgate.config.llama_args import LlamaArgs
+from draftgate.engine.llama_args import LlamaArgs
 from draftgate.pool.plan import Launch
 
 DEPTHS = (2048, 4096, 8192, 16384)

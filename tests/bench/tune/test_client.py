@@ -3,8 +3,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from draftgate.bench.tune.client import Client, Patience
-from draftgate.pool.transport import create_client
-from draftgate.pool.upstream import Upstream, UpstreamError
+from draftgate.engine.transport import create_client
+from draftgate.engine.upstream import Upstream, UpstreamError
 from tests.support.fake_llama import fake_server
 
 

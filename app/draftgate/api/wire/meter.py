@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftgate import loose
-from draftgate.pool.timings import read_timings
+from draftgate.engine.timings import read_timings
 from draftgate.routing.types import Observation
 
 # A whole reply timed from outside includes its prefill, which a short answer would not outweigh.

@@ -11,8 +11,8 @@ import orjson
 
 from draftgate import loose
 from draftgate.bench.tune.prompts import Messages
-from draftgate.pool.timings import read_timings
-from draftgate.pool.upstream import Upstream, UpstreamError
+from draftgate.engine.timings import read_timings
+from draftgate.engine.upstream import Upstream, UpstreamError
 from draftgate.routing.types import Observation
 
 _WARM_UP = "Describe a walk along a river in autumn, from the old bridge down to the mill pond."

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from draftgate.config.llama_args import LlamaArgs
-from draftgate.pool.plan import Launch
+from draftgate.engine.launch import Launch
+from draftgate.engine.llama_args import LlamaArgs
 
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASS|PROXY", re.IGNORECASE)
 

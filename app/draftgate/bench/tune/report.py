@@ -9,7 +9,7 @@ from draftgate.bench.tune.cliffs import find_cliff
 from draftgate.bench.tune.command import plain_command
 from draftgate.bench.tune.grid import Settings
 from draftgate.bench.tune.sweep import Subject
-from draftgate.pool.memory import Devices
+from draftgate.memory import Devices
 
 
 @dataclass(frozen=True, slots=True)

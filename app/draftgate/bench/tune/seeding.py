@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from draftgate.bench.tune.cells import is_trusted
 from draftgate.bench.tune.sweep import Subject
-from draftgate.pool.learned import restore_router, store_router
+from draftgate.pool.persistence import restore_router, store_router
 from draftgate.routing.types import Situation
 from draftgate.telemetry.store import Store
 

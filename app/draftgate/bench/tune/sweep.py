@@ -21,10 +21,10 @@ from draftgate.bench.tune.progress import Progress
 from draftgate.bench.tune.prompts import Writer
 from draftgate.bench.tune.runs import Runner
 from draftgate.bench.tune.samples import Journal, Run, Sample
-from draftgate.config.llama_args import LlamaArgs
+from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.server import LoadError, Server
+from draftgate.engine.upstream import UpstreamError
 from draftgate.pool.plan import ProfilePlan
-from draftgate.pool.server import LoadError, Server
-from draftgate.pool.upstream import UpstreamError
 from draftgate.pool.workspace import Workspace
 
 MAX_FAILURES = 3

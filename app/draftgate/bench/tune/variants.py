@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from draftgate.config import flags
-from draftgate.config.llama_args import LlamaArgs
 from draftgate.config.schema import Config
+from draftgate.engine import flags
+from draftgate.engine.llama_args import LlamaArgs
 
 _NGRAM_LENGTHS = {
     "ngram-simple": "--spec-ngram-simple-size-m",

@@ -1,0 +1,87 @@
+"""From pasted texts to the text of a config."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from draftgate.config.files import find_binary
+from draftgate.config.load import validate
+from draftgate.config.merge import settings_for
+from draftgate.config.server_command import ServerCommand
+from draftgate.engine import flags
+from draftgate.engine.binary import BinaryInfo, inspect_binary
+from draftgate.engine.drafters import PLAIN
+from draftgate.engine.eras import translate
+from draftgate.errors import ConfigError, DraftgateError
+from draftgate.importing.script import read_commands
+from draftgate.importing.shells import Shell
+from draftgate.importing.writing import write_config
+
+MAX_COMMANDS = 64
+
+# Stands in for a binary that is not here. What it rewrites is translated back for an old build
+# when the config is served, so nothing is lost; it drops nothing that cannot come back.
+_KEPT = ("--spec-draft-n-max", "--spec-replace", "--load-mode", "--mmap", "--no-mmap", "--mlock")
+_CURRENT_ERA = BinaryInfo(
+    {
+        spelling: "VALUE"
+        for spelling in (*flags.ALL_SPELLINGS, *_KEPT)
+        if flags.canonical(spelling) not in ("--draft-max", "--draft-min")
+    },
+    spec_types=(PLAIN,),
+)
+
+
+def import_config(
+    texts: Sequence[tuple[str, str]],
+    environ: Mapping[str, str],
+    cwd: Path,
+    *,
+    shell: Shell | None = None,
+    llama_server: str | None = None,
+) -> tuple[str, list[str]]:
+    """`texts` pairs each name with its text. Returns the config and the notices that head it."""
+    commands = [c for name, text in texts for c in read_commands(text, name, environ, cwd, shell)]
+    if len(commands) > MAX_COMMANDS:
+        raise ConfigError(f"there are over {MAX_COMMANDS} commands. Import fewer at a time.")
+    commands = [_for_binary(command, llama_server, environ, cwd) for command in commands]
+    # A key file that is not on this machine stays a reference, so that its keys are not dropped.
+    absent = [n for command in commands for n in command.key_files if not (cwd / n).exists()]
+    if len(set(absent)) == 1:
+        commands = [
+            replace(c, key_files=[n for n in c.key_files if n not in absent]) for c in commands
+        ]
+    settings, notices = settings_for(commands, cwd, guarded=bool(absent))
+    validate(settings | {"base_dir": cwd} | ({"allow_anonymous": True} if absent else {}))
+    if absent:
+        settings["api_key_file"] = absent[0]
+        notices.append(f"warning: the key file {absent[0]} is not here. Serving will need it.")
+    return write_config(settings, notices), notices
+
+
+def _for_binary(
+    command: ServerCommand, chosen: str | None, environ: Mapping[str, str], cwd: Path
+) -> ServerCommand:
+    if chosen:
+        command = replace(command, binary=chosen)
+        binary = inspect_binary(find_binary(chosen, cwd, environ.get("PATH")))
+    else:
+        binary = _installed(command.binary, environ)
+    args, notices = translate(command.args, binary, cwd)
+    if binary is _CURRENT_ERA:
+        notices = [
+            notice.replace("this llama-server", "a current llama-server") for notice in notices
+        ]
+    return replace(command, args=args, notices=[*command.notices, *notices])
+
+
+def _installed(named: str | None, environ: Mapping[str, str]) -> BinaryInfo:
+    """Only the llama-server on PATH is asked for its flags: a pasted path could be anything."""
+    found = shutil.which("llama-server", path=environ.get("PATH"))
+    if found is None or named not in (None, "llama-server", "llama-server.exe", found):
+        return _CURRENT_ERA
+    try:
+        return inspect_binary(Path(found))
+    except DraftgateError:
+        return _CURRENT_ERA

@@ -1,0 +1,128 @@
+"""A running backend's memory, from its log and from the system."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from draftgate.engine.buffers import LoadedModel, loaded_models
+from draftgate.engine.llama_args import LlamaArgs
+from draftgate.memory import flags, nvml
+from draftgate.memory.caches import prompt_cache
+from draftgate.memory.devices import memory_of
+from draftgate.memory.estimates import CUDA_CONTEXT, PROCESS, file_key, projector_size
+from draftgate.memory.footprint import HOST, Footprint
+
+_GPU_BUFFER = re.compile(r"(?:CUDA|Vulkan|ROCm|SYCL)([0-9]+)(?:_Split)?")
+
+
+def measure(pid: int, log_lines: Iterable[str], args: LlamaArgs, estimated: Footprint) -> Footprint:
+    """What a loaded backend needs. `log_lines` are those of its load, from the first on.
+
+    The log knows of buffers that are not yet touched, and the system of what the log leaves
+    out. Measuring again later takes in a prompt cache that has outgrown its share.
+    """
+    if estimated.source == "stated":
+        return estimated
+    family = _family(pid)
+    on_gpus = _gpu_bytes(family)
+    models = loaded_models(log_lines)
+    if not models:
+        seen = on_gpus + Counter({HOST: _private_bytes(family)})
+        private = dict(Counter(estimated.private) | seen)
+        return replace(estimated, private=private)
+    cwd = _cwd(family)
+    in_ram, logged, shared = _from_log(models, args, cwd, estimated.gpus)
+    kv = sum(model.kv.total() for model in models)
+    weights = sum(model.weights.total() for model in models)
+    in_ram = max(in_ram + PROCESS + prompt_cache(args, kv, weights), _private_bytes(family))
+    if on_gpus:
+        logged = on_gpus  # exact, and right about which card is which
+    private = dict(logged + Counter({HOST: in_ram}))
+    return replace(estimated, private=private, shared=shared, source="measured")
+
+
+def usage(pid: int) -> dict[str, int]:
+    """Bytes in use now, mapped weights included. A GPU with no figure by process is left out."""
+    family = _family(pid)
+    resident = 0
+    for process in family:
+        with suppress(psutil.Error):
+            resident += process.memory_info().rss
+    return dict(_gpu_bytes(family) + Counter({HOST: resident}))
+
+
+def is_released(pid: int) -> bool:
+    """Whether the process has ended and the driver has taken back its memory."""
+    with suppress(psutil.Error):
+        if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+            return False
+    return pid not in nvml.read_processes()
+
+
+def _from_log(
+    models: Sequence[LoadedModel], args: LlamaArgs, cwd: Path, gpus: Sequence[str]
+) -> tuple[int, Counter[str], dict[str, int]]:
+    """Bytes of the CPU's buffers, of the GPUs' by device, and of mapped files."""
+    buffers: Counter[str] = Counter()
+    shared: Counter[str] = Counter()
+    named = [args.value("--model"), args.value("--model-draft")]
+    for index, model in enumerate(models):
+        copied = Counter({n: s for n, s in model.weights.items() if not n.endswith("_Mapped")})
+        mapped = model.weights.total() - copied.total()
+        if model.file_size:  # a mapping spans tensors that were copied out and are not read again
+            mapped = min(mapped, max(model.file_size - copied.total(), 0))
+        if path := model.path or named[min(index, 1)]:
+            shared |= Counter({file_key(cwd / path): mapped})
+        else:
+            copied["CPU"] += mapped
+        buffers += copied + model.kv + model.scratch()
+    gpu_buffers = [name for name in buffers if _GPU_BUFFER.fullmatch(name)]
+    on_gpu = gpu_buffers and flags.offloads_projector(args)
+    buffers[min(gpu_buffers) if on_gpu else "CPU"] += projector_size(args, cwd)
+    on_gpus: Counter[str] = Counter()
+    by_number: Counter[int] = Counter()
+    for name in gpu_buffers:
+        by_number[int(re.sub(r"\D", "", name))] += buffers.pop(name)
+    for number, size in by_number.items():
+        on_gpus[gpus[number] if number < len(gpus) else HOST] += size + CUDA_CONTEXT
+    return buffers.total(), on_gpus, dict(shared)
+
+
+def _family(pid: int) -> list[psutil.Process]:
+    """The binary may be a script that starts the real server."""
+    try:
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def _cwd(family: Sequence[psutil.Process]) -> Path:
+    with suppress(psutil.Error, IndexError):
+        return Path(family[0].cwd())
+    return Path()
+
+
+def _private_bytes(family: Sequence[psutil.Process]) -> int:
+    """Resident memory that no file backs, where the system tells it apart (Linux)."""
+    size = 0
+    for process in family:
+        with suppress(psutil.Error):
+            memory = process.memory_info()
+            size += memory.rss - getattr(memory, "shared", memory.rss)
+    return size
+
+
+def _gpu_bytes(family: Sequence[psutil.Process]) -> Counter[str]:
+    """Empty on Windows, and in a container, where the driver knows other pids."""
+    sizes: Counter[str] = Counter()
+    listed = nvml.read_processes()
+    ours = [listed[process.pid] for process in family if process.pid in listed]
+    for gpu in nvml.read_gpus() if ours else ():
+        sizes[memory_of(gpu)] += sum(figures.get(gpu.index) or 0 for figures in ours)
+    return +sizes

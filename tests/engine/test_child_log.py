@@ -1,0 +1,63 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from draftgate.engine.child_log import LINE_LENGTH, STARTUP_LINES, ChildLog
+
+
+def log_of(*lines):
+    log = ChildLog()
+    log.feed("\n".join(lines).encode() + b"\n")
+    return log
+
+
+@pytest.mark.parametrize(
+    ("cause", "out_of_memory"),
+    [
+        ("ggml_backend_cuda_buffer_type_alloc_buffer: cudaMalloc failed: out of memory", True),
+        ("llama_model_load: error loading model: unknown model architecture: 'dspark'", False),
+        ("gguf_init: tensor 'blk.0' has offset 10, expected 12", False),
+        ("error: invalid argument: --nope", False),
+    ],
+)
+def test_the_cause_is_the_line_above_the_closing_ones(cause, out_of_memory):
+    closing = ("srv load_model: failed to load draft model", "exiting due to model loading error")
+    log = log_of("load: starting", f"0.00.340.989 E {cause}", *closing)
+    assert (log.cause(), log.out_of_memory) == (cause, out_of_memory)
+
+
+def test_after_the_load_no_line_is_quoted_whole():
+    log = log_of("loaded")
+    log.end_startup()
+    log.feed(
+        b"error: cannot parse 'my secret'\n/src/server.cpp:29: GGML_ASSERT(my secret) failed\n"
+    )
+    assert "server.cpp:29" in log.cause() and "secret" not in log.cause()
+    assert log.startup == ["loaded"]
+
+
+def test_what_only_the_log_tells():
+    log = log_of(
+        "ggml_cuda_init: failed to initialize CUDA: no device",
+        "load_tensors: offloaded 20/41 layers to GPU",
+        "sched_reserve: Flash Attention was auto, set to disabled",
+        "llama_memory_recurrent: size = 149.62 MiB",
+    )
+    assert "CPU" in log.warning() and log.flash_attention() == "off"
+    assert log.left_layers_on_cpu() and log.needs_checkpoints()
+    plain = log_of("load_tensors: offloaded 41/41 layers to GPU")
+    assert not (plain.warning() or plain.left_layers_on_cpu() or plain.needs_checkpoints())
+
+
+def test_endless_output_is_bounded():
+    log = log_of(*["x" * 1000] * (STARTUP_LINES + 50))
+    assert len(log.startup) == STARTUP_LINES and len(log.cause()) == LINE_LENGTH
+
+
+@given(st.binary(max_size=300), st.integers(0, 300))
+def test_where_the_output_is_cut_makes_no_difference(output, cut):
+    whole, parts = ChildLog(), ChildLog()
+    whole.feed(output)
+    parts.feed(output[:cut])
+    parts.feed(output[cut:])
+    assert (parts.startup, parts.cause()) == (whole.startup, whole.cause())

@@ -1,0 +1,144 @@
+import os
+import re
+import subprocess
+
+import pytest
+
+from draftgate.config.fields import read_args
+from draftgate.engine import flags, variables
+from draftgate.engine.binary import BinaryInfo, ask_binary, inspect_binary
+from draftgate.engine.eras import translate
+from draftgate.errors import DraftgateError
+from tests.support import real
+from tests.support.gguf_files import write_model
+
+OLD, NEW = 8646, 9222
+MOD = "--spec-type ngram-mod"
+SIMPLE = "--spec-type ngram-simple"
+TRANSLATIONS = [
+    (
+        NEW,
+        "-md b --draft 8 --draft-min 2 --draft-p-min 0 -cd 64",
+        "-md b --spec-draft-n-max 8 --spec-draft-n-min 2 --draft-p-min 0 --spec-type draft-simple",
+    ),
+    (
+        NEW,
+        f"{MOD} --spec-ngram-size-n 9 --spec-ngram-size-m 5 --draft-min 4 --draft-max 32",
+        f"{MOD} --spec-ngram-mod-n-match 9 --spec-ngram-mod-n-min 4 --spec-ngram-mod-n-max 32",
+    ),
+    (NEW, f"{MOD} --draft-max 16", f"{MOD} --spec-ngram-mod-n-max 16 --spec-ngram-mod-n-min 0"),
+    (
+        NEW,
+        "--spec-type ngram-map-k4v --spec-ngram-size-m 5 --spec-ngram-min-hits 2",
+        "--spec-type ngram-map-k4v --spec-ngram-map-k4v-size-m 5 --spec-ngram-map-k4v-min-hits 2",
+    ),
+    (NEW, f"-md b {SIMPLE}", f"-md b {SIMPLE},draft-simple"),
+    (NEW, "-md b --spec-type none", "-md b --spec-type draft-simple"),
+    (NEW, "-md my-MTP-head.gguf", "-md my-MTP-head.gguf --spec-type draft-mtp"),
+    (NEW, "--np 1 -fa -jinja -ctx-size 8 --ngl 0", "-np 1 -fa on --jinja --ctx-size 8 -ngl 0"),
+    (NEW, "--load-mode mlock", "--no-mmap --mlock"),
+    (
+        OLD,
+        "--spec-draft-model b --spec-type draft-simple --spec-draft-n-max 8 --spec-draft-p-min 0 "
+        "--spec-draft-ngl 0",
+        "--model-draft b --draft-max 8 --draft-p-min 0 --n-gpu-layers-draft 0",
+    ),
+    (
+        OLD,
+        f"{SIMPLE} --spec-ngram-simple-size-n 6 --spec-ngram-mod-n-max 3",
+        f"{SIMPLE} --spec-ngram-size-n 6",
+    ),
+    (
+        OLD,
+        f"-md b {MOD},draft-simple,ngram-simple --spec-ngram-mod-n-match 9",
+        f"-md b {MOD} --spec-ngram-size-n 9",
+    ),
+    (
+        OLD,
+        "--spec-default --no-ui",
+        f"{MOD} --spec-ngram-size-n 24 --draft-min 48 --draft-max 64 --no-webui",
+    ),
+]
+
+
+def parses(build, args):
+    """llama-server checks every argument before it acts on --help."""
+    command = [real.llama_server(build), *args.tokens, "--help"]
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("build", "written", "expected"), TRANSLATIONS)
+def test_the_real_binary_accepts_the_translation(build, written, expected):
+    binary = inspect_binary(real.llama_server(build))
+    args, notices = translate(read_args(written), binary)
+    assert args == read_args(expected) and notices
+    assert parses(build, args)
+    assert translate(args, binary) == (args, [])
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("build", "written"), [(OLD, "-md b --spec-type draft-mtp"), (NEW, "--no-such-flag 1")]
+)
+def test_what_has_no_translation_is_left_for_the_binary_to_refuse(build, written):
+    args = read_args(written)
+    assert translate(args, inspect_binary(real.llama_server(build))) == (args, [])
+    assert not parses(build, args)
+
+
+@pytest.mark.real
+def test_help_tells_the_eras_apart(monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_DRAFT_MAX", "4")  # fatal to the new build, if inherited
+    old, new = (inspect_binary(real.llama_server(build), {"UNCACHED": "1"}) for build in (OLD, NEW))
+    assert old.knows("--draft-max") and not old.knows("--spec-draft-n-max")
+    assert new.knows("--spec-draft-n-max") and not new.knows("--draft-max")
+    assert "draft-simple" in new.spec_types and "draft-simple" not in old.spec_types
+    assert "ngram-simple" in old.spec_types
+    assert (old.trace_level, new.trace_level) == (False, True)
+    assert (new.placeholders["--jinja"], new.placeholders["-c"]) == ("", "N")
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("build", [OLD, NEW])
+def test_the_tables_of_spellings_and_variables_agree_with_help(build):
+    entries = re.split(r"\n(?=--?[a-zA-Z])", ask_binary(real.llama_server(build), "--help", {}))[1:]
+    known = variables.VALUED | variables.TWO_WAY | variables.ONE_WAY
+    assert len(entries) > 200
+    for entry in entries:
+        spellings = re.split(", +", re.match(r"[\w.-]+(, +[\w.-]+)*", entry)[0])
+        names = {flags.canonical(spelling) for spelling in spellings}
+        assert len({name.replace("--no-", "--").removesuffix("-auto") for name in names}) == 1
+        for variable in re.findall(r"\(env: (\w+)\)", entry):
+            if variable in known:
+                assert flags.canonical(known[variable]) in names
+            else:
+                assert not flags.is_speculative(spellings[0]), variable
+
+
+@pytest.mark.parametrize(
+    ("written", "mode"),
+    [("--no-mmap", "none"), ("--mlock", "mmap+mlock"), ("--mlock --no-mmap", "mlock")],
+)
+def test_mmap_flags_become_a_load_mode(written, mode):
+    args, _ = translate(read_args(written), BinaryInfo({"--load-mode": "MODE"}))
+    assert args.tokens == ("--load-mode", mode)
+
+
+def test_a_drafters_header_chooses_its_type(tmp_path):
+    binary = BinaryInfo({"-md": "FNAME"}, ("draft-simple", "draft-dflash"))
+    write_model(tmp_path / "small.gguf", architecture="dflash", layers=1, layer_mib=1)
+    write_model(tmp_path / "dflash.gguf", layers=2, layer_mib=1)
+    kinds = [
+        translate(read_args(written), binary, tmp_path)[0].spec_types()
+        for written in ("-md small.gguf", "-md dflash.gguf", "-md small.gguf --spec-type a-forks")
+    ]
+    assert kinds == [["draft-dflash"], ["draft-simple"], ["a-forks"]]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs a shell script")
+def test_a_binary_that_cannot_start_says_why(tmp_path):
+    (path := tmp_path / "llama-server").write_text("#!/bin/sh\necho 'no libcuda.so.1'\nexit 127\n")
+    path.chmod(0o755)
+    with pytest.raises(DraftgateError, match=r"--help fails: no libcuda\.so\.1"):
+        inspect_binary(path)
