@@ -19,8 +19,8 @@ from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Answer, Carried, Extras
 from draftgate.api.wire.meter import Meter
 from draftgate.engine.upstream import UpstreamError
-from draftgate.pool.backend import State
 from draftgate.pool.lease import Lease
+from draftgate.pool.life import State
 from draftgate.pool.scheduler import Scheduler
 from draftgate.routing.types import Decision, Progress
 
@@ -186,8 +186,7 @@ class Attempt:
             if answer.ended:
                 return Finished(output)
             if before != (meter.frames, meter.read):
-                lease.progressed = lease.backend.progressed = now
-                lease.decoding, lease.reply_id = meter.frames > 0, answer.id
+                lease.note_progress(now, decoding=meter.frames > 0, reply_id=answer.id)
             if output:
                 await self._pass_on(output)
             if self._may_move and now >= self._next_review and meter.frames:
@@ -215,12 +214,12 @@ class Attempt:
     async def _pass_on(self, output: bytes) -> None:
         if not (output and self._answer.streamed):
             return
-        began, self.lease.held_by_client = time.monotonic(), True
-        await self._send(output)
-        self.lease.held_by_client = False
+        began = time.monotonic()
+        with self.lease.writing_to_client():
+            await self._send(output)
         if (waited := self._client.last_write - began) > 0.005:
             self.meter.client_seconds += waited
-            self.lease.progressed = self._client.last_write
+            self.lease.excuse_silence(self._client.last_write)
 
     def _cut_short(self, cause: str) -> Ending:
         owed = self._answer.complete and (self._answer.streamed or self.meter.generated)
@@ -229,7 +228,7 @@ class Attempt:
     async def _consider_moving(self, now: float) -> Moved | None:
         situation = self.lease.ticket.situation
         if not self._answer.is_continuable or self._checks >= CHECKS_ALLOWED:
-            situation.rescuable = False
+            self.lease.ticket.forbid_rescue()
         if self.meter.client_seconds > REVIEW_EVERY:
             return None
         decision = self._review(now)
@@ -266,7 +265,7 @@ class Attempt:
             to_prefill=prompt - cached,
             generated=meter.frames,
             decode_seconds=max(0.0, now - first - meter.client_seconds),
-            batch=lease.server.args.integer("-b") or 2048,
+            batch=lease.server.batch,
         )
         decision = self._scheduler.review(lease, progress, (read or cached) + meter.frames)
         return decision if decision and decision.profile != lease.profile else None

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from draftgate import loose
@@ -21,8 +20,8 @@ from draftgate.api.wire.answer import Carried
 from draftgate.api.wire.codec import Codec
 from draftgate.engine.upstream import UpstreamError
 from draftgate.errors import RequestError
-from draftgate.pool.backend import State
 from draftgate.pool.lease import Lease, Ticket
+from draftgate.pool.life import State
 from draftgate.routing.types import Observation
 
 MOVES_ALLOWED = 2
@@ -111,8 +110,8 @@ class Exchange:
                 if isinstance(ending, Finished | Whole) and not self._blames_the_drafter(
                     lease, ending
                 ):
-                    lease.held_by_client = True
-                    return await self._conclude(ending)  # first, as the client waits for no record
+                    with lease.writing_to_client():  # first, as the client waits for no record
+                        return await self._conclude(ending)
             except UpstreamError as error:
                 ending = Broken(str(error))
             finally:
@@ -126,8 +125,7 @@ class Exchange:
             elif isinstance(ending, Broken):
                 await self._fail_over(lease, ending, seen)
             else:
-                ticket.cause = "failover"
-                ticket.avoid.add(lease.backend)
+                ticket.fail_over_from(lease.backend)
             return None
         finally:
             pool.scheduler.release(lease)
@@ -167,27 +165,18 @@ class Exchange:
     async def _move(self, lease: Lease, moved: Moved, seen: Observation) -> None:
         self._moves += 1
         self._continuation = moved.continuation
-        self._follow_the_cache(seen)
+        self._ticket.follow_cache(seen)
         await self._pool.scheduler.leave(lease, moved.decision)
-        self._ticket.cause = "rescue"
 
     async def _fail_over(self, lease: Lease, broken: Broken, seen: Observation) -> None:
         await self._pool.watchdog.examine(lease)
         self._pool.suspects.blame(lease, broken.cause, time.monotonic())
         self._continuation = None
-        self._follow_the_cache(seen)
+        self._ticket.follow_cache(seen)
         answer, call = self._answer, self._call
         if answer.begun and call.stream and not (call.continuable and answer.is_continuable):
             cause = lease.death.cause if lease.death else broken.cause
             raise _cannot_go_on(f"{lease.backend.label} failed: {cause}")
-
-    def _follow_the_cache(self, seen: Observation) -> None:
-        """Point the ticket at what this attempt left in its backend's cache."""
-        match = self._ticket.match
-        assert match
-        if held := seen.prompt_tokens + seen.cached_tokens + seen.generated:
-            context = max(held, match.context)
-            self._ticket.match = replace(match, parent=match.thread, shared=held, context=context)
 
     def _blames_the_drafter(self, lease: Lease, reply: Finished | Whole) -> bool:
         """llama-server gives 500 for a bad request too, so this is worth no load."""

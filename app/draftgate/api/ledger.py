@@ -7,6 +7,7 @@ from draftgate.api.call import Call
 from draftgate.api.client import Client
 from draftgate.api.gateway import Gateway
 from draftgate.pool.lease import Lease
+from draftgate.pool.outcome import count_drafts, settle
 from draftgate.routing.types import Observation
 from draftgate.telemetry.metrics import UNKNOWN
 from draftgate.telemetry.requests import AttemptRecord, RequestRecord
@@ -37,9 +38,9 @@ class Ledger:
         seen.concurrency = pool.scheduler.concurrency(lease, meter.now)
         baseline_speed = lease.router.baseline_speed(ticket.situation)
         can_move = pool.handoffs.is_possible(lease.backend)
-        model.learn(lease, seen, call.recall() if can_move else None, meter.now)
+        settle(lease, seen, call.recall() if can_move else None, meter.now)
         if meter.timings:
-            model.note_drafting(lease, seen)
+            count_drafts(lease, seen)
         plan = model.plans.get(lease.profile, lease.backend.plan)
         metrics.attempt_ended(
             model.name, lease.profile, ticket.situation, seen, baseline_speed, not plan.baseline

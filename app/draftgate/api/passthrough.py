@@ -18,8 +18,9 @@ from draftgate.api.wire import sse
 from draftgate.api.wire.chat import Chat
 from draftgate.api.wire.messages import Messages
 from draftgate.errors import RequestError
-from draftgate.pool.backend import Backend, State
+from draftgate.pool.backend import Backend
 from draftgate.pool.lease import Lease, Ticket
+from draftgate.pool.life import State
 from draftgate.pool.model import ServedModel
 from draftgate.pool.pool import Pool
 from draftgate.routing.types import Situation
@@ -113,9 +114,9 @@ async def _relay(client: Client, lease: Lease, body: dict[str, Any] | None) -> N
             return await client.respond(response.status_code, headers, await _read_raw(response))
         headers.append((b"x-accel-buffering", b"no"))
         async for chunk in response.aiter_raw():
-            lease.held_by_client = True
-            await client.write(response.status_code, headers, chunk, last=False)
-            lease.held_by_client, lease.progressed = False, time.monotonic()
+            with lease.writing_to_client():
+                await client.write(response.status_code, headers, chunk, last=False)
+            lease.excuse_silence(time.monotonic())
         await client.write(response.status_code, headers, b"", last=True)
     finally:
         await response.aclose()
@@ -147,16 +148,16 @@ def _serving_pages(pool: Pool, preferred: ServedModel) -> Backend | None:
         for backend in pool.placement.backends
         if backend.state is State.READY and backend.server and backend.server.facts.is_llama
     )
-    return min(ready, key=lambda backend: backend.model is not preferred, default=None)
+    return min(ready, key=lambda backend: backend.plan.model != preferred.name, default=None)
 
 
 async def pass_control(gateway: Gateway, client: Client) -> None:
     """The chat page steers a running answer by its id, which only its own backend knows."""
     config = gateway.pool.config
     body = parse_body(await client.read_body(config.max_body_size, config.upload_timeout))
-    for backend in gateway.pool.placement.backends:
-        if body.get("id") and any(lease.reply_id == body["id"] for lease in backend.leases):
-            return await _ask(client, backend, dump_body(body), anonymous=False)
+    for lease in gateway.pool.scheduler.leases:
+        if body.get("id") and lease.reply_id == body["id"]:
+            return await _ask(client, lease.backend, dump_body(body), anonymous=False)
     raise RequestError(404, "not_found", "No answer with this id is being written.")
 
 

@@ -10,8 +10,8 @@ from draftgate.api.client import Client
 from draftgate.engine.server import Server
 from draftgate.engine.upstream import UpstreamError
 from draftgate.errors import RequestError
-from draftgate.pool.backend import State
 from draftgate.pool.lease import Ticket
+from draftgate.pool.life import State
 from draftgate.pool.model import ServedModel
 from draftgate.pool.pool import Pool
 from draftgate.routing.content import guess_content

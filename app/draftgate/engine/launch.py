@@ -33,6 +33,17 @@ class Launch:
     info: BinaryInfo = field(compare=False, repr=False)
     cache_layout: str = ""  # equal for processes that can exchange slot files
 
+    @property
+    def slots(self) -> int:
+        """As far as is known before it has loaded."""
+        return max(1, self.args.integer("-np") or 1)
+
+    @property
+    def context(self) -> int | None:
+        """Tokens that one request may use, where the arguments state them."""
+        streams = 1 if self.args.switch("--kv-unified") else self.slots
+        return max(0, self.args.integer("-c") or 0) // streams or None
+
     def toggle_for(self, guest: "Launch") -> dict[str, float] | None:
         """Request fields that make this process run as `guest`; None where none would."""
         if (self.binary, self.env, self.cwd) != (guest.binary, guest.env, guest.cwd):

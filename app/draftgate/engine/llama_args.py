@@ -126,6 +126,10 @@ class LlamaArgs:
     def drafts(self) -> bool:
         return bool(self.spec_types()) or self.has(*flags.DRAFTER_SOURCES, "--spec-default")
 
+    def always_drafts(self) -> bool:
+        """Whatever the text, as a drafter with weights does."""
+        return self.has("-md") or any(kind.startswith("draft-") for kind in self.spec_types())
+
     def names_a_model(self) -> bool:
         presets = (o.name for o in self.non_speculative().options if o.name.endswith("-default"))
         return self.has(*flags.MODEL_SOURCES) or any(presets)

@@ -1,6 +1,7 @@
 """A running server, launched or attached, and what it says about itself."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from draftgate import loose
@@ -37,14 +38,36 @@ class Facts:
     models: dict[str, dict[str, Any]] = field(default_factory=dict)  # its /v1/models, by id
     health_path: str = "/health"
 
+    @property
+    def meta(self) -> dict[str, Any]:
+        """What llama-server lists of its model."""
+        return loose.mapping(next(iter(self.models.values()), {}).get("meta"))
 
-@dataclass(slots=True, eq=False)
+
+@dataclass(eq=False)
 class Server:
     upstream: Upstream
     facts: Facts
     child: Child | None = None  # None: attached
     args: LlamaArgs = field(default_factory=LlamaArgs)  # as launched
     load_seconds: float = 0.0
+
+    @property
+    def batch(self) -> int:
+        return self.args.integer("-b") or 2048
+
+    @property
+    def keeps_prompts(self) -> bool:
+        """Whether a conversation's cache outlives its slot."""
+        return self.args.integer("--cache-ram") != 0
+
+    @cached_property
+    def warning(self) -> str | None:
+        return self.child.log.warning() if self.child else None
+
+    async def health(self, timeout: float) -> int | None:
+        """None where nothing listens. Raises TimeoutError where something does but is silent."""
+        return await self.upstream.status_of(self.facts.health_path, timeout)
 
     def resolved_defaults(self) -> LlamaArgs:
         """What the user left to llama-server, spelled out for this model's other profiles."""

@@ -5,6 +5,7 @@ slot of a conversation is found afterwards, and checked by its size.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from draftgate import loose
 from draftgate.engine.server import Server
@@ -16,6 +17,22 @@ class SlotFile:
     name: str
     tokens: int
     size: int
+
+
+class BusySlot(NamedTuple):
+    task: object  # the same for as long as it works on one request
+    decoded: int
+
+
+async def busy_slots(server: Server, timeout: float) -> list[BusySlot]:
+    busy = []
+    for slot in loose.mappings(await server.upstream.get("/slots", timeout)):
+        if slot.get("is_processing"):
+            state = slot.get("next_token")
+            decoded = (*loose.mappings(state), loose.mapping(state))[0].get("n_decoded")
+            task = loose.count(slot.get("id")), loose.count(slot.get("id_task"))
+            busy.append(BusySlot(task, loose.count(decoded)))
+    return busy
 
 
 async def latest_slot(server: Server, timeout: float) -> int:

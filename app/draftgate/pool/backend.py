@@ -1,76 +1,68 @@
-"""One process or attached server, through its loads, deaths and restarts."""
-
-from __future__ import annotations
+"""One process or attached server. It changes only by the methods here; all else reads it."""
 
 import asyncio
-import math
-from enum import Enum
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 from draftgate.engine.server import Server
 from draftgate.memory import Footprint
 from draftgate.pool.caches import CAPACITY, Caches
+from draftgate.pool.drafting import Drafting
+from draftgate.pool.life import SETBACKS, Event, Life, State
 from draftgate.pool.plan import ProfilePlan
 
-if TYPE_CHECKING:
-    from draftgate.pool.lease import Lease, Ticket
-    from draftgate.pool.model import ServedModel
-
-CRASH_LOOP = 5  # deaths in a row
-FIRST_BACKOFF = 0.25
-FIRST_RETRY = 60.0
-LAST_RETRY = 1800.0
-
-
-class State(Enum):
-    STOPPED = "stopped"
-    STARTING = "starting"
-    READY = "ready"
-    STOPPING = "stopping"
-    FAILED = "failed"
+# Told of each change that may move requests, and whether it is for the worse.
+Listener = Callable[["Backend", bool], None]
 
 
 class Backend:
-    def __init__(self, model: ServedModel, plan: ProfilePlan, footprint: Footprint) -> None:
-        self.model = model
+    def __init__(
+        self, plan: ProfilePlan, footprint: Footprint, listener: Listener, *, toggles: bool = False
+    ) -> None:
         self.plan = plan
         self.name = plan.name
         self.label = plan.label
-        self.footprint = footprint
         self.layout = plan.launch.cache_layout if plan.launch else None
-        self.state = State.STOPPED if plan.launch else State.STARTING
-        self.server: Server | None = None
-        self.slots = (plan.launch and max(0, plan.launch.args.integer("-np") or 0)) or 1
-        self.caches = Caches()
+        self.footprint = footprint
+        self.life = Life(State.STOPPED if plan.launch else State.STARTING)
+        self.drafting = Drafting(toggles=toggles)
+        self.profiles: tuple[str, ...] = (plan.name,)  # that run here
         self.slot_lock = asyncio.Lock()
+        self._listener = listener
 
-        self.leases: set[Lease] = set()
-        self.running = 0  # leases that take a slot
-        self.waiting: set[Ticket] = set()
-        self.cutoff: int | None = None  # about to stop: takes only tickets up to this number
-        self.paused = 0  # while a slot is being saved or a fault examined
+        # Of the present process.
+        self.server: Server | None = None
+        self.slots = plan.launch.slots if plan.launch else 1
+        self.caches = Caches()
         self.responsive = True
-        self.retired = False  # no profile runs here any more
-        self.last_used = 0.0
         self.progressed = 0.0  # when it last sent a token or read part of a prompt
         self.left_reading = False  # a prefill that was given up may still be running
+        self._answers = 0
 
-        self.toggles = False
-        self.probed = False
-        self.undrafted_tokens = 0
-        self.error: str | None = None  # what is wrong now
-        self.last_error: str | None = None
-        self.warning: str | None = None
-        self.restarts = 0
-        self.deaths = 0  # in a row
-        self.not_before = 0.0  # earliest next load
-        self.needs_solitude = False  # ran out of memory beside others
-        self.ready_since: float | None = None
-        self.served = 0  # answers since it was loaded
+        # Of its requests. Tickets are known by their numbers.
+        self.leases = 0
+        self.running = 0  # leases that take a slot
+        self.waiting: set[int] = set()
+        self.cutoff: int | None = None  # about to stop: takes only tickets up to this number
+        self.pauses = 0  # while a slot is being saved or a fault examined
+        self.last_used = 0.0
+
+    @property
+    def state(self) -> State:
+        return self.life.state
+
+    @property
+    def error(self) -> str | None:
+        return self.life.error or self.drafting.fault
 
     @property
     def attached(self) -> bool:
         return self.plan.launch is None
+
+    @property
+    def retired(self) -> bool:
+        return not self.profiles
 
     @property
     def pid(self) -> int | None:
@@ -86,52 +78,102 @@ class Backend:
 
     @property
     def is_drained(self) -> bool:
-        return not self.leases and not self.paused and not any(map(self.is_open_to, self.waiting))
+        return not (self.leases or self.pauses or any(map(self.is_open_to, self.waiting)))
 
-    def is_open_to(self, ticket: Ticket) -> bool:
-        return self.state is State.READY and (self.cutoff is None or ticket.number <= self.cutoff)
+    def is_open_to(self, ticket: int) -> bool:
+        return self.state is State.READY and (self.cutoff is None or ticket <= self.cutoff)
 
-    def can_start(self, ticket: Ticket) -> bool:
-        has_room = self.responsive if ticket.light else self.has_free_slot
-        return has_room and not self.paused and self.is_open_to(ticket)
+    def can_start(self, ticket: int, *, light: bool) -> bool:
+        has_room = self.responsive if light else self.has_free_slot
+        return has_room and not self.pauses and self.is_open_to(ticket)
+
+    def may_load(self, now: float) -> bool:
+        return self.state is State.STOPPED and now >= self.life.not_before
 
     def is_troubled(self, now: float) -> bool:
-        return not self.responsive or (self.state is State.STOPPED and now < self.not_before)
+        return not self.responsive or (self.state is State.STOPPED and not self.may_load(now))
 
-    def become_ready(self, server: Server, now: float) -> None:
+    # Its life.
+
+    def on(self, event: Event, now: float, cause: str | None = None) -> None:
+        self.life = self.life.after(event, now, cause, self._answers)
+        if self.state in (State.STOPPED, State.FAILED):
+            self.server, self.cutoff, self.responsive = None, None, True
+            self.caches, self._answers, self.left_reading = Caches(), 0, False
+        self._listener(self, event in SETBACKS)
+
+    def connect(self, server: Server) -> None:
+        """It answers, and has yet to be probed."""
         self.server, self.slots = server, server.facts.slots
-        self.caches = Caches(self.slots if server.args.integer("--cache-ram") == 0 else CAPACITY)
-        self.state, self.responsive, self.needs_solitude = State.READY, True, False
-        self.ready_since, self.served = now, 0
+        self.caches = Caches(CAPACITY if server.keeps_prompts else self.slots)
 
-    def become_stopped(self) -> None:
-        self.state, self.server, self.cutoff, self.responsive = State.STOPPED, None, None, True
-        self.caches = Caches()
+    def note_probe(self, *, drafts: bool, toggles: bool) -> None:
+        self.drafting = Drafting(probed=True, toggles=toggles, failed_probe=not drafts)
+        self._listener(self, False)
 
-    def revive(self, now: float) -> bool:
-        """Let a failed backend be loaded again, once it has rested."""
-        due = self.state is State.FAILED and not self.attached and now >= self.not_before
-        self.state = State.STOPPED if due else self.state
-        return due
+    def note_responsive(self, responsive: bool) -> None:
+        if responsive != self.responsive:
+            self.responsive = responsive
+            self._listener(self, not responsive)
 
-    def fail(self, cause: str, retry_at: float = math.inf) -> None:
-        self.become_stopped()
-        self.state, self.not_before = State.FAILED, retry_at
-        self.error = self.last_error = cause
+    def note_footprint(self, footprint: Footprint) -> None:
+        self.footprint = footprint
 
-    def die(self, cause: str, now: float) -> None:
-        """Back off before a restart, and give up on a crash loop for much longer."""
-        if self.state is State.READY and self._had_settled(now):
-            self.deaths = 0
-        self.deaths += 1
-        if self.deaths >= CRASH_LOOP:
-            rest = min(LAST_RETRY, FIRST_RETRY * 2 ** min(10, self.deaths - CRASH_LOOP))
-            self.fail(f"crash loop, {self.deaths} times in a row: {cause}", now + rest)
+    def replan(self, plan: ProfilePlan) -> None:
+        """For a plan that its process serves as it is."""
+        self.plan = plan
+
+    def host(self, profiles: tuple[str, ...]) -> None:
+        self.profiles = profiles
+
+    # Its requests.
+
+    def add_waiter(self, ticket: int) -> None:
+        self.waiting.add(ticket)
+
+    def drop_waiter(self, ticket: int) -> None:
+        self.waiting.discard(ticket)
+
+    def take_lease(self, *, light: bool) -> None:
+        self.leases += 1
+        self.running += not light
+
+    def return_lease(self, now: float, *, light: bool) -> None:
+        self.leases -= 1
+        self.running -= not light
+        self.last_used = now
+
+    def close_after(self, ticket: int | None) -> None:
+        """None opens it again."""
+        self.cutoff = ticket
+
+    def pause(self) -> None:
+        self.pauses += 1
+
+    def resume(self) -> None:
+        self.pauses -= 1
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.pause()
+        try:
+            yield
+        finally:
+            self.resume()
+
+    def note_progress(self, now: float) -> None:
+        self.progressed = now
+
+    def note_attempt(self, *, generated: int, finished: bool) -> None:
+        self._answers += finished
+        self.left_reading = not generated
+
+    def note_slots_seen(self) -> None:
+        """It describes its slots only between two batches, so no prefill runs unseen."""
+        self.left_reading = False
+
+    def note_drafts(self, drafted: int, generated: int) -> None:
+        if drafted:
+            self.drafting = replace(self.drafting, undrafted=0, failed_probe=False)
         else:
-            self.become_stopped()
-            self.error = self.last_error = cause
-            self.not_before = now + FIRST_BACKOFF * 2 ** (self.deaths - 1)
-
-    def _had_settled(self, now: float) -> bool:
-        lived = now - (self.ready_since or now)
-        return lived >= 60 or self.served >= 3 or (self.served > 0 and lived >= 10)
+            self.drafting = replace(self.drafting, undrafted=self.drafting.undrafted + generated)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from draftgate.errors import RequestError
-from draftgate.pool.backend import Backend, State
+from draftgate.pool.backend import Backend
 from draftgate.pool.handoff import IDLE_TOO_LONG, SAVED_AT_A_SWAP, Handoffs
 from draftgate.pool.lease import Lease, Route, Ticket, Transfer
+from draftgate.pool.life import State
 from draftgate.pool.model import Host
 from draftgate.pool.placement import Placement
 from draftgate.routing.types import (
@@ -74,7 +75,7 @@ class Chooser:
             elif offer.resort is not Resort.FIRST:
                 continue
             elif option.handoff and self._handoffs.connects(source, backend):
-                option.movable = held if self._handoffs.pays(backend, held, option.cached) else 0
+                option.movable = held * self._handoffs.can_carry(backend, held, option.cached)
             options.append(option)
         if len(options) < 2 or all(option.profile != lease.profile for option in options):
             return None
@@ -108,14 +109,16 @@ class Chooser:
         prefer: Backend | None = None,
     ) -> dict[str, _Offer]:
         model, match = ticket.model, ticket.match
-        any_open = any(backend.is_open_to(ticket) for backend in model.backends.values())
+        any_open = any(backend.is_open_to(ticket.number) for backend in model.backends.values())
         offers: dict[str, _Offer] = {}
         for profile, hosts in model.hosts.items():
             host = hosts[0] if len(hosts) == 1 else self._best_host(ticket, hosts, prefer, now)
             backend = host.backend
             if backend.state is State.FAILED:
                 continue
-            cached = backend.caches.holds(match) if match and backend.is_open_to(ticket) else 0
+            cached = (
+                backend.caches.holds(match) if match and backend.is_open_to(ticket.number) else 0
+            )
             transfer = self._handoffs.offer(ticket, backend, cached, now)
             believed = model.trust.believed and self._handoffs.is_possible(backend)
             option = Option(
@@ -127,10 +130,10 @@ class Chooser:
                 cached=cached,
                 movable=transfer.tokens if transfer and believed else 0,
                 handoff=believed,
-                batch=(backend.server.args.integer("-b") or 2048) if backend.server else None,
+                batch=backend.server.batch if backend.server else None,
             )
             resort = Resort.FIRST
-            if not backend.is_open_to(ticket):
+            if not backend.is_open_to(ticket.number):
                 resort = self._price_the_load(backend, option, any_open)
             if ticket.suspect and not model.plans[profile].baseline:
                 resort = max(resort, Resort.UNWELCOME)
@@ -146,7 +149,8 @@ class Chooser:
             return Resort.FIRST
         victims = [v for v in self._placement.victims(backend) if v.cutoff is None]
         option.resident, option.evicts = False, tuple(victim.label for victim in victims)
-        displaces = any(v.model is not backend.model and not v.retired for v in victims)
+        models = self._placement.models
+        displaces = any(models[v] is not models[backend] and not v.retired for v in victims)
         return Resort.UNWELCOME if displaces else Resort.FIRST
 
     def _best_host(
@@ -157,7 +161,7 @@ class Chooser:
             return (
                 backend is prefer,
                 backend not in ticket.avoid and not backend.is_troubled(now),
-                backend.is_open_to(ticket),
+                backend.is_open_to(ticket.number),
                 backend.state is State.STARTING or backend is self._placement.incoming,
                 backend.caches.holds(ticket.match) if ticket.match else 0,
                 -backend.running - len(backend.waiting),
@@ -179,7 +183,7 @@ class Chooser:
         return Snapshot(now, options, running, waiting, held)
 
     def _held(self, backend: Backend, ticket: Ticket, now: float) -> list[HeldCache]:
-        saves = backend.model.trust.believed and self._handoffs.is_possible(backend)
+        saves = ticket.model.trust.believed and self._handoffs.is_possible(backend)
         return [
             HeldCache(
                 entry.conversation,

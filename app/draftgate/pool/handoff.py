@@ -7,9 +7,10 @@ from collections.abc import Mapping
 
 from draftgate.engine.slots import latest_slot, restore_slot, save_slot, vacate_slot
 from draftgate.engine.upstream import UpstreamError
-from draftgate.pool.backend import Backend, State
+from draftgate.pool.backend import Backend
 from draftgate.pool.caches import Cached, Recall
 from draftgate.pool.lease import Lease, Ticket, Transfer
+from draftgate.pool.life import State
 from draftgate.pool.model import ServedModel
 from draftgate.pool.slot_files import Saved, SlotFiles
 
@@ -18,14 +19,13 @@ log = logging.getLogger(__name__)
 LEAST_GAIN = 16  # tokens
 SAVED_AT_A_SWAP = 8
 IDLE_TOO_LONG = 900.0
-LONGEST_WAIT = 120.0
+LEAST_WAIT, LONGEST_WAIT = 3.0, 120.0
 
 
 class Handoffs:
     def __init__(self, files: SlotFiles, *, enabled: bool) -> None:
         self.files = files
         self.enabled = enabled
-        self._seconds_per_token = 1 / 20_000
         self._bytes_per_token: dict[str | None, float] = {}
 
     def is_possible(self, backend: Backend) -> bool:
@@ -36,17 +36,13 @@ class Handoffs:
     def connects(self, source: Backend, target: Backend) -> bool:
         return source.layout == target.layout and self.is_possible(target)
 
-    def pays(self, backend: Backend, tokens: int, cached: int) -> bool:
-        """Whether to bring `tokens` to a backend that holds `cached` of them already."""
-        gain = tokens - cached
-        if gain < LEAST_GAIN or self._size(backend, tokens) > self.files.cap:
-            return False
-        reading = gain * backend.model.prefill_seconds_per_token
-        return 2 * gain >= tokens or reading > tokens * self._seconds_per_token
+    def can_carry(self, backend: Backend, tokens: int, cached: int) -> bool:
+        """Whether `tokens` could join the `cached` on a backend. The policy says if that pays."""
+        return tokens - cached >= LEAST_GAIN and self._size(backend, tokens) <= self.files.cap
 
     def offer(self, ticket: Ticket, target: Backend, cached: int, now: float) -> Transfer | None:
         """The fullest cache of this prompt that could be brought to `target`."""
-        model, match = target.model, ticket.match
+        model, match = ticket.model, ticket.match
         thread = match.parent if match else None
         if match is None or thread is None:
             return None
@@ -64,20 +60,20 @@ class Handoffs:
                     entry.tokens if ticket.recall else source.caches.reachable(entry), match.shared
                 )
                 best = Transfer(thread, tokens, source) if tokens > best.tokens else best
-        return best if self.pays(target, best.tokens, cached) else None
+        return best if self.can_carry(target, best.tokens, cached) else None
 
-    async def fetch(self, transfer: Transfer, recall: Recall | None) -> None:
+    async def fetch(self, transfer: Transfer, ticket: Ticket) -> None:
         """Put it in a file. The caller keeps new requests off the source meanwhile."""
         source = transfer.source
         if source and (entry := source.caches.entries.get(transfer.thread)):
-            await self.save(source, entry, recall)
+            await self.save(ticket.model, source, entry, ticket.recall)
 
     async def deliver(self, transfer: Transfer, lease: Lease) -> None:
-        target, model = lease.backend, lease.backend.model
+        target, model = lease.backend, lease.ticket.model
         with self.files.consuming(transfer.thread) as saved:
             if saved is None or saved.layout != target.layout:
                 return
-            began, timeout = time.monotonic(), _patience(model, saved.file.tokens)
+            began, timeout = time.monotonic(), _patience(model, target, saved.file.tokens)
             try:
                 async with target.slot_lock:
                     slot = 0
@@ -87,20 +83,19 @@ class Handoffs:
                         lease.server, slot, saved.file.name, timeout
                     )
             except UpstreamError as error:
-                self._failed(target, error)
+                self._failed(model, target, error)
                 return
         if not lease.restored:
-            self._failed(target, UpstreamError("nothing was restored", 200))
+            self._failed(model, target, UpstreamError("nothing was restored", 200))
             return
         seconds = saved.seconds + time.monotonic() - began
         lease.router.observe_handoff(lease.restored, seconds)
-        self._seconds_per_token += 0.3 * (seconds / lease.restored - self._seconds_per_token)
 
     async def save_before_stop(
-        self, backend: Backend, awaited: Mapping[int, Recall | None]
+        self, model: ServedModel, backend: Backend, awaited: Mapping[int, Recall | None]
     ) -> None:
         """Keep the caches of the `awaited` threads, and of others that are likely to go on."""
-        trust, now = backend.model.trust, time.monotonic()
+        trust, now = model.trust, time.monotonic()
         if not (self.is_possible(backend) and trust.worth_trying(now)):
             return
         caches = backend.caches
@@ -108,20 +103,19 @@ class Handoffs:
             entry
             for entry in reversed(caches.entries.values())
             if caches.reachable(entry) >= LEAST_GAIN
-            and (entry.thread in awaited or self._is_worth_keeping(backend, entry, now))
+            and (entry.thread in awaited or _is_worth_keeping(model, backend, entry, now))
         ]
         # The one in a slot goes first, as recalling any other would push it out.
         worthy.sort(key=lambda entry: (entry is not caches.latest, entry.thread not in awaited))
         for entry in worthy[:SAVED_AT_A_SWAP]:
-            if not await self.save(backend, entry, awaited.get(entry.thread), keep_since=now):
+            if not await self.save(
+                model, backend, entry, awaited.get(entry.thread), keep_since=now
+            ):
                 break
-
-    def _is_worth_keeping(self, backend: Backend, entry: Cached, now: float) -> bool:
-        recent = backend.model.trust.believed and now - entry.used < IDLE_TOO_LONG
-        return recent and entry.tokens * backend.model.prefill_seconds_per_token >= 0.25
 
     async def save(
         self,
+        model: ServedModel,
         source: Backend,
         entry: Cached,
         recall: Recall | None = None,
@@ -131,20 +125,22 @@ class Handoffs:
             size = self._size(source, entry.tokens)
             if not await self.files.make_room(size, keep_since):
                 if keep_since == math.inf:
-                    self._failed(source, UpstreamError("there is no room for a slot file", 507))
+                    self._failed(
+                        model, source, UpstreamError("there is no room for a slot file", 507)
+                    )
                 return False
             try:
                 with self.files.writing(size) as name:
-                    return await self._write(source, entry, recall or entry.recall, name)
+                    return await self._write(model, source, entry, recall or entry.recall, name)
             except UpstreamError as error:
-                self._failed(source, error)
+                self._failed(model, source, error)
                 return False
 
     async def _write(
-        self, source: Backend, entry: Cached, recall: Recall | None, name: str
+        self, model: ServedModel, source: Backend, entry: Cached, recall: Recall | None, name: str
     ) -> bool:
         server, began = source.server, time.monotonic()
-        timeout = _patience(source.model, entry.tokens)
+        timeout = _patience(model, source, entry.tokens)
         if server is None:
             return False
         if entry is not source.caches.latest:
@@ -152,7 +148,7 @@ class Handoffs:
                 return False
             source.caches.begin_task()
             try:
-                patience = _patience(source.model, entry.tokens // 8)
+                patience = _patience(model, source, entry.tokens // 8)
                 await server.upstream.post(recall.path, recall.body(), patience)
             except UpstreamError:
                 source.caches.forget_up_to(entry)  # it had left the prompt cache, and is being read
@@ -170,12 +166,20 @@ class Handoffs:
     def _size(self, backend: Backend, tokens: int) -> int:
         return round(tokens * self._bytes_per_token.get(backend.layout, 0))
 
-    def _failed(self, backend: Backend, error: UpstreamError) -> None:
+    def _failed(self, model: ServedModel, backend: Backend, error: UpstreamError) -> None:
         log.warning("%s: no hand-off, so a prompt is read again: %s.", backend.label, error)
         if error.status is not None:  # a backend that died says nothing about hand-off
-            backend.model.trust.miss(time.monotonic())
+            model.trust.miss(time.monotonic())
 
 
-def _patience(model: ServedModel, tokens: int) -> float:
+def _is_worth_keeping(model: ServedModel, backend: Backend, entry: Cached, now: float) -> bool:
+    recent = model.trust.believed and now - entry.used < IDLE_TOO_LONG
+    return recent and model.router.handoff_saving(model.profile_like(backend), entry.tokens) > 0
+
+
+def _patience(model: ServedModel, backend: Backend, tokens: int) -> float:
     """Waiting much longer than a re-read would take gains nothing."""
-    return min(LONGEST_WAIT, 3 + tokens * model.prefill_seconds_per_token)
+    if not model.plans:
+        return LEAST_WAIT
+    reading = model.router.reading_seconds(model.profile_like(backend), tokens)
+    return min(LONGEST_WAIT, LEAST_WAIT + reading)

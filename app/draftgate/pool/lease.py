@@ -1,24 +1,21 @@
 """A request's place in the queue, the route chosen for it, and its hold on a backend."""
 
-from __future__ import annotations
-
 import asyncio
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Literal
 
 from draftgate.engine.server import Server
+from draftgate.pool.backend import Backend
 from draftgate.pool.caches import Recall
+from draftgate.pool.model import ServedModel, Switch
 from draftgate.routing.conversations import Match
 from draftgate.routing.router import Router
-from draftgate.routing.types import Decision, Situation
-
-if TYPE_CHECKING:
-    from draftgate.pool.backend import Backend
-    from draftgate.pool.model import ServedModel
+from draftgate.routing.types import Decision, Observation, Situation
 
 Cause = Literal["route", "rescue", "failover"]
-Switch = Literal["toggle", "handoff", "reread", "swap"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +36,18 @@ class Route:
     transfer: Transfer | None = None
 
 
+class Fault(Enum):
+    """What ended an attempt."""
+
+    CRASH = auto()  # the backend's own fault, which a request may have provoked
+    BROKEN_REPLY = auto()  # the backend lives on
+    KILLED = auto()  # from outside
+
+
 @dataclass(frozen=True, slots=True)
 class Death:
     cause: str
-    crashed: bool  # by a fault of its own, which a request may have provoked
+    fault: Fault
 
 
 @dataclass(slots=True, eq=False)
@@ -56,12 +61,26 @@ class Ticket:
     cause: Cause = "route"
     route: Route | None = None
     committed: Decision | None = None  # a swap or a move that is not asked about again
-    granted: asyncio.Future[Lease] | None = None
+    granted: "asyncio.Future[Lease] | None" = None
     swapped: bool = False
     avoid: set[Backend] = field(default_factory=set)
-    strikes: float = 0.0
+    blame: float = 0.0
     suspect: bool = False
     wary_until: float = 0.0
+
+    def fail_over_from(self, backend: Backend) -> None:
+        self.cause = "failover"
+        self.avoid.add(backend)
+
+    def follow_cache(self, seen: Observation) -> None:
+        """Point at what an attempt left in its backend's cache."""
+        held, match = seen.prompt_tokens + seen.cached_tokens + seen.generated, self.match
+        if match and held:
+            context = max(held, match.context)
+            self.match = replace(match, parent=match.thread, shared=held, context=context)
+
+    def forbid_rescue(self) -> None:
+        self.situation.rescuable = False
 
 
 @dataclass(slots=True, eq=False)
@@ -90,3 +109,19 @@ class Lease:
     @property
     def profile(self) -> str:
         return self.route.decision.profile
+
+    def note_progress(self, now: float, *, decoding: bool, reply_id: object) -> None:
+        self.progressed, self.decoding, self.reply_id = now, decoding, reply_id
+        self.backend.note_progress(now)
+
+    def excuse_silence(self, until: float) -> None:
+        """The time up to then was not the backend's to account for."""
+        self.progressed = until
+
+    @contextmanager
+    def writing_to_client(self) -> Iterator[None]:
+        self.held_by_client = True
+        try:
+            yield
+        finally:
+            self.held_by_client = False

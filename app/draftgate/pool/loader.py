@@ -8,8 +8,8 @@ from collections.abc import Callable
 from draftgate.engine.probe import probe_drafting, probe_speed, probe_toggle
 from draftgate.engine.server import LoadError, Server
 from draftgate.memory import after_out_of_memory, is_released, measure
-from draftgate.pool.backend import FIRST_RETRY, Backend, State
-from draftgate.pool.model import NOT_DRAFTING
+from draftgate.pool.backend import Backend
+from draftgate.pool.life import Event, State
 from draftgate.pool.placement import Placement
 from draftgate.pool.workspace import Workspace
 from draftgate.routing.types import Situation
@@ -30,11 +30,11 @@ class Loader:
 
     def needs_scouting(self, first: Backend) -> Backend | None:
         """The baseline that would stay unknown once `first` has taken the memory."""
-        model = first.model
+        model = self._placement.models[first]
         if not self._workspace.config.probe or model.defaults is not None or first.plan.baseline:
             return None
         for backend in model.backends.values():
-            unknown = not backend.probed and not model.router.knows(backend.name)
+            unknown = not backend.drafting.probed and not model.router.knows(backend.name)
             idle = backend.state is State.STOPPED and not backend.retired
             if backend.plan.baseline and unknown and idle:
                 return None if self._placement.fit_together([first, backend]) else backend
@@ -45,61 +45,69 @@ class Loader:
             self._departed.append(server.child.pid)
 
     async def load(self, backend: Backend) -> None:
-        """Leaves the backend ready, failed, or stopped for another try."""
-        model, began = backend.model, time.monotonic()
-        backend.state = State.STARTING
+        """Leaves a starting backend ready, failed, or stopped for another try."""
+        model, began = self._placement.models[backend], time.monotonic()
         await self._wait_for_memory()
         neighbours = [b for b in self._placement.holders() if b is not backend]
         try:
-            server = backend.server = await self._workspace.start(backend.plan, model.defaults)
+            server = await self._start(backend)
             await self._take_measure(backend, server, neighbours)
         except LoadError as error:
             self._load_failed(backend, error, neighbours)
             return
-        backend.error = None if backend.error != NOT_DRAFTING else backend.error
-        if not backend.probed and self._workspace.config.probe:
+        if not backend.drafting.probed and self._workspace.config.probe:
             await self._probe(backend, server)
         assert server.child
         if server.child.ended.done():
             self._load_failed(backend, LoadError(server.child.describe_end(), killed=True), [])
             return
-        backend.become_ready(server, time.monotonic())
-        model.last_used = time.monotonic()
-        model.assign_hosts()
-        for profile in model.profiles_on(backend):
+        for profile in backend.profiles:
             model.router.observe_load(profile, server.load_seconds)
-        model.unsaved = True
-        serves = ", ".join(model.profiles_on(backend))
-        seconds = time.monotonic() - began
+        model.last_used, model.unsaved = time.monotonic(), True
+        backend.on(Event.LOADED, model.last_used)
+        seconds, serves = model.last_used - began, ", ".join(backend.profiles)
         log.info("%s: ready after %.1f s, serving %s", backend.label, seconds, serves)
-        for fault in filter(None, (backend.warning, backend.error)):
+        for fault in filter(None, (server.warning, backend.error)):
             log.warning("%s: %s.", backend.label, fault)
 
     async def scout(self, backend: Backend) -> None:
         """Load a profile only to time it, while there is no cache to lose."""
-        model = backend.model
-        backend.state, backend.probed = State.STARTING, True
+        backend.on(Event.LOAD, time.monotonic())
+        backend.note_probe(drafts=True, toggles=False)
         log.info(
             "%s: loading once to measure it, as it does not fit beside the rest", backend.label
         )
         await self._wait_for_memory()
         try:
-            server = backend.server = await self._workspace.start(backend.plan, model.defaults)
+            server = await self._start(backend)
         except LoadError as error:
             self._load_failed(backend, error, [])
             return
-        if backend.name in model.plans:
-            model.router.observe_load(backend.name, server.load_seconds)
+        for profile in backend.profiles:
+            self._placement.models[backend].router.observe_load(profile, server.load_seconds)
         await self._time_profiles(backend, server)
         await self.stop(backend, "now that its speed is known")
 
     async def stop(self, backend: Backend, why: str) -> None:
-        server, backend.state = backend.server, State.STOPPING
         log.info("%s: stopping, %s", backend.label, why)
-        if server:
+        await self._end_process(backend)
+        backend.on(Event.STOPPED, time.monotonic())
+
+    async def give_up(self, backend: Backend, cause: str) -> None:
+        if backend.holds_memory:
+            await self._end_process(backend)
+            backend.on(Event.FAILED, time.monotonic(), cause)
+
+    async def _start(self, backend: Backend) -> Server:
+        server = await self._workspace.start(backend.plan, self._placement.models[backend].defaults)
+        backend.connect(server)
+        return server
+
+    async def _end_process(self, backend: Backend) -> None:
+        backend.on(Event.STOP, time.monotonic())
+        if server := backend.server:
             await server.stop()
             self.note_departure(server)
-        backend.become_stopped()
 
     async def measure(self, backend: Backend) -> None:
         """After its load, and now and then, as its prompt cache grows."""
@@ -110,7 +118,7 @@ class Loader:
                 measure, child.pid, child.log.startup, server.args, known
             )
             if backend.footprint is known and not child.ended.done():
-                backend.footprint = found
+                backend.note_footprint(found)
 
     async def _wait_for_memory(self) -> None:
         """A driver frees a process's memory some time after the process has ended."""
@@ -126,7 +134,7 @@ class Loader:
     async def _take_measure(
         self, backend: Backend, server: Server, neighbours: list[Backend]
     ) -> None:
-        model, child = backend.model, server.child
+        model, child = self._placement.models[backend], server.child
         assert child
         if neighbours and not server.args.has("-ngl") and child.log.left_layers_on_cpu():
             await server.stop()
@@ -141,31 +149,27 @@ class Loader:
                 server.resolved_defaults() if model.defaults is None else model.defaults
             )
             model.describe(server.facts)
-        backend.warning = child.log.warning()
         if child.log.needs_checkpoints() and not server.args.has("--swa-full"):
             model.trust.doubt()
 
     async def _probe(self, backend: Backend, server: Server) -> None:
-        model, plan, store = backend.model, backend.plan, self._workspace.store
-        backend.probed = True
+        model, plan, store = self._placement.models[backend], backend.plan, self._workspace.store
         log.info("%s: loaded in %.1f s, probing it", backend.label, server.load_seconds)
+        drafts = toggles = None
         if not plan.baseline:
             drafts = await probe_drafting(server)
-            if drafts is False:
-                backend.error = backend.last_error = NOT_DRAFTING
             toggles = store.get("binaries", plan.binary_key, "toggle")
             if drafts and toggles is None:
                 toggles = await probe_toggle(server)
             if toggles is not None:
                 store.put("binaries", plan.binary_key, toggle=toggles)
-            backend.toggles = toggles is True
-            model.assign_hosts()
+        backend.note_probe(drafts=drafts is not False, toggles=toggles is True)
         if len(model.plans) > 1:
             await self._time_profiles(backend, server)
 
     async def _time_profiles(self, backend: Backend, server: Server) -> None:
-        model = backend.model
-        for profile in model.profiles_on(backend):
+        model = self._placement.models[backend]
+        for profile in backend.profiles:
             if profile not in model.plans or model.router.knows(profile) or not self._is_quiet():
                 continue
             hosts = [host for host in model.hosts.get(profile, ()) if host.backend is backend]
@@ -174,25 +178,21 @@ class Loader:
                 model.router.seed(profile, Situation(0, seen.prompt_tokens), seen, probe=True)
 
     def _load_failed(self, backend: Backend, error: LoadError, neighbours: list[Backend]) -> None:
-        now, has_run = time.monotonic(), backend.ready_since is not None
+        now, has_run = time.monotonic(), backend.life.ready_since is not None
         # The system's out-of-memory killer leaves no line.
         if neighbours and (
-            error.out_of_memory or (error.killed and backend.deaths and not has_run)
+            error.out_of_memory or (error.killed and backend.life.deaths and not has_run)
         ):
             footprints = [neighbour.footprint for neighbour in neighbours]
             budget = self._placement.budget
-            backend.footprint = after_out_of_memory(backend.footprint, footprints, budget)
-            backend.become_stopped()
-            backend.needs_solitude, backend.last_error = True, str(error)
+            backend.note_footprint(after_out_of_memory(backend.footprint, footprints, budget))
+            backend.on(Event.CROWDED_OUT, now, str(error))
             log.warning(
                 "%s: does not fit beside the others and will run alone: %s", backend.label, error
             )
             return
         if error.killed or has_run:
-            backend.die(str(error), now)
-        elif error.out_of_memory:
-            backend.fail(str(error), now + 5 * FIRST_RETRY)  # another program may give some back
+            backend.on(Event.DIED, now, str(error))
         else:
-            backend.fail(str(error))
-        backend.model.assign_hosts()
+            backend.on(Event.NO_MEMORY if error.out_of_memory else Event.FAILED, now, str(error))
         log.error("%s: failed to start: %s", backend.label, backend.error)

@@ -3,14 +3,26 @@
 from collections.abc import Iterable
 
 from draftgate.memory import Budget
-from draftgate.pool.backend import Backend, State
+from draftgate.pool.backend import Backend
+from draftgate.pool.life import State
+from draftgate.pool.model import ServedModel
 
 
 class Placement:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self.backends: list[Backend] = []  # retired ones too, until they have stopped
+        # Each backend's model. A retired backend stays until it has stopped.
+        self.models: dict[Backend, ServedModel] = {}
         self.incoming: Backend | None = None  # loads once its victims have drained
+
+    @property
+    def backends(self) -> list[Backend]:
+        return list(self.models)
+
+    def forget_the_replaced(self) -> None:
+        for backend, model in list(self.models.items()):
+            if not backend.holds_memory and model.backends.get(backend.name) is not backend:
+                del self.models[backend]
 
     def holders(self) -> list[Backend]:
         return [b for b in self.backends if b.holds_memory or b is self.incoming]
@@ -21,7 +33,7 @@ class Placement:
     def victims(self, target: Backend) -> list[Backend]:
         """The least that must stop for `target` to load. Alone, it is always tried."""
         others = [backend for backend in self.holders() if backend is not target]
-        if target.needs_solitude:
+        if target.life.loads_alone:
             return others
         return self._not_fitting([target], self._most_wanted_first(others, target))
 
@@ -41,15 +53,15 @@ class Placement:
     def _most_wanted_first(self, others: list[Backend], target: Backend | None) -> list[Backend]:
         # A model loses a spare profile before another loses its only one.
         mainstays = {
-            b.model: b
-            for b in sorted(others, key=lambda b: (not b.retired, b.last_used, b.model.worth(b)))
+            self.models[b]: b
+            for b in sorted(others, key=lambda b: (not b.retired, b.last_used, self._worth(b)))
         }
 
         def claim(backend: Backend) -> tuple[bool, bool, bool, float, float]:
-            model = backend.model
+            model = self.models[backend]
             return (
                 not backend.retired and backend.cutoff is None,
-                target is None or model is not target.model,
+                target is None or model is not self.models[target],
                 mainstays[model] is backend,
                 model.last_used,
                 model.worth(backend),
@@ -59,30 +71,34 @@ class Placement:
 
     def next_to_preload(self, now: float) -> Backend | None:
         """The most useful backend that can load without stopping any other."""
-        due = [b for b in self.backends if _is_idle_and_wanted(b)]
+        due = [b for b in self.backends if _is_idle(b) and self.models[b].wanted]
         holders = self.holders()
         # One that is about to restart keeps its place.
-        reserved = [b for b in due if b.deaths and now < b.not_before]
-        served = {backend.model for backend in holders}
+        reserved = [b for b in due if b.life.deaths and not b.may_load(now)]
+        served = {self.models[backend] for backend in holders}
 
         def urgency(backend: Backend) -> tuple[bool, bool, float]:
-            model = backend.model
+            model = self.models[backend]
             launch = backend.plan.launch
             # With -c unset the first load decides the context, so it must be the user's own.
             decides = model.defaults is None and not (launch and launch.args.has("-c"))
             return (
-                not backend.deaths,
+                not backend.life.deaths,
                 model in served,
                 0 if decides else -model.worth(backend),
             )
 
-        for backend in sorted((b for b in due if now >= b.not_before), key=urgency):
+        for backend in sorted((b for b in due if b.may_load(now)), key=urgency):
             beside = holders + reserved
-            if not beside or (not backend.needs_solitude and self.fit_together([backend, *beside])):
+            if not beside or (
+                not backend.life.loads_alone and self.fit_together([backend, *beside])
+            ):
                 return backend
         return None
 
+    def _worth(self, backend: Backend) -> float:
+        return self.models[backend].worth(backend)
 
-def _is_idle_and_wanted(backend: Backend) -> bool:
-    launched = not backend.attached and not backend.retired
-    return launched and backend.state is State.STOPPED and backend.model.wanted
+
+def _is_idle(backend: Backend) -> bool:
+    return not backend.attached and not backend.retired and backend.state is State.STOPPED

@@ -10,9 +10,10 @@ from contextlib import suppress
 from draftgate.config.schema import Config
 from draftgate.errors import ConfigError, RequestError
 from draftgate.memory import Budget, Footprint, estimate, stated
-from draftgate.pool.backend import Backend, State
+from draftgate.pool.backend import Backend
 from draftgate.pool.chooser import Chooser
 from draftgate.pool.handoff import Handoffs
+from draftgate.pool.life import State
 from draftgate.pool.loader import Loader
 from draftgate.pool.model import ServedModel
 from draftgate.pool.persistence import restore_router, store_router
@@ -49,9 +50,7 @@ class Pool:
             workspace, self.placement, lambda: not self.scheduler.running
         )
         self.watchdog = Watchdog(workspace, self.scheduler, metrics, loader.note_departure)
-        self._residency = Residency(
-            self.placement, self.scheduler, loader, self.handoffs, self.watchdog.watch
-        )
+        self._residency = Residency(self.placement, self.scheduler, loader, self.handoffs)
         self._workspace = workspace
         self._metrics = metrics
         self.names: dict[str, ServedModel] = {}
@@ -119,6 +118,18 @@ class Pool:
             self._collect()
             async with self._saving:
                 await self._workspace.save()
+
+    def _backend_changed(self, backend: Backend, setback: bool) -> None:
+        """All that follows from a change in one backend."""
+        model = self.placement.models.get(backend)
+        if model is None:
+            return
+        if backend is self.placement.incoming and backend.state is not State.STARTING:
+            self.placement.incoming = None
+        model.assign_hosts()
+        self.watchdog.watch(backend)
+        left = [other for other in model.backends.values() if other.retired]
+        self.scheduler.reroute([*left, backend] if setback else left)
 
     def _collect(self) -> None:
         store = self._workspace.store
@@ -194,21 +205,23 @@ class Pool:
             model.defaults, model.context, model.trust = None, None, Trust()
             if store.get("models", _handoff_key(plans), "handoff") == "unavailable":
                 model.trust.doubt()
-        for name, backend in old.items():
-            backend.retired = name not in kept
-        model.plans, model.backends = plans, {}
+        backends = {}
         for name, plan in plans.items():
-            backend = kept.get(name) or Backend(model, plan, footprints[plan.label])
+            backend = kept.get(name) or self._new_backend(model, plan, footprints[plan.label])
             if backend.plan.config.memory != plan.config.memory:
-                backend.footprint = footprints[plan.label]
-            backend.plan = plan
-            model.backends[name] = backend
-            if name not in kept:
-                known = store.get("binaries", plan.binary_key, "toggle") is True
-                backend.toggles = known and not plan.baseline
-                self.placement.backends.append(backend)
-                self.watchdog.watch(backend)
-        model.assign_hosts()
+                backend.note_footprint(footprints[plan.label])
+            backend.replan(plan)
+            backends[name] = backend
+        model.staff(plans, backends)
+
+    def _new_backend(self, model: ServedModel, plan: ProfilePlan, footprint: Footprint) -> Backend:
+        known = self._workspace.store.get("binaries", plan.binary_key, "toggle") is True
+        toggles = known and not plan.baseline
+        backend = Backend(plan, footprint, self._backend_changed, toggles=toggles)
+        self.placement.models[backend] = model
+        if backend.attached:
+            self.watchdog.attach(backend, model)
+        return backend
 
     def _footprint(self, plan: ProfilePlan) -> Footprint:
         launch = plan.launch
@@ -225,10 +238,7 @@ class Pool:
 
 def _stated_context(plans: Mapping[str, ProfilePlan]) -> int | None:
     """What to list for a model that has not been loaded yet."""
-    for args in (plan.launch.args for plan in plans.values() if plan.launch):
-        streams = 1 if args.switch("--kv-unified") else max(1, args.integer("-np") or 1)
-        return max(0, args.integer("-c") or 0) // streams or None
-    return None
+    return next((plan.launch.context for plan in plans.values() if plan.launch), None)
 
 
 def _policy_of(plans: Mapping[str, ProfilePlan]) -> list[object]:

@@ -6,7 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from draftgate.memory import usage
-from draftgate.pool.backend import Backend, State
+from draftgate.pool.backend import Backend
+from draftgate.pool.life import State
 from draftgate.pool.model import ServedModel
 from draftgate.pool.pool import Pool
 from draftgate.telemetry.metrics import Gauges
@@ -29,7 +30,7 @@ async def read_gauges(pool: Pool) -> Gauges:
         for model in pool.models.values()
         for backend in _in_use(model)
     }
-    leases = [lease for backend in pool.placement.backends for lease in backend.leases]
+    leases = pool.scheduler.leases
     budget = pool.placement.budget.limits
     return Gauges(
         waiting={name: model.waiting for name, model in pool.models.items()},
@@ -78,7 +79,9 @@ def _in_use(model: ServedModel) -> list[Backend]:
 
 
 def _is_down_by_fault(backend: Backend) -> bool:
-    return backend.state is State.FAILED or (backend.state is State.STARTING and backend.deaths > 0)
+    return backend.state is State.FAILED or (
+        backend.state is State.STARTING and backend.life.deaths > 0
+    )
 
 
 def _state(backend: Backend) -> str:
@@ -97,12 +100,12 @@ def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
             backend.name: {
                 "state": _state(backend),
                 "pid": backend.pid,
-                "error": backend.last_error,
-                "restarts": backend.restarts,
+                "error": backend.drafting.fault or backend.life.last_error,
+                "restarts": backend.life.restarts,
                 "slots": backend.slots,
                 "running": backend.running,
                 "memory": memory.get(backend, {}),
-                "profiles": model.profiles_on(backend),
+                "profiles": backend.profiles,
                 "attached": backend.attached,
             }
             for backend in _in_use(model)
@@ -119,7 +122,7 @@ def _profile(model: ServedModel, name: str) -> dict[str, Any]:
         "state": _state(backend),
         "pid": backend.pid,
         "error": None if is_guest else backend.error,
-        "warning": backend.warning,
+        "warning": backend.server.warning if backend.server else None,
         "backend": backend.name,
         "baseline": model.plans[name].baseline,
         "speeds": [asdict(row) for row in model.router.speeds(name)],

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
-from draftgate.pool.backend import Backend, State
+from draftgate.pool.backend import Backend
 from draftgate.pool.handoff import Handoffs
+from draftgate.pool.life import Event, State
 from draftgate.pool.loader import Loader
 from draftgate.pool.placement import Placement
 from draftgate.pool.scheduler import Scheduler
@@ -24,14 +24,12 @@ class Residency:
         scheduler: Scheduler,
         loader: Loader,
         handoffs: Handoffs,
-        on_load: Callable[[Backend], None],
     ) -> None:
         self.settled = asyncio.Event()  # everything that fits has had its first load
         self._placement = placement
         self._scheduler = scheduler
         self._loader = loader
         self._handoffs = handoffs
-        self._on_load = on_load
         self._woken = asyncio.Event()
         self._displaced: list[Backend] = []
         scheduler.on_demand = self._woken.set
@@ -50,9 +48,10 @@ class Residency:
     async def _step(self, now: float) -> bool:
         """Do the most pressing thing. False where there is nothing to do but wait."""
         for backend in self._placement.backends:
-            if backend.revive(now):
-                backend.model.assign_hosts()
-                self._scheduler.reroute(list(backend.model.backends.values()))
+            failed = backend.state is State.FAILED and not backend.attached
+            if failed and now >= backend.life.not_before:
+                backend.on(Event.RESTED, now)
+                self._scheduler.reroute(list(self._placement.models[backend].backends.values()))
         surplus = self._placement.surplus()
         if await self._stop_one_unneeded(surplus, now):
             return True
@@ -75,10 +74,9 @@ class Residency:
         return True
 
     async def _stop_one_unneeded(self, surplus: list[Backend], now: float) -> bool:
-        backends = self._placement.backends
-        backends[:] = [b for b in backends if b.holds_memory or b.model.backends.get(b.name) is b]
-        for backend in backends:
-            model, ttl = backend.model, backend.model.config.ttl
+        self._placement.forget_the_replaced()
+        for backend, model in list(self._placement.models.items()):
+            ttl = model.config.ttl
             busy = model.waiting or any(b.leases for b in model.backends.values())
             if ttl and not busy and self.settled.is_set() and now - model.last_used > ttl:
                 model.wanted = False
@@ -98,7 +96,7 @@ class Residency:
     def _longest_awaited(self, now: float) -> Backend | None:
         for ticket in self._scheduler.queue:
             backend = ticket.route.backend if ticket.route else None
-            if backend and backend.state is State.STOPPED and now >= backend.not_before:
+            if backend and backend.may_load(now):
                 return backend
         return None
 
@@ -107,18 +105,19 @@ class Residency:
         reopened = False
         for backend in self._placement.backends:
             if backend in victims and backend.cutoff is None:
-                backend.cutoff = self._scheduler.last_number
+                backend.close_after(self._scheduler.last_number)
             elif backend not in victims and backend.cutoff is not None:
-                backend.cutoff, reopened = None, True
+                backend.close_after(None)
+                reopened = True
         if reopened:
             self._scheduler.dispatch()
 
     async def _swap(self, target: Backend, victims: list[Backend]) -> None:
         for victim in victims:
-            victim.state = State.STOPPING
+            victim.on(Event.STOP, time.monotonic())
         for victim in victims:
             await self._stop(victim, f"to make room for {target.label}")
-        measured = [ticket for ticket in target.waiting if ticket.match]
+        measured = [ticket for ticket in self._scheduler.waiting_for(target) if ticket.match]
         if measured and any(not victim.retired for victim in victims):
             min(measured, key=lambda ticket: ticket.number).swapped = True
         if not target.retired:
@@ -130,20 +129,25 @@ class Residency:
         """What was stopped for a backend that then failed to load."""
         while self._displaced:
             backend = self._displaced.pop()
-            idle = backend.state is State.STOPPED and not backend.retired
-            if idle and now >= backend.not_before and not self._placement.victims(backend):
+            if (
+                backend.may_load(now)
+                and not backend.retired
+                and not self._placement.victims(backend)
+            ):
                 return backend
         return None
 
     async def _stop(self, backend: Backend, why: str) -> None:
-        backend.state = State.STOPPING
+        model = self._placement.models[backend]
+        backend.on(Event.STOP, time.monotonic())
         awaited = {t.match.parent or 0: t.recall for t in self._scheduler.queue if t.match}
-        if backend.responsive and backend.model.backends:
-            await self._handoffs.save_before_stop(backend, awaited)
+        if backend.responsive and model.backends:
+            await self._handoffs.save_before_stop(model, backend, awaited)
         await self._loader.stop(backend, why)
 
     async def _load(self, backend: Backend, *, spare: bool = False) -> None:
         """A load may take minutes, so a `spare` one gives way to one that a request needs."""
+        backend.on(Event.LOAD, time.monotonic())
         loading = asyncio.create_task(self._loader.load(backend))
         try:
             while not (await asyncio.wait([loading], timeout=TICK))[0]:
@@ -156,18 +160,7 @@ class Residency:
             loading.cancel()
             await asyncio.wait([loading])
         if loading.cancelled():
-            backend.probed = False
             await self._loader.stop(backend, "as its load is not needed now")
         elif error := loading.exception():
             log.error("%s: a fault in draftgate, please report it: %r", backend.label, error)
-            await self._loader.stop(backend, "after that fault")
-            backend.fail(f"a fault in draftgate: {type(error).__name__}")
-            backend.model.assign_hosts()
-        self._placement.incoming = None
-        self._on_load(backend)
-        # A load may end in a failure or find the toggle, and either changes where profiles run.
-        retried_alone = backend.state is State.STOPPED and backend.needs_solitude
-        moved = [b for b in backend.model.backends.values() if b.retired]
-        if backend.state is not State.READY and not retried_alone:
-            moved.append(backend)
-        self._scheduler.reroute(moved)
+            await self._loader.give_up(backend, f"a fault in draftgate: {type(error).__name__}")

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 
 from draftgate.errors import RequestError
-from draftgate.pool.backend import Backend, State
+from draftgate.pool.backend import Backend
 from draftgate.pool.chooser import Chooser
 from draftgate.pool.handoff import Handoffs
 from draftgate.pool.lease import Lease, Route, Ticket
+from draftgate.pool.life import State
 from draftgate.routing.types import Decision, Progress
 
 # Only the head of a long queue is asked again at each change; the rest keep their routes.
@@ -17,13 +18,21 @@ ASKED_AGAIN = 16
 
 
 class Scheduler:
-    def __init__(self, chooser: Chooser, handoffs: Handoffs, max_queue: int) -> None:
+    def __init__(
+        self,
+        chooser: Chooser,
+        handoffs: Handoffs,
+        max_queue: int,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.max_queue = max_queue
         self.is_open = False  # requests wait for the first loads
         self.running = 0
         self.last_number = 0
         self.queue: list[Ticket] = []
         self.on_demand: Callable[[], None] = lambda: None  # a backend must load, or has drained
+        self.leases: set[Lease] = set()
+        self._clock = clock
         self._chooser = chooser
         self._handoffs = handoffs
         self._load = 0.0  # requests running, integrated over time
@@ -31,7 +40,7 @@ class Scheduler:
 
     async def acquire(self, ticket: Ticket) -> Lease:
         """Wait for a backend, with the conversation's cache in place. Raises RequestError."""
-        now = time.monotonic()
+        now = self._clock()
         ticket.model.last_used, ticket.model.wanted = now, True
         ticket.route = None
         is_new = not ticket.number
@@ -53,38 +62,46 @@ class Scheduler:
         return lease
 
     def release(self, lease: Lease) -> None:
-        backend, now = lease.backend, time.monotonic()
-        if lease not in backend.leases:
+        backend, now = lease.backend, self._clock()
+        if lease not in self.leases:
             return
-        backend.leases.remove(lease)
-        backend.last_used = backend.model.last_used = now
+        self.leases.remove(lease)
+        backend.return_lease(now, light=lease.ticket.light)
+        lease.ticket.model.last_used = now
         if not lease.ticket.light:
-            backend.running -= 1
             self._count_running(-1, now)
         self._unpause_source(lease)
         self.dispatch()
         if backend.cutoff is not None or backend.retired:
             self.on_demand()
 
+    def leases_on(self, backend: Backend) -> list[Lease]:
+        return (
+            [lease for lease in self.leases if lease.backend is backend] if backend.leases else []
+        )
+
+    def waiting_for(self, backend: Backend) -> list[Ticket]:
+        return [ticket for ticket in self.queue if ticket.number in backend.waiting]
+
     def review(self, lease: Lease, progress: Progress, held: int) -> Decision | None:
-        return self._chooser.review(lease, progress, held, self.running, time.monotonic())
+        return self._chooser.review(lease, progress, held, self.running, self._clock())
 
     async def leave(self, lease: Lease, decision: Decision) -> None:
         """Prepare a rescue: save the cache while the lease still keeps others out of its slot."""
         ticket, source = lease.ticket, lease.backend
-        ticket.committed = decision
+        ticket.committed, ticket.cause = decision, "rescue"
         entry = source.caches.entries.get(ticket.match.thread if ticket.match else 0)
         hosts = ticket.model.hosts.get(decision.profile, [])
         stays = any(host.backend is source for host in hosts)
         if entry is None or not hosts or stays or decision.reread:
             return
-        target, now = hosts[0].backend, time.monotonic()
+        target, now = hosts[0].backend, self._clock()
         cached = target.caches.holds(ticket.match) if ticket.match else 0
         connected = self._handoffs.connects(source, target) and ticket.model.trust.worth_trying(now)
-        if connected and self._handoffs.pays(target, source.caches.reachable(entry), cached):
-            source.paused += 1
+        if connected and self._handoffs.can_carry(target, source.caches.reachable(entry), cached):
+            source.pause()
             lease.paused_source = source
-            if not await self._handoffs.save(source, entry):
+            if not await self._handoffs.save(ticket.model, source, entry):
                 source.caches.forget(entry.thread)  # or the next lease would wait for it again
 
     def concurrency(self, lease: Lease, now: float) -> float:
@@ -99,20 +116,16 @@ class Scheduler:
     def reroute(self, backends: list[Backend]) -> None:
         """Choose afresh for everything that waits for these."""
         for backend in backends:
-            for ticket in list(backend.waiting):
+            for ticket in self.waiting_for(backend):
                 ticket.committed = None
                 self._set_route(ticket, None)
         self.dispatch()
         self.on_demand()
 
-    def refuse_all(self, error: RequestError) -> None:
-        for ticket in list(self.queue):
-            self._dequeue(ticket).set_exception(error)
-
     def dispatch(self) -> None:
         if not (self.queue and self.is_open):
             return
-        now, asked = time.monotonic(), 0
+        now, asked = self._clock(), 0
         ahead: Counter[Backend] = Counter()
         for ticket in list(self.queue):
             route = ticket.route
@@ -140,12 +153,12 @@ class Scheduler:
         return self._chooser.choose(ticket, ahead, self.running, now)
 
     def _may_start(self, ticket: Ticket, backend: Backend, now: float) -> bool:
-        if not backend.can_start(ticket):
+        if not backend.can_start(ticket.number, light=ticket.light):
             return False
         if not ticket.suspect:
             return True
         # Suspects run apart, so that a second crash shows which of them is to blame.
-        if any(lease.ticket.suspect for lease in backend.leases):
+        if any(lease.ticket.suspect for lease in self.leases_on(backend)):
             return False
         others = [b for b in ticket.model.backends.values() if b is not backend and not b.retired]
         is_last = all(other.state is not State.READY for other in others)
@@ -172,11 +185,11 @@ class Scheduler:
 
     def _set_route(self, ticket: Ticket, route: Route | None) -> None:
         if ticket.route:
-            ticket.route.backend.waiting.discard(ticket)
+            ticket.route.backend.drop_waiter(ticket.number)
         ticket.route = route
         if route:
-            route.backend.waiting.add(ticket)
-            if not route.backend.is_open_to(ticket):
+            route.backend.add_waiter(ticket.number)
+            if not route.backend.is_open_to(ticket.number):
                 self.on_demand()
 
     def _dequeue(self, ticket: Ticket) -> "asyncio.Future[Lease]":
@@ -192,16 +205,16 @@ class Scheduler:
         assert backend.server
         ticket.committed = None
         if not ticket.light:
-            backend.running += 1
             self._count_running(+1, now)
         lease = Lease(ticket, route, backend.server, ticket.model.router, now, self._load)
         lease.progressed = now
-        backend.leases.add(lease)
+        self.leases.add(lease)
+        backend.take_lease(light=ticket.light)
         if not ticket.light:
             lease.task = backend.caches.begin_task()
         if route.transfer and route.transfer.source:
             lease.paused_source = route.transfer.source
-            lease.paused_source.paused += 1
+            lease.paused_source.pause()
         if ticket.match:
             lease.router.begin(ticket.situation, route.decision, now)
         return lease
@@ -209,21 +222,27 @@ class Scheduler:
     async def _prepare(self, lease: Lease) -> None:
         ticket, transfer = lease.ticket, lease.route.transfer
         if transfer:
-            await self._handoffs.fetch(transfer, ticket.recall)
+            await self._handoffs.fetch(transfer, ticket)
             self._unpause_source(lease)
             self.dispatch()
             await self._handoffs.deliver(transfer, lease)
             lease.task = lease.backend.caches.begin_task()
-            lease.progressed = time.monotonic()
+            lease.progressed = self._clock()
         if ticket.match:
             self._handoffs.files.discard(ticket.match.thread)  # about to be out of date
-            lease.switch = ticket.model.name_switch(lease)
+            switch = ticket.model.name_switch(
+                ticket.situation.conversation,
+                lease.profile,
+                lease.backend,
+                restored=lease.restored > 0,
+            )
+            lease.switch = "swap" if ticket.swapped else switch
             ticket.swapped, ticket.recall = False, None
 
     def _unpause_source(self, lease: Lease) -> None:
         source, lease.paused_source = lease.paused_source, None
         if source:
-            source.paused -= 1
+            source.resume()
             self.on_demand()
 
     def _count_running(self, change: int, now: float) -> None:

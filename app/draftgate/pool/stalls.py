@@ -2,14 +2,14 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any
 
-from draftgate import loose
 from draftgate.config.schema import Config
 from draftgate.engine.server import Server
+from draftgate.engine.slots import BusySlot, busy_slots
 from draftgate.engine.upstream import UpstreamError
 from draftgate.pool.backend import Backend
 from draftgate.pool.lease import Lease
+from draftgate.pool.scheduler import Scheduler
 
 
 @dataclass(slots=True)
@@ -22,10 +22,11 @@ class _Task:
 
 
 class StallDetector:
-    def __init__(self, backend: Backend, server: Server) -> None:
+    def __init__(self, backend: Backend, server: Server, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         self._backend = backend
         self._server = server
-        self._tasks: dict[tuple[int, int], _Task] = {}
+        self._tasks: dict[object, _Task] = {}
         self._deaf_since: float | None = None  # /slots has not answered
         self._deaf_while_reading = False
 
@@ -38,13 +39,14 @@ class StallDetector:
         reading = self._is_reading()
         if self._server.facts.is_llama:
             try:
-                slots = loose.mappings(await self._server.upstream.get("/slots", patience))
+                slots = await busy_slots(self._server, patience)
             except UpstreamError as error:
                 self._tasks.clear()
                 if error.status is None and self._deaf_since is None:
                     self._deaf_since, self._deaf_while_reading = began, reading
             else:
-                self._deaf_since, backend.left_reading = None, False
+                self._deaf_since = None
+                backend.note_slots_seen()
                 self._follow(slots, quiet, reading or self._is_reading() or backend.attached)
         now = time.monotonic()
         frozen = (now - task.since for task in self._tasks.values() if task.decoding)
@@ -53,22 +55,18 @@ class StallDetector:
         return self._deaf_for(config, now) or self._quiet_for(config, now)
 
     def _leases(self) -> list[Lease]:
-        return [lease for lease in self._backend.leases if not lease.held_by_client]
+        leases = self._scheduler.leases_on(self._backend)
+        return [lease for lease in leases if not lease.held_by_client]
 
     def _is_reading(self) -> bool:
         """Whether a prefill may be under way, which holds up every request's tokens."""
         backend = self._backend
-        unseen = backend.paused > 0 or backend.left_reading
-        return unseen or any(not lease.decoding for lease in backend.leases)
+        unseen = backend.pauses > 0 or backend.left_reading
+        return unseen or any(not lease.decoding for lease in self._scheduler.leases_on(backend))
 
-    def _follow(self, slots: list[dict[str, Any]], quiet: list[Lease], reading: bool) -> None:
+    def _follow(self, slots: list[BusySlot], quiet: list[Lease], reading: bool) -> None:
         now, before, self._tasks = time.monotonic(), self._tasks, {}
-        for slot in (slot for slot in slots if slot.get("is_processing")):
-            key = (loose.count(slot.get("id")), loose.count(slot.get("id_task")))
-            state = slot.get("next_token")
-            decoded = loose.count(
-                (*loose.mappings(state), loose.mapping(state))[0].get("n_decoded")
-            )
+        for key, decoded in slots:
             # During a prefill the count may still be that of the slot's last task.
             task = before.get(key) or _Task(decoded, now, not reading)
             if decoded != task.decoded:

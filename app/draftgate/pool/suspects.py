@@ -3,10 +3,10 @@
 from collections import OrderedDict
 
 from draftgate.errors import RequestError
-from draftgate.pool.lease import Lease, Ticket
+from draftgate.pool.lease import Fault, Lease, Ticket
 
-STRIKES = 2.0
-BYSTANDER = 0.3  # a backend killed from outside says little about what ran on it
+# What each fault says against a request that it met. At 1, the request has had its last try.
+BLAME = {Fault.CRASH: 1 / 2, Fault.BROKEN_REPLY: 1 / 3, Fault.KILLED: 1 / 7}
 WARY_SECONDS = 20.0
 QUARANTINE_SECONDS = 600.0
 QUARANTINED = 1000
@@ -24,11 +24,12 @@ class Suspects:
     def blame(self, lease: Lease, symptom: str, now: float) -> None:
         """Ready the ticket for another try, or raise RequestError if it has had its last."""
         ticket, death = lease.ticket, lease.death
-        crashed = death is not None and death.crashed
-        ticket.cause = "failover"
-        ticket.avoid.add(lease.backend)
-        ticket.strikes += 1 if crashed else BYSTANDER if death else 2.5 * BYSTANDER
-        if ticket.strikes >= STRIKES and not (crashed and not ticket.suspect):
+        fault = death.fault if death else Fault.BROKEN_REPLY
+        crashed = fault is Fault.CRASH
+        ticket.fail_over_from(lease.backend)
+        ticket.blame += BLAME[fault]
+        is_first_crash = crashed and not ticket.suspect
+        if round(ticket.blame, 6) >= 1 and not is_first_crash:
             if not crashed:
                 cause = death.cause if death else symptom
                 raise RequestError(502, "backend_failed", f"{lease.backend.label} failed: {cause}.")

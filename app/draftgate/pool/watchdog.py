@@ -3,13 +3,16 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from draftgate.engine.server import LoadError, Server
-from draftgate.pool.backend import CRASH_LOOP, Backend, State
-from draftgate.pool.lease import Death, Lease
+from draftgate.pool.backend import Backend
+from draftgate.pool.lease import Death, Fault, Lease
+from draftgate.pool.life import Event, State
+from draftgate.pool.model import ServedModel
 from draftgate.pool.scheduler import Scheduler
 from draftgate.pool.stalls import StallDetector
 from draftgate.pool.workspace import Workspace
@@ -42,19 +45,24 @@ class Watchdog:
         self._metrics = metrics
         self._on_departure = on_departure
         self._closed = False
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[object, asyncio.Task[None]] = {}
 
     def watch(self, backend: Backend) -> None:
-        """Call once for an attached backend, and after each load of a launched one."""
-        if backend.attached or backend.state is State.READY:
-            work = self._keep_attached if backend.attached else self._supervise
-            task = asyncio.create_task(work(backend))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+        """Look after a launched backend's new process."""
+        if not backend.attached and backend.state is State.READY and backend.server:
+            self._begin(backend.server, lambda: self._supervise(backend))
+
+    def attach(self, backend: Backend, model: ServedModel) -> None:
+        self._begin(backend, lambda: self._keep_attached(backend, model))
+
+    def _begin(self, watched: object, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        if watched not in self._tasks:
+            self._tasks[watched] = asyncio.create_task(work())
+            self._tasks[watched].add_done_callback(lambda _: self._tasks.pop(watched))
 
     def close(self) -> None:
         self._closed = True
-        for task in self._tasks:
+        for task in self._tasks.values():
             task.cancel()
 
     async def examine(self, lease: Lease) -> None:
@@ -62,18 +70,13 @@ class Watchdog:
         backend, server = lease.backend, lease.server
         if lease.death:
             return
-        backend.paused += 1
-        try:
-            with suppress(TimeoutError):
-                status = await server.upstream.status_of(server.facts.health_path, self._patience)
-                if status == 200:
-                    return
-                if server.child:
-                    await asyncio.wait([server.child.ended], timeout=self._patience)
-                if not server.child or server.child.ended.done():
-                    self._bury(backend, server, None)
-        finally:
-            backend.paused -= 1
+        with backend.paused(), suppress(TimeoutError):
+            if await server.health(self._patience) == 200:
+                return
+            if server.child:
+                await asyncio.wait([server.child.ended], timeout=self._patience)
+            if not server.child or server.child.ended.done():
+                self._bury(backend, server, None)
 
     @property
     def _patience(self) -> float:
@@ -83,21 +86,19 @@ class Watchdog:
     def _tick(self) -> float:
         return min(LONGEST_TICK, self._workspace.config.stall_timeout / 4)
 
-    async def _keep_attached(self, backend: Backend) -> None:
+    async def _keep_attached(self, backend: Backend, model: ServedModel) -> None:
         while not backend.retired:
             try:
                 server = await self._workspace.start(backend.plan)
             except LoadError as error:
                 if backend.state is not State.FAILED:
                     log.error("%s: %s.", backend.label, error)
-                backend.fail(str(error))
-                self._scheduler.reroute([backend])
+                backend.on(Event.FAILED, time.monotonic(), str(error))
             else:
-                backend.become_ready(server, time.monotonic())
-                backend.error = None
-                backend.model.describe(server.facts)
+                model.describe(server.facts)
+                backend.connect(server)
+                backend.on(Event.LOADED, time.monotonic())
                 log.info("%s: attached", backend.label)
-                self._scheduler.reroute([])
                 await self._supervise(backend)
             await asyncio.sleep(min(1.0, self._tick))
 
@@ -105,7 +106,7 @@ class Watchdog:
         server = backend.server
         if server is None:
             return
-        watch = _Watch(time.monotonic(), StallDetector(backend, server))
+        watch = _Watch(time.monotonic(), StallDetector(backend, server, self._scheduler))
         ended = server.child.ended if server.child else asyncio.Future[None]()
         ended.add_done_callback(lambda _: self._bury(backend, server, watch.verdict))
         while backend.server is server and backend.state is State.READY:
@@ -114,8 +115,8 @@ class Watchdog:
                 return
             watch.verdict = await self._check(backend, server, watch)
             if watch.verdict and backend.server is server:
-                backend.responsive = False
-                for lease in backend.leases:
+                backend.note_responsive(False)
+                for lease in self._scheduler.leases_on(backend):
                     lease.death = watch.verdict
                 await server.stop(grace=0)
                 self._bury(backend, server, watch.verdict)
@@ -126,48 +127,37 @@ class Watchdog:
             watch.answered = now
         else:
             try:
-                status = await server.upstream.status_of(server.facts.health_path, self._patience)
+                status = await server.health(self._patience)
             except TimeoutError:
                 status = 0
             refused = backend.attached and (status is None or status >= 500)
             watch.refusals = watch.refusals + 1 if refused else 0
             # One blip is not worth the answers that are under way.
             if watch.refusals > bool(backend.leases):
-                return Death("the server no longer answers", crashed=False)
+                return Death("the server no longer answers", Fault.KILLED)
             watch.answered = time.monotonic() if status else watch.answered
         if backend.server is not server:
             return None
         silence = time.monotonic() - watch.answered
-        self._set_responsive(backend, silence < self._patience)
+        backend.note_responsive(silence < self._patience)
         if silence > config.stall_timeout:
-            return Death(f"it hung: no answer to a health check for {silence:.0f} s", crashed=False)
+            return Death(f"it hung: no answer to a health check for {silence:.0f} s", Fault.KILLED)
         if not backend.responsive:
             return None
         if stalled := await watch.stalls.stalled_for(config, self._tick, self._patience):
-            return Death(f"it hung: a request made no progress for {stalled:.0f} s", crashed=True)
+            return Death(f"it hung: a request made no progress for {stalled:.0f} s", Fault.CRASH)
         return None
-
-    def _set_responsive(self, backend: Backend, responsive: bool) -> None:
-        if backend.responsive != responsive:
-            backend.responsive = responsive
-            self._scheduler.reroute([] if responsive else [backend])
 
     def _bury(self, backend: Backend, server: Server, verdict: Death | None) -> None:
         if self._closed or backend.server is not server or backend.state is not State.READY:
             return
-        child = server.child
-        ended = Death(child.describe_end(), child.crashed) if child else None
-        death = verdict or ended or Death("the server no longer answers", crashed=True)
-        for lease in backend.leases:
+        death = verdict or Death("the server no longer answers", Fault.CRASH)
+        if (child := server.child) and not verdict:
+            death = Death(child.describe_end(), Fault.CRASH if child.crashed else Fault.KILLED)
+        for lease in self._scheduler.leases_on(backend):
             lease.death = death
-        if backend.attached:
-            backend.fail(death.cause)
-        else:
-            self._on_departure(server)
-            backend.die(death.cause, time.monotonic())
-            if backend.deaths < CRASH_LOOP and not backend.retired:
-                backend.restarts += 1
-                self._metrics.restarted(backend.model.name, backend.name)
+        self._on_departure(server)
+        backend.on(Event.FAILED if backend.attached else Event.DIED, time.monotonic(), death.cause)
+        if backend.life.state is State.STOPPED and not backend.retired:
+            self._metrics.restarted(backend.plan.model, backend.name)
         log.error("%s: %s.", backend.label, backend.error)
-        backend.model.assign_hosts()
-        self._scheduler.reroute([backend])

@@ -1,0 +1,64 @@
+"""What an ended attempt tells the policy, the trust in hand-off, and the backend's record."""
+
+from draftgate.pool.caches import Cached, Recall
+from draftgate.pool.lease import Lease
+from draftgate.routing.conversations import Match
+from draftgate.routing.types import Observation
+
+
+def settle(lease: Lease, seen: Observation, recall: Recall | None, now: float) -> None:
+    match = lease.ticket.match
+    assert match
+    before = lease.backend.caches.entries.get(match.parent or 0)
+    inherited = bool(lease.restored or (before and before.handed_off))
+    seen.handed_off = inherited and seen.cached_tokens > lease.restored // 2
+    _teach_the_policy(lease, seen, now)
+    if lease.restored:
+        _judge_the_handoff(lease, match, seen, now)
+    if lease.backend.server is lease.server:
+        lease.backend.note_attempt(generated=seen.generated, finished=seen.finished)
+        _record_the_cache(lease, match, seen, recall, now)
+
+
+def count_drafts(lease: Lease, seen: Observation) -> None:
+    """Call only with the backend's own timings, where no drafts means none."""
+    launch = lease.backend.plan.launch
+    # An n-gram profile rightly drafts nothing for text that does not repeat.
+    if seen.drafted or (launch and launch.args.always_drafts() and not lease.route.fields):
+        lease.backend.note_drafts(seen.drafted, seen.generated)
+
+
+def _teach_the_policy(lease: Lease, seen: Observation, now: float) -> None:
+    ticket, read = lease.ticket, seen.prompt_tokens + seen.cached_tokens
+    if read and seen.generated and ticket.cause == "route":
+        ticket.situation.context = read  # it was an estimate
+    lease.router.observe(ticket.situation, lease.route.decision, seen, now)
+    ticket.model.unsaved = True
+
+
+def _judge_the_handoff(lease: Lease, match: Match, seen: Observation, now: float) -> None:
+    read = seen.prompt_tokens + seen.cached_tokens
+    if read and seen.generated:
+        expected = min(lease.restored, match.shared, read)
+        lease.ticket.model.trust.judge(expected, lease.route.cached, seen.cached_tokens, now)
+    if read and lease.switch == "handoff" and not seen.handed_off:
+        lease.switch = "reread"
+
+
+def _record_the_cache(
+    lease: Lease, match: Match, seen: Observation, recall: Recall | None, now: float
+) -> None:
+    read = seen.prompt_tokens + seen.cached_tokens
+    if read or seen.generated:
+        read = read or match.context
+        entry = Cached(
+            match.thread,
+            match.conversation,
+            lease.ticket.situation.turn,
+            read,
+            read + seen.generated,
+            now,
+            seen.handed_off,
+            recall if seen.generated else None,
+        )
+        lease.backend.caches.record(entry, match.head, lease.task)
