@@ -8,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
+import zlib
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -16,7 +17,7 @@ from pathlib import Path
 import httpx
 from rich.console import Console
 
-from draftgate.demo.cache import cache_folder
+from draftgate.demo.cache import building, cache_folder
 
 CACHE = cache_folder()  # resolved before any test redirects the user's folders
 START_TIMEOUT = 120
@@ -35,6 +36,21 @@ def model(name) -> Path:
     from draftgate.demo.models import MODELS, fetch_model
 
     return fetch_model(MODELS[name], CACHE, Console(stderr=True))
+
+
+@cache
+def tiny_model(name) -> Path:
+    """One of tests/support/tiny_models.py."""
+    from tests.support import tiny_models
+
+    sources = Path(tiny_models.__file__).read_bytes() + tiny_models.TEMPLATE.read_bytes()
+    path = CACHE / "tiny" / f"{zlib.crc32(sources):x}" / name / f"{name}.gguf"
+    donor = model("135m-q8")
+    with building(path, Console(stderr=True)):
+        if not path.exists():
+            tiny_models.write(name, donor, path.with_suffix(".partial"))
+            path.with_suffix(".partial").rename(path)
+    return path
 
 
 def free_port():
