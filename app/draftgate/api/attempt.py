@@ -7,8 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
-
 from draftgate import loose
 from draftgate.api.call import Call
 from draftgate.api.client import Client
@@ -18,7 +16,7 @@ from draftgate.api.situate import name_at
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Answer, Carried, Extras
 from draftgate.api.wire.meter import Meter
-from draftgate.engine.upstream import UpstreamError
+from draftgate.engine.upstream import Disconnected, Reply, UpstreamError
 from draftgate.pool.lease import Lease
 from draftgate.pool.life import State
 from draftgate.pool.scheduler import Scheduler
@@ -98,9 +96,7 @@ class Attempt:
                 return await self._relay(body)
         except TimeoutError:
             return self._interruption or Broken("its connection timed out")
-        except httpx.HTTPError:
-            return self._cut_short("its connection broke")
-        except sse.BrokenStream as error:
+        except (Disconnected, sse.BrokenStream) as error:
             return self._cut_short(str(error))
         finally:
             self._scope = None
@@ -149,37 +145,28 @@ class Attempt:
         )
 
     async def _relay(self, body: bytes) -> Ending:
-        response = await self.lease.server.upstream.open(
-            "POST",
+        target, headers = (
             self._call.codec.path + self._client.query,
-            body,
             self._client.forwarded_headers(),
         )
-        try:
-            kind = response.headers.get("content-type", "")
-            if response.status_code == 200 and kind.startswith("text/event-stream"):
-                return await self._relay_stream(response)
-            return self._whole(response, await response.aread())
-        finally:
-            await response.aclose()
+        async with self.lease.server.upstream.open("POST", target, body, headers) as reply:
+            if reply.status == 200 and reply.is_stream:
+                return await self._relay_stream(reply)
+            return self._whole(reply, await reply.read())
 
-    def _whole(self, response: httpx.Response, body: bytes) -> Ending:
-        status = response.status_code
+    def _whole(self, reply: Reply, body: bytes) -> Ending:
+        status = reply.status
         if status in _GONE or not 200 <= status < 600:
             return Broken(f"it answered {status}")
         if status == 200:
             if self._answer.begun or self._client.status is not None:
                 return Broken("it did not stream its reply")
             self.meter.totals(sse.parse(body))
-        kept = [
-            h for h in response.headers.raw if h[0].lower() in (b"content-type", b"retry-after")
-        ]
-        return Whole(status, kept or [JSON], body)
+        return Whole(status, reply.headers(b"content-type", b"retry-after") or [JSON], body)
 
-    async def _relay_stream(self, response: httpx.Response) -> Ending:
+    async def _relay_stream(self, reply: Reply) -> Ending:
         answer, meter, lease, splitter = self._answer, self.meter, self.lease, sse.FrameSplitter()
-        assert isinstance(response.stream, httpx.AsyncByteStream)
-        async for chunk in response.stream:
+        async for chunk in reply.chunks():
             meter.now = now = time.monotonic()
             before = meter.frames, meter.read
             output = await self._take(splitter.feed(chunk))

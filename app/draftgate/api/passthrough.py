@@ -7,16 +7,15 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qs
 
-import httpx
-
 from draftgate.api.body import asks_for_logprobs, dump_body, parse_body
 from draftgate.api.client import Client, ClientGone
-from draftgate.api.errors import Headers, no_route, openai_error
+from draftgate.api.errors import no_route, openai_error
 from draftgate.api.gateway import Gateway
 from draftgate.api.situate import find_model, name_at
 from draftgate.api.wire import sse
 from draftgate.api.wire.chat import Chat
 from draftgate.api.wire.messages import Messages
+from draftgate.engine.upstream import Disconnected, UpstreamError
 from draftgate.errors import RequestError
 from draftgate.pool.backend import Backend
 from draftgate.pool.lease import Lease, Ticket
@@ -92,7 +91,7 @@ async def _try(pool: Pool, client: Client, lease: Lease, body: dict[str, Any] | 
                 raise ClientGone
     finally:
         relay.cancel()
-    with suppress(httpx.HTTPError):
+    with suppress(Disconnected):
         if relay.done():
             return relay.result()
     await pool.watchdog.examine(lease)
@@ -102,24 +101,19 @@ async def _try(pool: Pool, client: Client, lease: Lease, body: dict[str, Any] | 
 
 
 async def _relay(client: Client, lease: Lease, body: dict[str, Any] | None) -> None:
-    response = await lease.server.upstream.open(
-        client.method,
-        client.path + client.query,
-        b"" if body is None else dump_body(body),
-        client.forwarded_headers(),
-    )
-    try:
-        headers = _returned(response)
-        if not response.headers.get("content-type", "").startswith("text/event-stream"):
-            return await client.respond(response.status_code, headers, await _read_raw(response))
+    content = b"" if body is None else dump_body(body)
+    async with lease.server.upstream.open(
+        client.method, client.path + client.query, content, client.forwarded_headers()
+    ) as reply:
+        headers = reply.headers(*_RETURNED)
+        if not reply.is_stream:
+            return await client.respond(reply.status, headers, await reply.read())
         headers.append((b"x-accel-buffering", b"no"))
-        async for chunk in response.aiter_raw():
+        async for chunk in reply.chunks():
             with lease.writing_to_client():
-                await client.write(response.status_code, headers, chunk, last=False)
+                await client.write(reply.status, headers, chunk, last=False)
             lease.excuse_silence(time.monotonic())
-        await client.write(response.status_code, headers, b"", last=True)
-    finally:
-        await response.aclose()
+        await client.write(reply.status, headers, b"", last=True)
 
 
 async def pass_page(gateway: Gateway, client: Client, *, has_key: bool) -> None:
@@ -162,29 +156,14 @@ async def pass_control(gateway: Gateway, client: Client) -> None:
 
 
 async def _ask(client: Client, backend: Backend, body: bytes, *, anonymous: bool) -> None:
+    method = "GET" if client.method == "HEAD" else client.method
+    target, headers = client.path + client.query, client.forwarded_headers(*_FOR_PAGES)
     try:
         if backend.server is None:
-            raise httpx.ConnectError("stopped")
-        async with asyncio.timeout(30):
-            response = await backend.server.upstream.open(
-                "GET" if client.method == "HEAD" else client.method,
-                client.path + client.query,
-                body,
-                client.forwarded_headers(*_FOR_PAGES),
-                anonymous=anonymous,
-            )
-            try:
-                content = await _read_raw(response)
-            finally:
-                await response.aclose()
-    except (httpx.HTTPError, TimeoutError):
+            raise Disconnected("it has stopped")
+        asking = backend.server.upstream.open(method, target, body, headers, anonymous=anonymous)
+        async with asyncio.timeout(30), asking as reply:
+            content = await reply.read()
+    except (UpstreamError, TimeoutError):
         raise RequestError(502, "backend_failed", "The backend did not answer.") from None
-    await client.respond(response.status_code, _returned(response), content)
-
-
-async def _read_raw(response: httpx.Response) -> bytes:
-    return b"".join([chunk async for chunk in response.aiter_raw()])
-
-
-def _returned(response: httpx.Response) -> Headers:
-    return [header for header in response.headers.raw if header[0].lower() in _RETURNED]
+    await client.respond(reply.status, reply.headers(*_RETURNED), content)

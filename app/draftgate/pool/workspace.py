@@ -14,15 +14,14 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
-import httpx
+import aiohttp
 
 from draftgate.config.schema import Config
 from draftgate.engine.launch import Launch
 from draftgate.engine.llama_args import LlamaArgs
 from draftgate.engine.process import Child, Reaper
 from draftgate.engine.server import LoadError, Server, read_facts
-from draftgate.engine.transport import create_client
-from draftgate.engine.upstream import Upstream
+from draftgate.engine.upstream import Upstream, create_session
 from draftgate.memory import Devices, read_devices
 from draftgate.pool.plan import Plans, ProfilePlan, make_plans
 from draftgate.telemetry.store import Store, locked
@@ -42,7 +41,7 @@ class Workspace:
         plans: Plans,
         devices: Devices,
         store: Store,
-        client: httpx.AsyncClient,
+        client: aiohttp.ClientSession,
         folder: Path,
         reaper: Reaper,
     ) -> None:
@@ -71,7 +70,7 @@ class Workspace:
             folder = await asyncio.to_thread(_prepare_private_folder, config.state_dir)
             reaper = await asyncio.to_thread(Reaper, folder)
             stack.push_async_callback(asyncio.to_thread, reaper.close)
-            client = await stack.enter_async_context(create_client())
+            client = await stack.enter_async_context(create_session())
             workspace = cls(config, plans, devices, store, client, folder, reaper)
             stack.push_async_callback(workspace._stop_children)
             yield workspace
@@ -124,9 +123,8 @@ class Workspace:
         if status is not None and 300 <= status < 500:
             path, status = "/v1/models", await _status(upstream, "/v1/models")
         if status is None or status >= 500:
-            shown = httpx.URL(upstream.url).copy_with(userinfo=b"")
             how = f"answers {status}" if status else "does not answer"
-            raise LoadError(f"{shown} {how}. Start that server, or correct the url")
+            raise LoadError(f"{upstream.url} {how}. Start that server, or correct the url")
         facts = await read_facts(upstream)
         facts.health_path = path
         facts.slots = plan.config.slots or facts.slots

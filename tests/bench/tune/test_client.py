@@ -3,8 +3,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from draftgate.bench.tune.client import Client, Patience
-from draftgate.engine.transport import create_client
-from draftgate.engine.upstream import Upstream, UpstreamError
+from draftgate.engine.upstream import Upstream, UpstreamError, create_session
 from tests.support.fake_llama import fake_server
 
 
@@ -16,7 +15,7 @@ def server():
 
 @asynccontextmanager
 async def client_of(server, stall_timeout=60.0, is_llama=True):
-    async with create_client() as http:
+    async with create_session() as http:
         yield Client(Upstream(http, server.url, None), "m", is_llama, 60, stall_timeout)
 
 

@@ -33,9 +33,11 @@ class ChoicesAnswer(Answer):
     def is_continuable(self) -> bool:
         return self._plain and not self._finishes
 
+    def written(self) -> Partial:
+        return Partial("".join(self._pieces), "".join(self._thoughts))
+
     def partial(self) -> Partial | None:
-        written = Partial("".join(self._pieces), "".join(self._thoughts))
-        return written if self.is_continuable else None
+        return self.written() if self.is_continuable else None
 
     def heartbeat(self) -> bytes:
         return b": waiting\n\n"  # an empty delta would count as a first token
@@ -104,7 +106,9 @@ class ChoicesAnswer(Answer):
 
     def _take_totals(self, event: dict[str, Any]) -> None:
         if not self.complete and event.get("choices"):
-            return  # live timings may be those of the slot's previous request
+            if self.meter.frames > 1:  # before, they may be those of the slot's previous request
+                self.meter.note_timings(event)
+            return
         self.meter.totals(event)
         if self.carried and isinstance(event.get("usage"), dict):
             event["usage"] = _joined_usage(event["usage"], self.carried)

@@ -55,11 +55,14 @@ class Meter:
         generated = usage.get("completion_tokens") or usage.get("output_tokens")
         self.generated = loose.count(generated) or self.generated
 
+    def note_timings(self, event: dict[str, Any]) -> None:
+        if loose.count(loose.mapping(event.get("timings")).get("predicted_n")):
+            self.timings = event["timings"]
+
     def totals(self, reply: dict[str, Any]) -> None:
         """From a whole reply, or a stream's last events."""
         self.usage(loose.mapping(reply.get("usage")))
-        if loose.count(loose.mapping(reply.get("timings")).get("predicted_n")):
-            self.timings = reply["timings"]
+        self.note_timings(reply)
         if vllm := loose.mapping(loose.mapping(reply.get("metrics")).get("speculative_decoding")):
             self.drafted = loose.count(vllm.get("num_draft_tokens"))
             self.accepted = min(self.drafted, loose.count(vllm.get("num_accepted_draft_tokens")))
