@@ -33,7 +33,7 @@ def main():
         verbose = ["-lv", "4"] if build > 9000 else []
         args = LlamaArgs(["-m", str(real.model(model)), *words, "--cache-ram", "0", *verbose])
         estimated = estimate(args, {}, Path(), devices)
-        with real.direct_server(*args.tokens, build=build) as server:
+        with real.launched([real.conda_build(build), "-t", "1", *args.tokens]) as server:
             measured = measure(server.pid, server.output().splitlines(), args, estimated)
             body = {"prompt": "The tide came in. " * 20, "n_predict": 4}
             httpx.post(f"{server.url}/completion", json=body, timeout=120, trust_env=False)

@@ -69,7 +69,7 @@ def test_a_command_with_no_speculation_gets_an_ngram_profile_to_try(run):
 
 
 def test_an_open_command_stays_open_with_a_warning(run):
-    command = "llama-server -m a -md b --host 0.0.0.0"
+    command = "llama-server -m a -md b --host 0.0.0.0 --port 8080"
     config, _, notices = run(command)
     assert config.allow_anonymous and "DRAFTGATE_API_KEYS" in notices
     config, _, notices = run(command, DRAFTGATE_API_KEYS="k")

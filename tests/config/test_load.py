@@ -287,7 +287,7 @@ def test_paths_start_at_the_configs_folder(tmp_path):
         check_files(config)
     (tmp_path / "server").chmod(0o755)
     check_files(config)
-    assert binary_of(config, "m", "off") == tmp_path / "server"
+    assert binary_of(config, "m", "off").path == tmp_path / "server"
 
 
 def test_the_manual_lists_every_key():

@@ -6,7 +6,7 @@ from tests.support import gateway, real
 @pytest.mark.real
 def test_run_on_a_new_build_serves_a_command_written_for_an_old_one(tmp_path):
     small = real.model("135m-q8")
-    command = [real.llama_server(9222), "-m", small, "-md", small, "-t", 1, "--np", 1, "-c", 512]
+    command = [real.conda_build(9222), "-m", small, "-md", small, "-t", 1, "--np", 1, "-c", 512]
     old_flags = ["--draft-max", 4, "--draft-p-min", 0, "-cd", 512]
     stale = {"LLAMA_ARG_DRAFT_MIN": "1", "LLAMA_API_KEY": "sk-old", "DRAFTGATE_PROBE": "false"}
     with gateway.run(tmp_path, *command, *old_flags, env=stale, key="sk-old") as served:

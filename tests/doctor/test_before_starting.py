@@ -7,7 +7,7 @@ import pytest
 
 from draftgate.doctor import machine
 from draftgate.doctor.machine import Machine
-from draftgate.pool import workspace
+from draftgate.engine import config_ini
 from tests.support import machines, real
 from tests.support.fake_llama import fake_binary
 from tests.support.gguf_files import F16, write_gguf, write_model
@@ -19,7 +19,7 @@ TARGET = "-m model.gguf -c 4096"
 
 @pytest.fixture
 def new():
-    return real.llama_server(9222)
+    return real.conda_build(9222)
 
 
 @pytest.fixture(scope="module")
@@ -45,14 +45,16 @@ def drafter(model):
 
 @pytest.mark.real
 class TestOnTheRealBinary:
-    @pytest.mark.parametrize("build", [8646, 9222])
+    @pytest.mark.parametrize("build", real.ERAS)
     def test_a_healthy_set_up_gets_no_warning(self, doctor, build):
         target = ["-m", real.model("360m-q8"), "-c", 2048, "--jinja", "-fa", "on"]
         draft = {"args": ["-md", real.model("135m-q8"), "--draft-max", 8]}
         report = doctor(real.llama_server(build), target, draft=draft, ngram=NGRAM)
         assert report.problems == []
         assert "All fit together" in report["memory"]
-        assert ("becomes --spec-draft-n-max 8" in report["translated-flag"]) == (build == 9222)
+        assert ("becomes --spec-draft-n-max 8" in report["translated-flag"]) == (
+            build in ("new", "current")
+        )
 
     def test_missing_and_damaged_files(self, doctor, new, tmp_path):
         (tmp_path / "page.gguf").write_text("<!DOCTYPE html>")
@@ -125,7 +127,7 @@ class TestOnTheRealBinary:
     @pytest.mark.parametrize(("build", "level"), [(8646, "warning"), (9222, "error")])
     def test_another_vocabulary(self, doctor, drafter, build, level):
         drafter(tokens=2000)
-        said = doctor(real.llama_server(build), TARGET, p="-md d.gguf")["drafter-vocabulary"]
+        said = doctor(real.conda_build(build), TARGET, p="-md d.gguf")["drafter-vocabulary"]
         assert said.startswith(level) and "2,000 tokens against 1,000" in said
 
     def test_a_short_trained_context(self, doctor, new, drafter):
@@ -257,7 +259,7 @@ def test_the_gateways_own_settings(doctor, with_gpu, tmp_path, monkeypatch):
     (tmp_path / "llama.cpp").mkdir()
     (tmp_path / "llama.cpp/config.ini").touch()
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    monkeypatch.setattr(workspace, "SYSTEM_CONFIG", tmp_path / "model.gguf")
+    monkeypatch.setattr(config_ini, "SYSTEM_CONFIG", tmp_path / "model.gguf")
     top = {"listen": "0.0.0.0:1", "allow_anonymous": True, "state_dir": "model.gguf/state"}
     report = doctor(with_gpu, f"{TARGET} --port 1", top=top)
     assert report.problems == ["llama-config", "no-key", "state-dir"]

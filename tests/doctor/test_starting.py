@@ -5,7 +5,7 @@ import pytest
 
 from draftgate.cli.main import main
 from draftgate.doctor import trial
-from draftgate.telemetry.store import locked
+from draftgate.telemetry.store import StateLock
 from tests.support import real
 from tests.support.fake_llama import fake_binary, fake_server, launches
 from tests.support.gguf_files import write_model
@@ -74,13 +74,14 @@ def test_one_profiles_missing_file_does_not_stop_the_others(start):
 
 
 def test_a_running_gateway_is_named(start, tmp_path):
-    with locked(tmp_path / "state", "serve"):
+    with StateLock(tmp_path / "state", "serve"):
         assert "serve" in start()["cannot-start"]
 
 
 @pytest.mark.real
-@pytest.mark.parametrize(("build", "toggle"), [(8646, "toggle-works"), (9222, "no-toggle")])
-def test_a_healthy_real_set_up_gets_no_warning(doctor, one_short_run, build, toggle):
+@pytest.mark.parametrize("build", real.ERAS)
+def test_a_healthy_real_set_up_gets_no_warning(doctor, one_short_run, build):
+    toggle = "toggle-works" if build in ("old", "ik") else "no-toggle"
     args = ["-m", real.model("135m-q8"), "-c", 1024, "-t", 1]
     report = doctor(real.llama_server(build), args, start=True, p="--spec-type ngram-simple")
     assert report.problems == []
@@ -93,7 +94,7 @@ def test_real_drafters_that_need_a_fork_never_draft_or_are_slower(doctor, one_sh
     data = small.read_bytes()
     (tmp_path / "fork.gguf").write_bytes(data[:256].replace(b"llama", b"ggfrk", 1) + data[256:])
     report = doctor(
-        real.llama_server(9222),
+        real.llama_server(),
         ["-m", small, "-c", 1024, "-t", 1],
         start=True,
         fork="-md fork.gguf",

@@ -1,18 +1,18 @@
 import os
 import re
-import subprocess
 
 import pytest
 
 from draftgate.config.fields import read_args
 from draftgate.engine import flags, variables
-from draftgate.engine.binary import BinaryInfo, ask_binary, inspect_binary
-from draftgate.engine.eras import translate
+from draftgate.engine.binary import BinaryInfo, Program, ask_binary, inspect_binary, refusal
+from draftgate.engine.translation import translate
 from draftgate.errors import DraftgateError
 from tests.support import real
+from tests.support.fake_llama import fake_binary
 from tests.support.gguf_files import write_model
 
-OLD, NEW = 8646, 9222
+OLD, NEW, CURRENT, IK = "old", "new", "current", "ik"
 MOD = "--spec-type ngram-mod"
 SIMPLE = "--spec-type ngram-simple"
 TRANSLATIONS = [
@@ -58,51 +58,75 @@ TRANSLATIONS = [
         "--spec-default --no-ui",
         f"{MOD} --spec-ngram-size-n 24 --draft-min 48 --draft-max 64 --no-webui",
     ),
+    (CURRENT, "-md b --draft 8", "-md b --spec-draft-n-max 8 --spec-type draft-simple"),
+    (CURRENT, "-md dflash.gguf --np 1", "-md dflash.gguf -np 1 --spec-type draft-dflash"),
+    (IK, "-md b", "-md b --spec-type draft"),
+    (IK, "-md b --draft-max 8 --draft-p-min 0", "-md b --spec-type draft:n_max=8,p_min=0"),
+    (
+        IK,
+        "--spec-type draft-mtp,ngram-mod --spec-draft-n-max 2 --spec-ngram-mod-n-match 9",
+        "--spec-type ngram-mod:ngram_size_n=9 --spec-type mtp:n_max=2",
+    ),
+    (IK, "--spec-type mtp:p_min=0 --spec-draft-n-max 4", "--spec-type mtp:p_min=0,n_max=4"),
+    (IK, f"{SIMPLE} --spec-ngram-size-m 8", f"{SIMPLE}:ngram_size_m=8"),
 ]
 
 
-def parses(build, args):
-    """llama-server checks every argument before it acts on --help."""
-    command = [real.llama_server(build), *args.tokens, "--help"]
-    return subprocess.run(command, capture_output=True).returncode == 0
+def on_each(cases):
+    """On the fake of each case's era, and on the real binary where there is one."""
+    return [pytest.param(era, False, *rest) for era, *rest in cases] + [
+        pytest.param(era, True, *rest, marks=pytest.mark.real)
+        for era, *rest in cases
+        if era in real.ERAS
+    ]
 
 
-@pytest.mark.real
-@pytest.mark.parametrize(("build", "written", "expected"), TRANSLATIONS)
-def test_the_real_binary_accepts_the_translation(build, written, expected):
-    binary = inspect_binary(real.llama_server(build))
+@pytest.fixture
+def program(era, is_real, tmp_path):
+    return Program(real.llama_server(era) if is_real else fake_binary(tmp_path, era=era))
+
+
+@pytest.mark.parametrize(("era", "is_real", "written", "expected"), on_each(TRANSLATIONS))
+def test_the_binary_accepts_the_translation(program, tmp_path, written, expected):
+    binary = inspect_binary(program)
     args, notices = translate(read_args(written), binary)
     assert args == read_args(expected) and notices
-    assert parses(build, args)
+    assert refusal(program, args.tokens, {}, tmp_path) is None
     assert translate(args, binary) == (args, [])
 
 
-@pytest.mark.real
-@pytest.mark.parametrize(
-    ("build", "written"), [(OLD, "-md b --spec-type draft-mtp"), (NEW, "--no-such-flag 1")]
-)
-def test_what_has_no_translation_is_left_for_the_binary_to_refuse(build, written):
+UNTRANSLATED = [
+    (OLD, "-md b --spec-type draft-mtp"),
+    (IK, "--spec-type draft-eagle3"),
+    *((era, "--no-such-flag 1") for era in (NEW, CURRENT, IK)),
+]
+
+
+@pytest.mark.parametrize(("era", "is_real", "written"), on_each(UNTRANSLATED))
+def test_what_has_no_translation_is_left_for_the_binary_to_refuse(program, tmp_path, written):
     args = read_args(written)
-    assert translate(args, inspect_binary(real.llama_server(build))) == (args, [])
-    assert not parses(build, args)
+    assert translate(args, inspect_binary(program)) == (args, [])
+    assert refusal(program, args.tokens, {}, tmp_path)
 
 
 @pytest.mark.real
-def test_help_tells_the_eras_apart(monkeypatch):
-    monkeypatch.setenv("LLAMA_ARG_DRAFT_MAX", "4")  # fatal to the new build, if inherited
-    old, new = (inspect_binary(real.llama_server(build), {"UNCACHED": "1"}) for build in (OLD, NEW))
-    assert old.knows("--draft-max") and not old.knows("--spec-draft-n-max")
-    assert new.knows("--spec-draft-n-max") and not new.knows("--draft-max")
-    assert "draft-simple" in new.spec_types and "draft-simple" not in old.spec_types
-    assert "ngram-simple" in old.spec_types
-    assert (old.trace_level, new.trace_level) == (False, True)
-    assert (new.placeholders["--jinja"], new.placeholders["-c"]) == ("", "N")
+@pytest.mark.parametrize("era", real.ERAS)
+def test_help_tells_the_eras_apart(monkeypatch, era):
+    monkeypatch.setenv("LLAMA_ARG_DRAFT_MAX", "4")  # fatal to a new build, if inherited
+    info = inspect_binary(Program(real.llama_server(era)), {"UNCACHED": "1"})
+    is_new = era in (NEW, CURRENT)
+    assert (info.knows("--draft-max"), info.knows("--spec-draft-n-max")) == (era == OLD, is_new)
+    assert ("draft-simple" in info.spec_types, info.trace_level) == (is_new, is_new)
+    assert "ngram-simple" in info.spec_types and info.knows("--slot-save-path")
+    assert (info.placeholders["--jinja"], info.placeholders["-c"]) == ("", "N")
+    assert info.placeholders["--ctx-checkpoints"] == "N"
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("build", [OLD, NEW])
-def test_the_tables_of_spellings_and_variables_agree_with_help(build):
-    entries = re.split(r"\n(?=--?[a-zA-Z])", ask_binary(real.llama_server(build), "--help", {}))[1:]
+@pytest.mark.parametrize("era", real.among(OLD, NEW, CURRENT))
+def test_the_tables_of_spellings_and_variables_agree_with_help(era):
+    text = ask_binary(Program(real.llama_server(era)), "--help", {})
+    entries = re.split(r"\n(?=--?[a-zA-Z])", text)[1:]
     known = variables.VALUED | variables.TWO_WAY | variables.ONE_WAY
     assert len(entries) > 200
     for entry in entries:
@@ -118,7 +142,13 @@ def test_the_tables_of_spellings_and_variables_agree_with_help(build):
 
 @pytest.mark.parametrize(
     ("written", "mode"),
-    [("--no-mmap", "none"), ("--mlock", "mmap+mlock"), ("--mlock --no-mmap", "mlock")],
+    [
+        ("--no-mmap", "none"),
+        ("--mlock", "mmap+mlock"),
+        ("--mlock --no-mmap", "mlock"),
+        ("-dio", "dio"),
+        ("-lm none", "none"),
+    ],
 )
 def test_mmap_flags_become_a_load_mode(written, mode):
     args, _ = translate(read_args(written), BinaryInfo({"--load-mode": "MODE"}))
@@ -141,4 +171,4 @@ def test_a_binary_that_cannot_start_says_why(tmp_path):
     (path := tmp_path / "llama-server").write_text("#!/bin/sh\necho 'no libcuda.so.1'\nexit 127\n")
     path.chmod(0o755)
     with pytest.raises(DraftgateError, match=r"--help fails: no libcuda\.so\.1"):
-        inspect_binary(path)
+        inspect_binary(Program(path))

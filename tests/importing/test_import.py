@@ -269,7 +269,7 @@ def test_refusals_name_the_cause(text, message):
 
 @pytest.mark.real
 def test_flags_are_translated_for_the_binary_at_hand():
-    old = real.llama_server(8646)
+    old = real.conda_build(8646)
     text = "llama-server -m a -md b --spec-type draft-simple --spec-draft-n-max 5"
     for options in ({"llama_server": str(old)}, {"environ": {"PATH": str(old.parent)}}):
         _, model, notices = imported(text, **options)

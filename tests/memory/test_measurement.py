@@ -102,11 +102,12 @@ def test_other_lines_change_nothing(noise):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize(("build", "flags"), [(9222, ["-lv", "4"]), (8646, [])])
-def test_a_real_load_is_read_and_its_kv_cache_was_predicted(build, flags):
+@pytest.mark.parametrize("era", real.ERAS)
+def test_a_real_load_is_read_and_its_kv_cache_was_predicted(era):
+    flags = {"old": "--no-repack", "ik": "--spec-type draft"}.get(era, "--no-repack -lv 4").split()
     path = real.model("135m-q8")
     tokens = ["-m", str(path), "-md", str(path), "-c", "1024", "-ctk", "q8_0", "-fa", "on", *flags]
-    with real.direct_server(*tokens, "-np", "1", "--no-repack", build=build) as server:
+    with real.direct_server(*tokens, "-np", "1", era=era) as server:
         lines = server.output().splitlines()
         footprint = measure(server.pid, lines, LlamaArgs(tokens), Footprint({}))
     target, drafter = loaded_models(lines)

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from tests.support.gateway import serve, user, wait_until
@@ -60,7 +62,7 @@ def test_a_handoff_that_does_not_work_is_remembered(tmp_path, fault):
         assert gateway.model()["handoff"] == "unavailable"
         assert gateway.metric("switches_total", kind="reread") == 3
     saves = [r for r in setup.received(None) if r["query"].get("action") == "save"]
-    assert len(saves) == 1
+    assert 1 <= len(saves) <= 2  # the probe's, and one conversation's at most
     with serve(tmp_path, setup.config) as gateway:
         assert gateway.model()["handoff"] == "unavailable"
 
@@ -88,6 +90,9 @@ def test_a_file_past_the_cap_is_not_kept(tmp_path):
 
 def test_a_folder_that_cannot_be_written_costs_only_a_reread(tmp_path):
     with serve(tmp_path, handoff_scene(tmp_path).config) as gateway:
-        next(gateway.state_dir.glob("private-*/slots")).rmdir()
+        gateway.chat("hi", pin="off")
+        folder = next(gateway.state_dir.glob("private-*/slots"))
+        shutil.rmtree(folder)
+        folder.touch()
         assert reread_share(move_a_conversation(gateway)) > 0.9
-        assert gateway.model()["handoff"] == "unavailable"
+        assert gateway.metric("switches_total", kind="reread") == 1

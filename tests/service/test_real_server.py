@@ -21,7 +21,7 @@ COUNTING = "Repeat this exactly: " + "one, two, three, four, five, six, " * 3
 NOTES = " ".join(f"On day {day} the keeper lit the lamp and wrote in the log." for day in range(22))
 
 
-def config(profiles, build=9222, args="", **settings):
+def config(profiles, build=None, args="", **settings):
     common = ["-m", real.model("135m-q8"), "-t", "1", "-c", "2048", "--metrics", *args.split()]
     model = {"args": common, "profiles": profiles}
     return {"llama_server": real.llama_server(build), "models": {"m": model}, **settings}
@@ -49,9 +49,13 @@ def followed_up(messages, reply, text="And then?"):
     return [*messages, said, *user(text)]
 
 
+def cached(reply):
+    return reply.usage.prompt_tokens_details.cached_tokens
+
+
 def reread_share(before, reply):
     """Of its prompt, that the turn before had read or written already."""
-    return (before.usage.total_tokens - reply.timings["cache_n"]) / reply.usage.prompt_tokens
+    return (before.usage.total_tokens - cached(reply)) / reply.usage.prompt_tokens
 
 
 def assert_seamless(gateway, text, expected, seam):
@@ -65,7 +69,9 @@ def assert_seamless(gateway, text, expected, seam):
 
 def test_same_text_as_the_backend_gives_and_the_same_counts(tmp_path):
     model = real.model("135m-q8")
-    with real.direct_server("-m", model, "-c", "2048", "--metrics", *NGRAM.split()) as backend:
+    with real.direct_server(
+        "-m", model, "-c", "2048", "--metrics", *real.spelled(NGRAM)
+    ) as backend:
         direct = openai.OpenAI(base_url=f"{backend.url}/v1", api_key="none")
         models = {"m": {"profiles": {"ngram": {"url": backend.url}}}}
         with serve(tmp_path, {"models": models}) as gateway:
@@ -107,7 +113,7 @@ def test_rules_keep_a_request_from_drafting_and_its_cache_follows(tmp_path):
         assert chat.route == ("ngram", "best") and first.timings["draft_n"] > 0
         follow_up = chat(followed_up(user(COUNTING), first, COUNTING), max_tokens=24)
         assert chat.route == ("off", "rule") and "draft_n" not in follow_up.timings
-        assert follow_up.timings["cache_n"] >= first.usage.prompt_tokens
+        assert cached(follow_up) >= first.usage.prompt_tokens
         deep = chat(user(f"{NOTES} {COUNTING}"), max_tokens=24)
         assert chat.route == ("off", "rule") and "draft_n" not in deep.timings
         scored = chat(user(COUNTING), logprobs=True)
@@ -117,11 +123,12 @@ def test_rules_keep_a_request_from_drafting_and_its_cache_follows(tmp_path):
             chat(user("word " * 3000), stream=True)
 
 
-def test_the_toggle_needs_one_process(tmp_path):
+@pytest.mark.parametrize("build", real.among("old", "ik"))
+def test_the_toggle_needs_one_process(tmp_path, build):
     profiles = {
         "ngram": {"args": "--spec-type ngram-simple --spec-ngram-size-n 4 --spec-ngram-size-m 8"}
     }
-    with serve(tmp_path, config(profiles, build=8646)) as gateway:
+    with serve(tmp_path, config(profiles, build)) as gateway:
         chat = Chat(gateway)
         assert chat(user(COUNTING), "m@ngram", 24).timings["draft_n"] > 0
         assert "draft_n" not in chat(user(COUNTING), "m@off", 24).timings
@@ -191,7 +198,7 @@ def test_an_answer_on_a_collapsing_drafter_is_rescued_whole(tmp_path, stream):
     assert (usage.prompt_tokens, usage.completion_tokens) == (expected.usage.prompt_tokens, 60)
 
 
-@pytest.mark.parametrize("build", [9222, 8646])
+@pytest.mark.parametrize("build", real.ERAS)
 def test_an_answer_goes_on_after_its_backend_is_killed(tmp_path, build):
     profiles = {"first": {"args": "--seed 1"}}
     with serve(tmp_path, config(profiles, build, probe=False, explore=False)) as gateway:
@@ -229,8 +236,9 @@ def thinking_config(build):
 
 
 @pytest.mark.parametrize("after", [4, 22], ids=["in the reasoning", "after it"])
-def test_b9222_goes_on_from_reasoning(tmp_path, after):
-    with serve(tmp_path, thinking_config(9222)) as gateway:
+@pytest.mark.parametrize("build", real.among("new", "current"))
+def test_newer_builds_go_on_from_reasoning(tmp_path, build, after):
+    with serve(tmp_path, thinking_config(build)) as gateway:
         reasoning, text, usage = outlive_a_kill(gateway, after)
         expected = Chat(gateway)(user("Tell a story"), "m@off", 40)
     message = expected.choices[0].message
@@ -242,17 +250,21 @@ def test_b9222_goes_on_from_reasoning(tmp_path, after):
 
 
 @pytest.mark.parametrize("thinking", [True, False])
-def test_b8646_is_not_asked_to_go_on_with_a_thinking_template(tmp_path, thinking):
+@pytest.mark.parametrize("build", real.among("old", "ik"))
+def test_other_builds_are_not_asked_to_go_on_with_a_thinking_template(tmp_path, build, thinking):
     fields = {"extra_body": {"chat_template_kwargs": {"enable_thinking": thinking}}}
     with (
-        serve(tmp_path, thinking_config(8646)) as gateway,
+        serve(tmp_path, thinking_config(build)) as gateway,
         pytest.raises(openai.APIError, match="incomplete"),
     ):
         outlive_a_kill(gateway, 4, **fields)
 
 
-def test_a_server_that_would_not_continue_is_not_asked_to(tmp_path):
-    settings = config({"first": {}}, args="--no-prefill-assistant", probe=False, explore=False)
+@pytest.mark.parametrize("build", real.among("new", "ik") or real.among("old"))
+def test_a_server_that_would_not_continue_is_not_asked_to(tmp_path, build):
+    settings = config(
+        {"first": {}}, build, args="--no-prefill-assistant", probe=False, explore=False
+    )
     with serve(tmp_path, settings) as gateway, pytest.raises(openai.APIError, match="incomplete"):
         outlive_a_kill(gateway, 3)
 
@@ -283,7 +295,7 @@ def test_interleaved_agents_reuse_as_much_cache_as_on_a_bare_server(tmp_path):
                 )
                 if number < len(talks):
                     talks[number] = followed_up(talk, reply)
-                    reused += reply.timings["cache_n"] if turn else 0
+                    reused += cached(reply) if turn else 0
         return reused
 
     with real.direct_server("-m", real.model("135m-q8"), "-c", "2048", "-np", "1") as bare:

@@ -91,7 +91,8 @@ COLLAPSE = f"{filler(400)} [fake tokens=150 draft-speed=6]"
     [
         (((), {}), True, "handoff"),
         (((), {"args": "-np 1"}), False, "handoff"),
-        ((("--fake-echo",), {}), True, "handoff"),
+        (((), {"era": "current"}), True, "handoff"),
+        (((), {"era": "ik"}), True, "toggle"),
         ((("--fake-hybrid",), {}), True, "reread"),
         (((), {"era": "old"}), True, "toggle"),
     ],

@@ -18,21 +18,25 @@ import httpx
 
 from tests.support.real import launched
 
+ERAS = ("old", "new", "current", "ik")
+
 
 def answer(count=32, word="w"):
     return " ".join(f"{word}{number}" for number in range(count))
 
 
-def fake_binary(tmp_path, *args, era="new", when=None) -> Path:
+def fake_binary(tmp_path, *args, era="new", when=None, subcommand=False) -> Path:
     """An executable named llama-server, in a new folder under `tmp_path`.
 
     `args` are built into it, so a gateway does not see them. `when={"-md": [...]}` adds flags to
     the launches whose command line holds that word.
+    With `subcommand` it is `llama`, and needs `serve`.
     """
     folder = Path(tempfile.mkdtemp(prefix="fake-", dir=tmp_path))
     (folder / "journal").mkdir()
     flags = {
         "always": ["--fake-era", era, *map(str, args)],
+        "subcommand": subcommand,
         "when": {word: list(map(str, extra)) for word, extra in (when or {}).items()},
     }
     (folder / "flags.json").write_text(json.dumps(flags))
@@ -42,11 +46,12 @@ def fake_binary(tmp_path, *args, era="new", when=None) -> Path:
         f"from fake_llama_server.main import main\nmain({str(folder)!r})\n",
         encoding="utf-8",
     )
+    name = "llama" if subcommand else "llama-server"
     if sys.platform == "win32":
-        binary = folder / "llama-server.cmd"
+        binary = folder / f"{name}.cmd"
         binary.write_text(f'@"{sys.executable}" -I -S "{script}" %*\n')
     else:
-        binary = folder / "llama-server"
+        binary = folder / name
         command = shlex.join([sys.executable, "-I", "-S", str(script)])
         # The real builds differ in content too, which tells them apart in a cache.
         binary.write_text(f'#!/bin/sh\n# {era}\nexec {command} "$@"\n')

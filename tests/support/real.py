@@ -1,6 +1,7 @@
 """Real llama-server builds and real models, fetched into the user's cache on first use.
 
-What cannot be fetched fails the test. Nothing is skipped.
+What cannot be fetched fails the test. TEST_LLAMA_SERVER names a binary to test in place of
+conda-forge's builds; a test of what another dialect does is then skipped.
 """
 
 import os
@@ -18,16 +19,52 @@ import httpx
 from rich.console import Console
 
 from draftgate.demo.cache import building, cache_folder
+from draftgate.engine import dialects
+from draftgate.engine.binary import Program, inspect_binary
+from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.translation import translate
 
 CACHE = cache_folder()  # resolved before any test redirects the user's folders
 START_TIMEOUT = 120
+GIVEN = os.environ.get("TEST_LLAMA_SERVER")
+_CONDA_BUILDS = {"new": 9222, "old": 8646}
 
 
 @cache
-def llama_server(build=9222) -> Path:
+def conda_build(build) -> Path:
     from draftgate.demo.binary import install_llama_server
 
     return install_llama_server(build, CACHE, Console(stderr=True))
+
+
+def llama_server(era=None) -> Path:
+    """The binary under test, or one of ERAS."""
+    return Path(GIVEN).absolute() if GIVEN else conda_build(_CONDA_BUILDS[era or "new"])
+
+
+def era_of(binary):
+    """As the fake names it."""
+    names = {
+        dialects.B8646.name: "old",
+        dialects.B9222.name: "new",
+        dialects.B10470.name: "current",
+        dialects.IK.name: "ik",
+    }
+    return names[dialects.dialect_of_binary(inspect_binary(Program(binary))).name]
+
+
+ERAS = [era_of(llama_server())] if GIVEN else list(_CONDA_BUILDS)
+ERA = ERAS[0]  # of `llama_server()`
+
+
+def spelled(flags):
+    """Speculative flags as the binary under test takes them."""
+    return translate(LlamaArgs(flags.split()), inspect_binary(Program(llama_server())))[0].tokens
+
+
+def among(*eras):
+    """For `parametrize`: those of these eras that there is a binary of."""
+    return [era for era in eras if era in ERAS]
 
 
 @cache
@@ -110,8 +147,8 @@ def launched(command, *, env=None, wait=True):
             process.wait()
 
 
-def direct_server(*args, build=9222, env=None, wait=True):
+def direct_server(*args, era=None, env=None, wait=True):
     """A bare llama-server. It gets one thread unless `args` say otherwise, as two spinning
     threads collapse on a busy machine."""
     threads = () if {"-t", "--threads"} & set(args) else ("-t", "1")
-    return launched([llama_server(build), *threads, *args], env=env, wait=wait)
+    return launched([llama_server(era), *threads, *args], env=env, wait=wait)

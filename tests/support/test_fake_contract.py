@@ -1,18 +1,22 @@
-"""What the gateway relies on, asserted alike on the fake and on both real builds."""
+"""What the gateway relies on, asserted alike on the fake and on the real builds."""
 
 import json
 import re
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 import pytest
 
+from draftgate.engine.binary import Program, inspect_binary
+from draftgate.engine.buffers import loaded_models
+from draftgate.engine.dialects import dialect_of_binary, dialect_of_server
+from draftgate.engine.timings import read_timings
 from tests.support import real
-from tests.support.fake_llama import fake_binary, fake_model
+from tests.support.fake_llama import ERAS, fake_binary, fake_model
 
 CHAT = "/v1/chat/completions"
 KEY = "secret"
@@ -21,7 +25,6 @@ COUNT = [
     {"role": "user", "content": "Count to fifty."},
 ]
 STARTED = [*COUNT, {"role": "assistant", "content": "1, 2, 3, 4,"}]
-BUILDS = {"new": 9222, "old": 8646}
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Build:
     def serve(self, *args):
         command = [self.binary, "-m", self.model, "-t", "1", "-c", "512", "--no-warmup", *args]
         command += ["--slot-save-path", self.folder, "--metrics"]
+        command += ["--api-key", KEY, "--threads-http", "32"] if self.era == "ik" else []
         # The real server drops a connection after a stream, although it promises to keep it.
         headers = {"Authorization": f"Bearer {KEY}", "Connection": "close"}
         with (
@@ -57,8 +61,8 @@ def make_fake(era, folder):
     scope="module",
     params=[
         pytest.param((kind, era), id=f"{kind}-{era}", marks=marks)
-        for kind, marks in (("fake", []), ("real", [pytest.mark.real]))
-        for era in BUILDS
+        for kind, eras, marks in (("fake", ERAS, []), ("real", real.ERAS, [pytest.mark.real]))
+        for era in eras
     ],
 )
 def build(request, tmp_path_factory):
@@ -66,7 +70,7 @@ def build(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("build")
     if kind == "fake":
         return make_fake(era, folder)
-    return Build(era, real.llama_server(BUILDS[era]), real.model("135m-q8"), folder)
+    return Build(era, real.llama_server(era), real.model("135m-q8"), folder)
 
 
 @pytest.fixture(scope="module")
@@ -77,10 +81,11 @@ def off(build):
 
 @pytest.fixture(scope="module")
 def drafting(build):
-    length = "--spec-draft-n-max" if build.era == "new" else "--draft-max"
-    draft = ["-md", build.model, length, "3", "--draft-p-min", "0"]
-    verbose = ["-lv", "4"] if build.era == "new" else []
-    with build.serve("-np", "1", *draft, *verbose) as client:
+    flags = {"old": "--draft-max 3 --draft-p-min 0", "ik": "--spec-type draft:n_max=3,p_min=0"}
+    usual = "--spec-type draft-simple --spec-draft-n-max 3 --draft-p-min 0 -lv 4"
+    with build.serve(
+        "-np", "1", "-md", build.model, *flags.get(build.era, usual).split()
+    ) as client:
         yield client
 
 
@@ -126,7 +131,22 @@ def shape(value):
 
 
 def slot_action(client, action, name):
-    return client.post("/slots/0", params={"action": action}, json={"filename": name})
+    """ik_llama.cpp may lose the reply to a quick one."""
+    for timeout in (1, 1, 1, 2, 2, 4, 4, 8):
+        with suppress(httpx.ReadTimeout):
+            return client.post(
+                f"/slots/0?action={action}", json={"filename": name}, timeout=timeout
+            )
+    raise AssertionError(f"{action} was never answered")
+
+
+def cached_by(reply):
+    return reply["tokens_evaluated"] - reply["timings"]["prompt_n"]
+
+
+def skip_on(build, *eras):
+    if build.era in eras:
+        pytest.skip(f"the gateway does not rely on this in the dialect {build.era}")
 
 
 def counters(client):
@@ -139,9 +159,11 @@ def story(topic):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("era", BUILDS)
+@pytest.mark.parametrize("era", real.ERAS)
 def test_replies_have_the_real_shape(era, tmp_path):
-    genuine = Build(era, real.llama_server(BUILDS[era]), real.model("135m-q8"), tmp_path)
+    if era in ("current", "ik"):
+        pytest.skip("the fake has these dialects' quirks, but not their every field")
+    genuine = Build(era, real.llama_server(era), real.model("135m-q8"), tmp_path)
     watched = {"return_progress": True, "timings_per_token": True}
     streams = [{}, watched | {"stream_options": {"include_usage": True}}]
     with genuine.serve("-np", "1") as first, make_fake(era, tmp_path).serve("-np", "1") as second:
@@ -155,16 +177,20 @@ def test_replies_have_the_real_shape(era, tmp_path):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("era", BUILDS)
+@pytest.mark.parametrize("era", real.ERAS)
 def test_help_lists_the_real_flags(era, tmp_path):
-    def flags(binary):
-        text = subprocess.run([binary, "--help"], capture_output=True, text=True).stdout
-        usages = re.findall(r"^(?:-[\w.-]+,\s+)*--?\w[\w.-]*", text, re.MULTILINE)
-        names = {name for usage in usages for name in re.split(r",\s+", usage)}
-        types = re.search(r"^--spec-type (\S+)", text, re.MULTILINE)[1]
-        return {n for n in names if not n.startswith("--fake-")}, set(re.findall(r"[\w-]+", types))
-
-    assert flags(fake_binary(tmp_path, era=era)) == flags(real.llama_server(BUILDS[era]))
+    ours, theirs = (
+        inspect_binary(Program(b)) for b in (fake_binary(tmp_path, era=era), real.llama_server(era))
+    )
+    flags = {name for name in ours.placeholders if not name.startswith("--fake-")}
+    assert (
+        flags <= theirs.placeholders.keys() if era == "ik" else flags == theirs.placeholders.keys()
+    )
+    assert set(ours.spec_types) == set(theirs.spec_types)
+    assert dialect_of_binary(ours) is dialect_of_binary(theirs)
+    for flag in ("--port", "-b"):
+        assert ours.default_number(flag) == theirs.default_number(flag)
+    assert not theirs.default_spec_types
 
 
 def test_bad_command_lines_name_their_cause(build):
@@ -172,7 +198,9 @@ def test_bad_command_lines_name_their_cause(build):
         (["--np", "2"], "error: invalid argument: --np"),
         (["-m", "absent.gguf", "--port", "0"], "exiting due to model loading error"),
     ]
-    if build.era == "new":
+    if build.era == "ik":
+        cases = [(["--np", "2"], "error: unknown argument: --np")]
+    elif build.era != "old":
         cases.append((["--draft-max", "4"], 'error while handling argument "--draft-max"'))
     for args, line in cases:
         result = build.run(*args)
@@ -181,21 +209,23 @@ def test_bad_command_lines_name_their_cause(build):
 
 
 def test_new_builds_log_memory_only_when_verbose(build, off, drafting):
-    assert ("KV buffer size" in off.output()) == (build.era == "old")
-    assert len(re.findall(r"CPU_Mapped model buffer size = +[\d.]+ MiB", drafting.output())) == 2
+    assert ("KV buffer size" in off.output()) == (build.era in ("old", "ik"))
+    assert len(loaded_models(drafting.output().splitlines())) == 2
 
 
 def test_the_key_guards_all_but_health(off):
     wrong = {"Authorization": "Bearer wrong"}
-    assert off.get("/health", headers=wrong).json() == {"status": "ok"}
+    assert off.get("/health", headers=wrong).json()["status"] == "ok"
     refused = off.get("/props", headers=wrong)
     assert (refused.status_code, refused.json()["error"]["type"]) == (401, "authentication_error")
 
 
-def test_it_describes_itself(off, drafting):
+def test_it_describes_itself(build, off, drafting):
     props = off.get("/props").json()
     assert (props["total_slots"], props["default_generation_settings"]["n_ctx"]) == (1, 512)
     assert off.get("/v1/models").json()["data"][0]["id"] == "small"
+    assert (dialect_of_server(props).name == "ik_llama.cpp") == (build.era == "ik")
+    skip_on(build, "ik")
     assert ask(off, model="other")["model"] == "small"
     assert [c.get("/slots").json()[0]["speculative"] for c in (off, drafting)] == [False, True]
 
@@ -209,7 +239,8 @@ def test_template_and_tokenizer_give_the_prompts_count(off):
     assert counted == {"input_tokens": len(tokens)}
 
 
-def test_errors_before_the_first_token_keep_their_status(off):
+def test_errors_before_the_first_token_keep_their_status(build, off):
+    skip_on(build, "ik")
     overflow = post(off, messages=[{"role": "user", "content": "a " * 600}], stream=True)
     error = overflow.json()["error"]
     assert overflow.status_code == 400
@@ -220,15 +251,17 @@ def test_errors_before_the_first_token_keep_their_status(off):
     assert off.post(CHAT, content=b"{x").status_code == 500
 
 
-def test_only_old_builds_honour_the_toggle(build, off, drafting):
+def test_only_old_builds_and_ik_honour_the_toggle(build, off, drafting):
     timings = ask(drafting, messages=STARTED, max_tokens=6)["timings"]
     assert 0 < timings["draft_n_accepted"] <= timings["draft_n"]
     toggled = ask(drafting, messages=STARTED, max_tokens=6, **{"speculative.n_max": 0})
-    assert ("draft_n" in toggled["timings"]) == (build.era == "new")
+    assert ("draft_n" in toggled["timings"]) == (build.era in ("new", "current"))
     assert "draft_n" not in ask(off)["timings"]
 
 
-def test_a_draft_model_spoils_logprobs(off, drafting):
+def test_a_draft_model_spoils_logprobs(build, off, drafting):
+    skip_on(build, "ik")
+
     def later_logprobs(client):
         reply = ask(client, messages=STARTED, max_tokens=5, logprobs=True, top_logprobs=1)
         return [entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"][1:]]
@@ -238,13 +271,16 @@ def test_a_draft_model_spoils_logprobs(off, drafting):
 
 
 def test_a_trailing_assistant_message_is_continued(build, off):
-    whole = streamed_text(chat_stream(off, messages=STARTED, max_tokens=4))
-    half = streamed_text(chat_stream(off, messages=STARTED, max_tokens=2))
+    fields = dialect_of_server(off.get("/props").json()).continuing
+    whole = streamed_text(chat_stream(off, messages=STARTED, max_tokens=4, **fields))
+    half = streamed_text(chat_stream(off, messages=STARTED, max_tokens=2, **fields))
     written = STARTED[-1]["content"] + half
     resumed = [*COUNT, {"role": "assistant", "content": written}]
-    rest = streamed_text(chat_stream(off, messages=resumed))
+    rest = streamed_text(chat_stream(off, messages=resumed, **fields))
     assert half + rest == whole
-    echo = written if build.era == "new" else ""
+    echo = written if build.era == "current" else ""
+    assert streamed_text(chat_stream(off, messages=resumed)) == echo + rest
+    echo = written if build.era in ("new", "current") else ""
     assert ask(off, messages=resumed)["choices"][0]["message"]["content"] == echo + rest
 
 
@@ -255,30 +291,34 @@ def test_the_end_of_text_counts_as_a_token(off):
     assert chunks[-1]["timings"]["predicted_n"] == words + 1
 
 
-def test_the_prompt_cache_outlives_the_slot_unless_a_slot_is_named(off):
-    def cached_after_another(topic, other, **named):
-        for prompt in (topic, other, topic):
-            timings = ask(off, "/completion", prompt=story(prompt), **named)["timings"]
-        return timings["cache_n"], timings["prompt_n"]
-
-    cached, read = cached_after_another("red", "blue")
-    assert cached >= 12 and read == 1
-    assert cached_after_another("cat", "dog", id_slot=0)[0] == 0
-    assert (
-        ask(off, "/completion", prompt=story("cat"), cache_prompt=False)["timings"]["cache_n"] == 0
-    )
+def test_the_prompt_cache_outlives_the_slot(off):
+    for topic in ("red", "blue", "red"):
+        reply = ask(off, "/completion", prompt=story(topic))
+    assert cached_by(reply) >= 12 and reply["timings"]["prompt_n"] == 1
+    assert read_timings(reply["timings"]).cached_tokens == cached_by(reply)
+    assert cached_by(ask(off, "/completion", prompt=story("red"), cache_prompt=False)) == 0
 
 
-def test_a_slot_moves_between_processes(off, drafting):
+def test_naming_a_slot_bypasses_the_prompt_cache(build, off):
+    skip_on(build, "current", "ik")
+    for topic in ("cat", "dog", "cat"):
+        reply = ask(off, "/completion", prompt=story(topic), id_slot=0)
+    assert cached_by(reply) == 0
+
+
+def test_a_slot_moves_between_processes(build, off, drafting):
     total = ask(off, "/completion", prompt=story("sun"))["tokens_evaluated"]
     saved = slot_action(off, "save", "moved").json()
     assert saved["n_saved"] == total + 1  # the last token sampled is not in the cache
+    assert len(list(build.folder.glob("moved*"))) == (3 if build.era == "ik" else 1)
     slot_action(drafting, "erase", "").raise_for_status()
     assert slot_action(drafting, "restore", "moved").json()["n_restored"] == saved["n_saved"]
-    reply = post(
-        drafting, "/v1/completions", prompt=story("sun"), stream=True, return_progress=True
+    streamed = {"stream": True, "return_progress": True}
+    first, *_, last, _ = events(post(drafting, "/v1/completions", prompt=story("sun"), **streamed))
+    assert last["usage"]["prompt_tokens_details"]["cached_tokens"] == total - 1
+    assert first.get("prompt_progress", {}).get("cache") == (
+        None if build.era == "ik" else total - 1
     )
-    assert events(reply)[0]["prompt_progress"]["cache"] == total - 1
 
 
 def test_a_failed_restore_empties_the_slot(off):
@@ -289,6 +329,8 @@ def test_a_failed_restore_empties_the_slot(off):
 
 
 def test_new_builds_clear_idle_slots_unless_told_not_to(build):
+    skip_on(build, "ik")
+
     def slots_holding_a_prompt(*args):
         with build.serve(*args) as client:
             numbers = [ask(client, "/completion", prompt=story(t))["id_slot"] for t in ("up", "on")]
@@ -298,14 +340,15 @@ def test_new_builds_clear_idle_slots_unless_told_not_to(build):
             ]
             return {n for n, save in zip(numbers, saves, strict=True) if save.json()["n_saved"]}
 
-    if build.era == "new":
+    if build.era != "old":
         assert slots_holding_a_prompt() == {2}
-    keep = ["--no-cache-idle-slots"] if build.era == "new" else []
+    keep = ["--no-cache-idle-slots"] if build.era != "old" else []
     assert slots_holding_a_prompt(*keep) == {3, 2}
 
 
 def test_a_client_that_leaves_frees_the_slot(off):
     ask(off)
+    is_busy = dialect_of_server(off.get("/props").json()).is_busy
     before = off.get("/slots").json()[0]["id_task"]
     messages = [{"role": "user", "content": "[fake speed=20]"}]
     body = {"messages": messages, "max_tokens": 400, "ignore_eos": True, "stream": True}
@@ -313,10 +356,11 @@ def test_a_client_that_leaves_frees_the_slot(off):
         lines = response.iter_lines()
         next(lines)
         slot = off.get("/slots").json()[0]
-        assert slot["is_processing"] and slot["id_task"] != before
-    while (slot := off.get("/slots").json()[0])["is_processing"]:
+        assert is_busy(slot) and slot["id_task"] != before
+    while is_busy(slot := off.get("/slots").json()[0]):
         time.sleep(0.05)
-    assert slot["next_token"][0]["n_decoded"] < 400
+    state = slot["next_token"]
+    assert (state[0] if isinstance(state, list) else state)["n_decoded"] < 400
 
 
 def test_metrics_add_up_the_timings(off):
@@ -338,6 +382,7 @@ def test_a_tiny_task_moves_a_slots_content_out_of_a_restores_way(off):
 
 
 def test_a_server_with_other_cache_types_and_several_slots(build, off):
+    skip_on(build, "ik")
     ask(off, "/completion", prompt=story("map"))
     slot_action(off, "save", "f16").raise_for_status()
     with build.serve("-np", "2", "-ctk", "q8_0") as client:
@@ -353,6 +398,7 @@ def test_a_server_with_other_cache_types_and_several_slots(build, off):
 
 
 def test_a_restore_aborts_a_new_builds_used_drafter_unless_the_slot_is_erased_first(build, off):
+    skip_on(build, "current", "ik")
     ask(off, "/completion", prompt=story("oak"))
     slot_action(off, "save", "oak").raise_for_status()
 

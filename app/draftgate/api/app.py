@@ -17,6 +17,7 @@ from draftgate.api.wire.codec import Codec
 from draftgate.api.wire.completions import Completions
 from draftgate.api.wire.messages import Messages
 from draftgate.api.wire.responses import Responses
+from draftgate.engine import routes
 from draftgate.errors import RequestError
 from draftgate.telemetry.metrics import UNKNOWN
 
@@ -27,7 +28,7 @@ _CODECS: dict[str, Codec] = {
     "/chat/completions": Chat(),
     "/responses": Responses(),
 }
-_POSTED = {*_CODECS, *passthrough.NEED_A_SLOT, *passthrough.NEED_NO_SLOT, passthrough.CONTROL}
+_POSTED = {*_CODECS, *routes.NEED_A_SLOT, *routes.NEED_NO_SLOT, routes.CONTROL}
 _HEALTH = ("/health", "/v1/health")
 
 
@@ -70,7 +71,7 @@ class App:
         elif reads and (path in PAGE_FILES or path == "/draftgate"):
             guard.admit_to_page(client.headers)
             return False
-        elif reads and passthrough.PAGE.fullmatch(path):
+        elif reads and routes.PAGE.fullmatch(path):
             guard.admit_to_page(client.headers)
             await passthrough.pass_page(gateway, client, has_key=guard.has_key(client.headers))
         else:
@@ -85,7 +86,7 @@ class App:
             if path in _CODECS:
                 gateway.metrics.request_ended(UNKNOWN, UNKNOWN, UNKNOWN, "refused", 0, None)
             raise
-        if path not in _POSTED and (path, client.method) != ("/props", "GET"):
+        if path not in _POSTED and (path, client.method) != (routes.PROPS, "GET"):
             return False
         if path in _POSTED and client.method != "POST":
             client.set_header(b"allow", b"POST")
@@ -94,7 +95,7 @@ class App:
             raise shutting_down()
         if path in _CODECS:
             await route(gateway, client, _CODECS[path])
-        elif path == passthrough.CONTROL:
+        elif path == routes.CONTROL:
             await passthrough.pass_control(gateway, client)
         else:
             await passthrough.pass_on(gateway, client)

@@ -16,6 +16,7 @@ from draftgate.api.situate import name_at
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Answer, Carried, Extras
 from draftgate.api.wire.meter import Meter
+from draftgate.engine.timings import ASK_PROGRESS
 from draftgate.engine.upstream import Disconnected, Reply, UpstreamError
 from draftgate.pool.lease import Lease
 from draftgate.pool.life import State
@@ -122,21 +123,24 @@ class Attempt:
 
     def _request(self) -> tuple[bytes, Extras]:
         call, lease, continuation = self._call, self.lease, self._continuation
-        is_llama, has_timings = lease.server.facts.is_llama, call.codec.has_timings
+        dialect, has_timings = lease.server.dialect, call.codec.has_timings
+        is_native = dialect.has_native_routes
         changes: dict[str, Any] = dict(lease.route.fields)
         if lease.backend.attached:
             changes["model"] = name_at(lease.server, lease.backend.plan.config.model, call.model)
         if continuation and continuation.remaining:
             changes |= call.limited_to(continuation.remaining)
         watched = self._may_move or continuation is not None or not has_timings
-        self._streams = call.stream or (watched and is_llama and call.rebuildable)
+        self._streams = call.stream or (watched and is_native and call.rebuildable)
         progress = usage = False
         if self._streams:
             changes["stream"] = True
-            progress = has_timings and is_llama and not call.settings.get("return_progress")
+            progress = (
+                has_timings and dialect.reports_progress and not call.settings.get(ASK_PROGRESS)
+            )
             if progress:
-                changes["return_progress"] = True
-            if has_timings and not call.wants_usage and not (call.stream and is_llama):
+                changes[ASK_PROGRESS] = True
+            if has_timings and not call.wants_usage and not (call.stream and is_native):
                 options = loose.mapping(call.settings.get("stream_options"))
                 changes["stream_options"] = {**options, "include_usage": True}
                 usage = call.stream

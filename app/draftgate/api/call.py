@@ -10,12 +10,13 @@ import orjson
 from draftgate import loose
 from draftgate.api.body import asks_for_logprobs, dump_body
 from draftgate.api.wire.codec import Codec
+from draftgate.engine.timings import ASK_PROGRESS
 from draftgate.errors import RequestError
 from draftgate.pool.caches import Recall
 from draftgate.routing.prompt import Prompt
 
 # The fields that differ between attempts. The rest of the body is written only once.
-_SETTINGS = ("model", "stream", "stream_options", "return_progress")
+_SETTINGS = ("model", "stream", "stream_options", ASK_PROGRESS)
 # With one of these, a stream does not hold all that the whole reply would.
 _NOT_REBUILDABLE = ("echo", "verbose", "return_tokens", "best_of", "background")
 _CONSTRAINTS = ("grammar", "json_schema", "grammar_triggers", "continue_final_message")

@@ -7,9 +7,9 @@ import orjson
 
 from draftgate import loose
 from draftgate.api.call import Call
-from draftgate.api.situate import apply_template, count_tokens
 from draftgate.api.wire.answer import Partial
 from draftgate.engine.server import Server
+from draftgate.engine.text import apply_template, tokenize
 from draftgate.engine.upstream import UpstreamError
 
 
@@ -28,18 +28,19 @@ async def plan_continuation(
 
     Raises UpstreamError where it did not say.
     """
-    if not (call.continuable and partial and server.facts.is_llama):
+    if not (call.continuable and partial and server.dialect.has_native_routes):
         return None
     original = orjson.loads(call.encoded)
     continued = call.codec.continued(original, partial)
     if continued is None:
         return None
+    if is_chat := call.codec.name == "chat":
+        continued |= server.dialect.continuing
     try:
-        is_chat = call.codec.name == "chat"
         written = (
             await _in_template(server, original, continued, partial) if is_chat else partial.text
         )
-        tokens = await count_tokens(server, written) if written else 0
+        tokens = len(await tokenize(server.upstream, written)) if written else 0
     except UpstreamError as error:
         if error.status is None:
             raise
@@ -58,7 +59,10 @@ async def _in_template(
 
     Builds and templates differ: they refuse a prefill, close the turn, or trim or drop its text.
     """
-    before, after = await apply_template(server, original), await apply_template(server, continued)
+    before, after = (
+        await apply_template(server.upstream, original),
+        await apply_template(server.upstream, continued),
+    )
     if not before:
         return None
     if partial.reasoning:
@@ -69,10 +73,10 @@ async def _in_template(
         return added if follows and thought else None
     if after != before + partial.text:
         return None
-    if await apply_template(server, _thinking(original)) != before:
+    if await apply_template(server.upstream, _thinking(original)) != before:
         # The prompt closes a thought, which b8646 would write into the answer. Such builds are
         # the ones that refuse a prefill while thinking, and then this raises.
-        await apply_template(server, _thinking(continued))
+        await apply_template(server.upstream, _thinking(continued))
     return partial.text
 
 

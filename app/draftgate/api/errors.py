@@ -5,6 +5,7 @@ from typing import Any
 import orjson
 
 from draftgate.api.wire.messages import anthropic_error
+from draftgate.engine.routes import why_closed
 from draftgate.errors import RequestError
 
 Headers = list[tuple[bytes, bytes]]
@@ -43,8 +44,20 @@ def no_route(method: str, path: str) -> RequestError:
     message = f"There is no route {method} {path[:200]}."
     if path.startswith("/v1/v1/"):
         message += " This client adds /v1 itself: leave it off the base URL."
+    elif why := why_closed(path):
+        message += f" draftgate keeps this llama-server route closed: {why}."
+    else:
+        message += (
+            " If your llama-server has it, draftgate keeps it closed: "
+            "it passes on only the routes in its docs/api.md."
+        )
     return RequestError(404, "not_found", message)
 
 
 def shutting_down() -> RequestError:
     return RequestError(503, "shutting_down", "The gateway is shutting down.", retry_after=5)
+
+
+def overloaded(cause: Exception) -> RequestError:
+    message = f"No backend can be reached, as {cause}. Try again, or raise its limit (ulimit -n)."
+    return RequestError(503, "gateway_overloaded", message, retry_after=2)

@@ -11,14 +11,14 @@ from draftgate.api.body import parse_body
 from draftgate.api.call import Call, read_call
 from draftgate.api.client import Client, ClientGone
 from draftgate.api.continuation import Continuation, plan_continuation
-from draftgate.api.errors import JSON, Headers, openai_error
+from draftgate.api.errors import JSON, Headers, openai_error, overloaded
 from draftgate.api.gateway import Gateway
 from draftgate.api.ledger import Ledger
 from draftgate.api.situate import find_model, make_ticket
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Carried
 from draftgate.api.wire.codec import Codec
-from draftgate.engine.upstream import UpstreamError
+from draftgate.engine.upstream import NoSocket, UpstreamError
 from draftgate.errors import RequestError
 from draftgate.pool.lease import Lease, Ticket
 from draftgate.pool.life import State
@@ -112,6 +112,8 @@ class Exchange:
                 ):
                     with lease.writing_to_client():  # first, as the client waits for no record
                         return await self._conclude(ending)
+            except NoSocket as error:
+                raise overloaded(error) from None
             except UpstreamError as error:
                 ending = Broken(str(error))
             finally:

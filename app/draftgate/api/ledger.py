@@ -37,7 +37,7 @@ class Ledger:
         seen.teaches &= call.teaches and (seen.generated > 0 or attempt.was_moved)
         seen.concurrency = pool.scheduler.concurrency(lease, meter.now)
         baseline_speed = lease.router.baseline_speed(ticket.situation)
-        can_move = pool.handoffs.is_possible(lease.backend)
+        can_move = pool.handoffs.is_possible(lease.backend) and model.trust.steps_back
         settle(lease, seen, call.recall() if can_move else None, meter.now)
         if meter.timings:
             count_drafts(lease, seen)

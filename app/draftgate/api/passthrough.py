@@ -3,19 +3,20 @@
 import asyncio
 import re
 import time
-from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qs
 
 from draftgate.api.body import asks_for_logprobs, dump_body, parse_body
 from draftgate.api.client import Client, ClientGone
-from draftgate.api.errors import no_route, openai_error
+from draftgate.api.errors import no_route, openai_error, overloaded
 from draftgate.api.gateway import Gateway
 from draftgate.api.situate import find_model, name_at
 from draftgate.api.wire import sse
 from draftgate.api.wire.chat import Chat
 from draftgate.api.wire.messages import Messages
-from draftgate.engine.upstream import Disconnected, UpstreamError
+from draftgate.api.wire.responses import Responses
+from draftgate.engine import routes
+from draftgate.engine.upstream import Disconnected, NoSocket, UpstreamError
 from draftgate.errors import RequestError
 from draftgate.pool.backend import Backend
 from draftgate.pool.lease import Lease, Ticket
@@ -24,23 +25,10 @@ from draftgate.pool.model import ServedModel
 from draftgate.pool.pool import Pool
 from draftgate.routing.types import Situation
 
-# Only these reach a backend: its other routes read slot files or change its settings.
-NEED_A_SLOT = frozenset(
-    {
-        *("/v1/embeddings", "/embeddings", "/embedding", "/completion", "/completions", "/infill"),
-        *("/v1/rerank", "/v1/reranking", "/rerank", "/reranking"),
-    }
+_CODECS = {codec.name: codec for codec in (Chat(), Messages(), Responses())}
+_MODEL_IN_A_FORM = re.compile(
+    rb'; name="model"\r\n(?:[^\r]{1,200}\r\n){0,4}\r\n([^\r]{1,1024})\r\n--'
 )
-NEED_NO_SLOT = frozenset(
-    {"/v1/messages/count_tokens", "/tokenize", "/detokenize", "/apply-template"}
-)
-CONTROL = "/v1/chat/completions/control"
-PAGE = re.compile(
-    r"/(?!v1/|slots|draftgate/)"
-    r"(?:(?:[\w-]+/){0,6}[\w-]+(?:\.[\w-]+)*\.(?:html|js|css|json|svg|png|ico|woff2?|webmanifest))?",
-    re.ASCII,
-)
-_WITH_A_PROMPT = {"/v1/messages/count_tokens": Messages(), "/apply-template": Chat()}
 _FOR_PAGES = ("accept", "accept-encoding", "if-none-match")
 _RETURNED = (
     *(b"content-type", b"content-encoding", b"cache-control", b"etag", b"retry-after"),
@@ -50,17 +38,26 @@ _RETURNED = (
 
 async def pass_on(gateway: Gateway, client: Client) -> None:
     pool, config = gateway.pool, gateway.pool.config
-    body: dict[str, Any] | None = None
+    body: dict[str, Any] | bytes = b""
     name = parse_qs(client.query[1:]).get("model", [None])[0]
     if client.method == "POST":
-        body = parse_body(await client.read_body(config.max_body_size, config.upload_timeout))
-        name = body.get("model")
-        dump_body(body)  # refuses deep nesting before the request queues
-        if codec := _WITH_A_PROMPT.get(client.path):
-            codec.read_prompt(body)
+        body = await client.read_body(config.max_body_size, config.upload_timeout)
+        if client.path in routes.TAKE_A_FORM:
+            name = (
+                found[1].decode(errors="replace")
+                if (found := _MODEL_IN_A_FORM.search(body))
+                else name
+            )
+        else:
+            body = parse_body(body)
+            name = body.get("model")
+            dump_body(body)  # refuses deep nesting before the request queues
+            if api := routes.TAKE_A_PROMPT.get(client.path):
+                _CODECS[api].read_prompt(body)
     model, pin = find_model(pool, client, name)
-    situation = Situation(0, 0, pin=pin, needs_baseline=asks_for_logprobs(body or {}))
-    ticket = Ticket(model, situation, light=client.path not in NEED_A_SLOT)
+    logprobs = isinstance(body, dict) and asks_for_logprobs(body)
+    situation = Situation(0, 0, pin=pin, needs_baseline=logprobs)
+    ticket = Ticket(model, situation, light=client.path not in routes.NEED_A_SLOT)
     try:
         async with client.attended():
             while not client.ended:
@@ -76,8 +73,8 @@ async def pass_on(gateway: Gateway, client: Client) -> None:
         await client.write(200, [], b"\n\n" + frame, last=True)  # the last frame may be half sent
 
 
-async def _try(pool: Pool, client: Client, lease: Lease, body: dict[str, Any] | None) -> None:
-    if body is not None:
+async def _try(pool: Pool, client: Client, lease: Lease, body: dict[str, Any] | bytes) -> None:
+    if isinstance(body, dict):
         body = {**body, **lease.route.fields} if not lease.ticket.light else dict(body)
         if lease.backend.attached and "model" in body:
             body["model"] = name_at(lease.server, lease.backend.plan.config.model, body["model"])
@@ -91,19 +88,26 @@ async def _try(pool: Pool, client: Client, lease: Lease, body: dict[str, Any] | 
                 raise ClientGone
     finally:
         relay.cancel()
-    with suppress(Disconnected):
+    try:
         if relay.done():
             return relay.result()
+    except NoSocket as error:
+        raise overloaded(error) from None
+    except Disconnected:
+        pass
     await pool.watchdog.examine(lease)
     if client.status is not None:
         raise RequestError(502, "backend_failed", "The backend failed midway. Ask again.")
     pool.suspects.blame(lease, "its connection broke", time.monotonic())
 
 
-async def _relay(client: Client, lease: Lease, body: dict[str, Any] | None) -> None:
-    content = b"" if body is None else dump_body(body)
+async def _relay(client: Client, lease: Lease, body: dict[str, Any] | bytes) -> None:
+    if isinstance(body, dict):
+        content, sent = dump_body(body), client.forwarded_headers()
+    else:  # a form's boundary is in its type
+        content, sent = body, client.forwarded_headers("content-type")
     async with lease.server.upstream.open(
-        client.method, client.path + client.query, content, client.forwarded_headers()
+        client.method, client.path + client.query, content, sent
     ) as reply:
         headers = reply.headers(*_RETURNED)
         if not reply.is_stream:
@@ -140,7 +144,9 @@ def _serving_pages(pool: Pool, preferred: ServedModel) -> Backend | None:
     ready = (
         backend
         for backend in pool.placement.backends
-        if backend.state is State.READY and backend.server and backend.server.facts.is_llama
+        if backend.state is State.READY
+        and backend.server
+        and backend.server.dialect.has_native_routes
     )
     return min(ready, key=lambda backend: backend.plan.model != preferred.name, default=None)
 

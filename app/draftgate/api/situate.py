@@ -1,13 +1,14 @@
 """From a request to its model and its situation."""
 
+import time
 from typing import Any
 
 import orjson
 
-from draftgate import loose
 from draftgate.api.call import Call
 from draftgate.api.client import Client
 from draftgate.engine.server import Server
+from draftgate.engine.text import apply_template, count_messages, tokenize
 from draftgate.engine.upstream import UpstreamError
 from draftgate.errors import RequestError
 from draftgate.pool.lease import Ticket
@@ -19,7 +20,6 @@ from draftgate.routing.conversations import Match
 from draftgate.routing.prompt import Prompt
 from draftgate.routing.types import SMALLEST_BAND, Situation
 
-COUNT_TIMEOUT = 3.0
 LONGEST_USUAL_ANSWER = 1024
 # Text may hold this many times more or fewer tokens than its length suggests.
 ESTIMATE_ERROR = 4
@@ -80,21 +80,22 @@ def _needs_exact_count(model: ServedModel, match: Match) -> bool:
 
 
 async def _count(model: ServedModel, call: Call, prompt: Prompt) -> int | None:
-    ready = (b.server for b in model.backends.values() if b.state is State.READY and b.responsive)
-    server = next((server for server in ready if server and server.facts.is_llama), None)
+    now = time.monotonic()
+    # Counting would wake a sleeping backend, which the request may then not use.
+    ready = (b for b in model.backends.values() if b.state is State.READY and b.responsive)
+    servers = (backend.server for backend in ready if not backend.is_asleep(now))
+    server = next((each for each in servers if each and each.dialect.has_native_routes), None)
     if server is None:
         return None
     try:
         if call.codec.name == "messages":
-            path = "/v1/messages/count_tokens"
-            reply = await server.upstream.post(path, call.encoded, COUNT_TIMEOUT)
-            return loose.count(loose.mapping(reply).get("input_tokens"))
+            return await count_messages(server.upstream, call.encoded)
         if call.codec.name == "completions":
             text = orjson.loads(call.encoded)["prompt"]
         else:
             chat = call.encoded if call.codec.name == "chat" else _as_chat(prompt)
-            text = await apply_template(server, chat)
-        return await count_tokens(server, text, add_special=True)
+            text = await apply_template(server.upstream, chat)
+        return len(await tokenize(server.upstream, text, add_special=True))
     except UpstreamError:
         return None
 
@@ -104,15 +105,3 @@ def _as_chat(prompt: Prompt) -> dict[str, Any]:
     for role, text in prompt.messages:
         messages.append({"role": "assistant" if role == "assistant" else "user", "content": text})
     return {"messages": messages}
-
-
-async def apply_template(server: Server, body: bytes | dict[str, Any]) -> str:
-    reply = await server.upstream.post("/apply-template", body, COUNT_TIMEOUT)
-    return loose.text(loose.mapping(reply).get("prompt"))
-
-
-async def count_tokens(server: Server, text: object, *, add_special: bool = False) -> int:
-    request = {"content": text, "add_special": add_special}
-    reply = await server.upstream.post("/tokenize", request, COUNT_TIMEOUT)
-    tokens = loose.mapping(reply).get("tokens")
-    return len(tokens) if isinstance(tokens, list) else 0

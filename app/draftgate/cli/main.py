@@ -1,7 +1,9 @@
 """The `draftgate` command."""
 
 import importlib
+import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -51,7 +53,15 @@ def build_app(only: str | None = None) -> typer.Typer:
     return app
 
 
+def _reopen_closed_streams() -> None:
+    """Or a socket would take such a descriptor, and libuv aborts when it closes one of them."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
+
+
 def main(argv: list[str] | None = None) -> None:
+    _reopen_closed_streams()
     args = sys.argv[1:] if argv is None else argv
     try:
         build_app(args[0] if args else None)(args, prog_name="draftgate")

@@ -1,10 +1,12 @@
 """A llama-server command as the config that `draftgate run` serves."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from draftgate.config.environment import read_overrides
 from draftgate.config.fields import as_list
+from draftgate.config.files import find_program
 from draftgate.config.load import dotted, validate
 from draftgate.config.merge import settings_for
 from draftgate.config.schema import Config
@@ -14,10 +16,18 @@ from draftgate.config.server_command import (
     ServerCommand,
     program_name,
     read_command,
+    split_program,
 )
+from draftgate.config.text import read_text
 from draftgate.config.values import split_arguments
 from draftgate.config.yaml_file import KeyPath
-from draftgate.errors import ConfigError
+from draftgate.engine import flags
+from draftgate.engine.binary import BinaryInfo, inspect_binary
+from draftgate.engine.config_ini import SYSTEM_CONFIG, read_settings
+from draftgate.engine.launch import default_port
+from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.variables import lift_variables
+from draftgate.errors import ConfigError, DraftgateError
 
 
 def config_from_command(
@@ -29,10 +39,16 @@ def config_from_command(
     if "listen" in overrides.values:  # llama.cpp's images preset these
         inherited.pop("LLAMA_ARG_HOST", None)
         inherited.pop("LLAMA_ARG_PORT", None)
-    command = _read_argv(list(argv), inherited)
+    words, env = _split(list(argv), inherited)
+    binary, tokens = split_program(words)
+    info = _asked(binary or overrides.values.get("llama_server", "llama-server"), env, cwd)
+    beneath, read = _from_config_files(info, env)
+    command = as_the_binary_runs(read_command(binary, tokens, env, beneath), info)
     more_keys = as_list(overrides.values.get("api_keys", []))
     guarded = bool(more_keys or overrides.values.keys() & {"api_key_file", "allow_anonymous"})
-    settings, notices = settings_for([command], cwd, guarded=guarded)
+    settings, notices = settings_for(
+        [command], cwd, guarded=guarded, placed="listen" in overrides.values
+    )
     if "api_keys" in settings:
         settings["api_keys"] += more_keys if isinstance(more_keys, list) else [more_keys]
 
@@ -41,11 +57,47 @@ def config_from_command(
         return overrides.origins[str(at[0])] if from_variable else dotted(at)
 
     config = validate(overrides.values | settings | {"base_dir": cwd}, locate)
-    config.add_notices(notices + overrides.notices)
+    config.add_notices(read + notices + overrides.notices)
     return config, config.notices
 
 
-def _read_argv(argv: list[str], env: dict[str, str]) -> ServerCommand:
+def as_the_binary_runs(command: ServerCommand, info: BinaryInfo) -> ServerCommand:
+    """With what this build does unasked spelled out: its port, and any drafter."""
+    args, unasked = command.args, info.default_spec_types
+    if unasked and not (args.drafts() or args.has("--spec-type", "--no-spec-type")):
+        args += LlamaArgs(["--spec-type", ",".join(unasked)])
+    return replace(command, args=args, usual_port=default_port(args, info))
+
+
+def _asked(binary: str, env: Mapping[str, str], cwd: Path) -> BinaryInfo:
+    """A binary that cannot be asked is reported later, with whatever else is missing."""
+    try:
+        passed_on = lift_variables(LlamaArgs(), env)[1]
+        return inspect_binary(find_program(binary, cwd, env.get("PATH")), passed_on)
+    except DraftgateError:
+        return BinaryInfo()
+
+
+def _from_config_files(info: BinaryInfo, env: Mapping[str, str]) -> tuple[LlamaArgs, list[str]]:
+    """The user's config.ini, which the bare server would read and the backends do not."""
+    settings, notices = LlamaArgs(), []
+    overruled = [flag for name, flag in info.variables.items() if env.get(name)]
+    for path in (path for path in info.config_files if path != SYSTEM_CONFIG):
+        try:
+            found = read_settings(read_text(path), info).without(*overruled)
+        except ValueError as error:
+            raise ConfigError(f"{path}: {error}. Correct it.") from None
+        settings += found.without(*flags.UNSUPPORTED)
+        notices.append(f"{path} is honoured, as llama-server would.")
+        notices += [
+            f"{option.flag} in {path} is left out: {flags.UNSUPPORTED[option.name]}."
+            for option in found.only(*flags.UNSUPPORTED).options
+        ]
+    return settings, notices
+
+
+def _split(argv: list[str], env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+    """The command from its program on, and its variables."""
     if len(argv) == 1 and " -" in argv[0]:  # the whole command in quotes
         try:
             argv = split_arguments(argv[0])
@@ -64,5 +116,4 @@ def _read_argv(argv: list[str], env: dict[str, str]) -> ServerCommand:
             f"draftgate launches llama-server itself, not through {program}. "
             "`draftgate import` turns this command into a config."
         )
-    binary = None if argv[0].startswith("-") else argv.pop(0)
-    return read_command(binary, argv, env)
+    return argv, env

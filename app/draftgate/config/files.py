@@ -1,20 +1,43 @@
 """The binaries and files that a config names."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from draftgate.config.fields import expand_home
 from draftgate.config.schema import Config
 from draftgate.config.text import nearest
 from draftgate.engine import flags
+from draftgate.engine.binary import SUBCOMMANDS, Program
 from draftgate.errors import ConfigError
 
+MOST_SPACES = 32
 _INPUTS = flags.WEIGHTS + flags.ADAPTERS + flags.OTHER_INPUTS
 
 
-def find_binary(name: str, base_dir: Path, search_path: str | None = None) -> Path:
+def find_program(command: str, base_dir: Path, search_path: str | None = None) -> Program:
+    """A binary's name or path, which may hold spaces, and then any words, as in `llama serve`."""
+    readings: list[tuple[str, tuple[str, ...]]] = [(command, ())] + [
+        (command[: gap.start()], tuple(command[gap.end() :].split()))
+        for gap in reversed(list(islice(re.finditer(" +", command), MOST_SPACES)))
+    ]
+    faults = []
+    for name, words in readings:
+        try:
+            return Program(_find_binary(_unquoted(name), base_dir, search_path), words)
+        except ConfigError as fault:
+            faults.append((words in [(word,) for word in SUBCOMMANDS], fault))
+    raise max(faults, key=lambda fault: fault[0])[1]
+
+
+def _unquoted(name: str) -> str:
+    return name[1:-1] if re.fullmatch(r"""(["']).*\1""", name) else name
+
+
+def _find_binary(name: str, base_dir: Path, search_path: str | None) -> Path:
     """A bare name is looked up on PATH, as a shell would. A path starts at `base_dir`."""
     name = expand_home(name)
     path = base_dir / name
@@ -30,10 +53,10 @@ def find_binary(name: str, base_dir: Path, search_path: str | None = None) -> Pa
     )
 
 
-def binary_of(config: Config, model: str, profile: str) -> Path:
+def binary_of(config: Config, model: str, profile: str) -> Program:
     settings = config.models[model]
     name = settings.profiles[profile].llama_server or settings.llama_server or config.llama_server
-    return find_binary(name, config.base_dir, config.env_of(model, profile).get("PATH"))
+    return find_program(name, config.base_dir, config.env_of(model, profile).get("PATH"))
 
 
 def missing_files(config: Config, model: str, profile: str) -> Iterator[tuple[str, str]]:

@@ -5,7 +5,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from draftgate.config.schema import OFF, name_for
+from draftgate.config.schema import OFF, Address, name_for
 from draftgate.config.server_command import ServerCommand
 from draftgate.engine import flags, variables
 from draftgate.engine.llama_args import LlamaArgs
@@ -17,14 +17,15 @@ NGRAM_TO_TRY = LlamaArgs(["--spec-type", "ngram-simple"])
 
 
 def settings_for(
-    commands: Sequence[ServerCommand], cwd: Path, *, guarded: bool = False
+    commands: Sequence[ServerCommand], cwd: Path, *, guarded: bool = False, placed: bool = False
 ) -> tuple[Settings, list[str]]:
     """Settings as a config file would hold them, with `args` as LlamaArgs, and the notices.
 
     `guarded`: who may use the gateway is settled elsewhere.
+    `placed`: so is where it listens, unless a command says.
     """
     notices = [notice for command in commands for notice in command.notices]
-    settings = _front(commands, cwd, guarded, notices)
+    settings = _front(commands, _addresses(commands, placed, notices), cwd, guarded, notices)
     binary = commands[0].binary
     if binary is not None:
         settings["llama_server"] = binary
@@ -53,10 +54,33 @@ def _unused(name: str, taken: Iterable[str]) -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
+def _addresses(
+    commands: Sequence[ServerCommand], placed: bool, notices: list[str]
+) -> list[Address]:
+    stated = [command for command in commands if command.host or command.port is not None]
+    addresses = []
+    for command in stated or commands[: 0 if placed else 1]:
+        port = command.port
+        if port is None and command.usual_port:
+            port, source = command.usual_port
+            notices.append(f"there is no --port, so the port is {port}, the default of {source}.")
+        elif port is None:
+            port = Address().port
+            notices.append(
+                f"there is no --port and the binary cannot be asked, so the port is {port}. "
+                "Builds from October 2026 on use 9931."
+            )
+        addresses.append(Address(command.host or Address().host, port))
+    return list(dict.fromkeys(addresses))
+
+
 def _front(
-    commands: Sequence[ServerCommand], cwd: Path, guarded: bool, notices: list[str]
+    commands: Sequence[ServerCommand],
+    addresses: list[Address],
+    cwd: Path,
+    guarded: bool,
+    notices: list[str],
 ) -> Settings:
-    addresses = list(dict.fromkeys(command.listen for command in commands if command.listen))
     keys = list(dict.fromkeys(key for command in commands for key in command.read_keys(cwd)))
     is_open = bool(addresses and not addresses[0].is_loopback and not keys and not guarded)
     if len(addresses) > 1:

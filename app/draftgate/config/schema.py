@@ -88,7 +88,7 @@ class ProfileConfig(_Launch):
 
 def name_for(args: LlamaArgs) -> str:
     """A name for the profile that these arguments make."""
-    kinds = [kind.removeprefix("draft-") for kind in args.spec_types()]
+    kinds = [kind.removeprefix("draft-") for kind in args.draft_kinds()]
     names = ["draft" if kind == "simple" else kind.partition("-")[0] for kind in kinds]
     if args.has(*flags.DRAFTER_SOURCES) and set(names) <= {"ngram"}:
         names.insert(0, "draft")

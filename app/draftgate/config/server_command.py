@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from draftgate.config import fields, values
 from draftgate.config.key_file import read_key_file
-from draftgate.config.values import Address
 from draftgate.engine import flags
+from draftgate.engine.binary import SUBCOMMANDS
 from draftgate.engine.llama_args import LlamaArgs, Option
 from draftgate.engine.variables import lift_variables
 from draftgate.errors import ConfigError
@@ -42,7 +42,7 @@ _NEEDS_ONE_VALUE = (
 )
 _CHANGED = {
     "--slot-save-path": "--slot-save-path is left out: the gateway moves slots itself, in "
-    "state_dir, and clients cannot reach /slots.",
+    "state_dir, and clients cannot reach them.",
     "--reuse-port": "--reuse-port is left out: the gateway keeps its port to itself.",
     "--metrics": "/metrics serves draftgate's metrics, whose names differ from llama-server's.",
 }
@@ -53,11 +53,13 @@ class ServerCommand:
     binary: str | None  # None: the default
     args: LlamaArgs
     env: Mapping[str, str] = field(repr=False)
-    listen: Address | None
+    host: str | None
+    port: int | None
     aliases: Sequence[str]
     keys: Sequence[str] = field(repr=False)
     key_files: Sequence[str]
     notices: Sequence[str]
+    usual_port: tuple[int, str] | None = None  # the bare server's with no --port, and by what
 
     @property
     def weights(self) -> tuple[str | None, ...]:
@@ -82,10 +84,22 @@ def program_name(word: str) -> str:
     return re.split(r"[/\\]", word)[-1].lower().removesuffix(".exe")
 
 
+def split_program(words: Sequence[str]) -> tuple[str | None, list[str]]:
+    """The program, with its subcommand as in `llama serve`, and the arguments."""
+    length = 0 if words[0].startswith("-") else 2 if [*words, ""][1] in SUBCOMMANDS else 1
+    return " ".join(words[:length]) or None, list(words[length:])
+
+
 def read_command(
-    binary: str | None, tokens: Sequence[str], env: Mapping[str, str]
+    binary: str | None,
+    tokens: Sequence[str],
+    env: Mapping[str, str],
+    beneath: LlamaArgs | None = None,
 ) -> ServerCommand:
-    """Raises ConfigError for what the gateway cannot honour, rather than drop it."""
+    """Raises ConfigError for what the gateway cannot honour, rather than drop it.
+
+    Flags and variables win over the settings `beneath` them.
+    """
     written = LlamaArgs(map(fields.plain_dashes, tokens))
     if written and not written.options[0].flag:
         raise ConfigError(
@@ -93,6 +107,12 @@ def read_command(
             "llama-server binary; quote its path if that holds a space."
         )
     args, rest = lift_variables(written, env)
+    if beneath:
+        given = args
+        args = (
+            beneath.where(lambda o: o.name in flags.REPEATABLE or given.switch(o.flag) is None)
+            + args
+        )
     for option in args.options:
         _check(option, "" if written.has(option.flag) else ", set by a LLAMA_* variable,")
     if not args.names_a_model():
@@ -101,7 +121,10 @@ def read_command(
         binary=binary,
         args=args.without(*flags.GATEWAY_OWNED, "--alias"),
         env=rest,
-        listen=_address(args),
+        host=_host(args),
+        port=_read("--port", values.parse_port, port)
+        if (port := args.value("--port")) is not None
+        else None,
         aliases=_listed(args, "--alias"),
         keys=[_read("--api-key", fields.read_key, key) for key in _listed(args, "--api-key")],
         key_files=[fields.expand_home(name) for name in args.values("--api-key-file")],
@@ -130,13 +153,8 @@ def _read(flag: str, parse: Callable[[str], T], text: str) -> T:
         raise ConfigError(f"{flag}: {error}.") from None
 
 
-def _address(args: LlamaArgs) -> Address | None:
-    host, port = args.value("--host"), args.value("--port")
-    if host is None and port is None:
-        return None
-    if host and host.endswith(".sock"):
+def _host(args: LlamaArgs) -> str | None:
+    hosts = args.value("--host")
+    if hosts and any(host.strip().endswith(".sock") for host in hosts.split(",")):
         raise ConfigError("--host: draftgate listens on TCP, not a UNIX socket. Give an address.")
-    return Address(
-        Address().host if host is None else _read("--host", values.parse_host, host),
-        Address().port if port is None else _read("--port", values.parse_port, port),
-    )
+    return None if hosts is None else _read("--host", values.parse_hosts, hosts)

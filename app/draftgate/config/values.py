@@ -72,18 +72,31 @@ def parse_share(value: Any) -> float:
 
 @dataclass(frozen=True, slots=True)
 class Address:
-    host: str = "127.0.0.1"
+    host: str = "127.0.0.1"  # or several, with commas between
     port: int = 8080
 
     @property
+    def hosts(self) -> list[str]:
+        return self.host.split(",")
+
+    @property
     def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return all(map(_is_loopback, self.hosts))
 
     def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        hosts = (f"[{host}]" if ":" in host else host for host in self.hosts)
+        return f"{','.join(hosts)}:{self.port}"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def parse_hosts(text: str) -> str:
+    return ",".join(dict.fromkeys(map(parse_host, text.split(","))))
 
 
 def parse_host(text: str) -> str:
@@ -109,9 +122,9 @@ def parse_address(value: Any) -> Address:
     text = str(value).strip().removeprefix("http://").removesuffix("/")
     host, colon, port = text.rpartition(":")
     try:
-        if ":" in host and not host.startswith("["):
+        if any(":" in one and not one.strip().startswith("[") for one in host.split(",")):
             raise ValueError
-        return Address(parse_host(host) if colon else Address().host, parse_port(port))
+        return Address(parse_hosts(host) if colon else Address().host, parse_port(port))
     except ValueError:
         raise ValueError("expected HOST:PORT, such as 127.0.0.1:8080 or [::1]:8080") from None
 

@@ -20,7 +20,7 @@ from draftgate.demo.settings import DRAFTER, MODEL_NAME, TARGET, demo_config
 from draftgate.demo.tour import Tour
 from draftgate.errors import DraftgateError
 from draftgate.service.console import FLUSH_EVERY
-from draftgate.service.listener import bind
+from draftgate.service.listener import listening
 from draftgate.service.server import run_forever, serve
 from draftgate.telemetry.requests import log as request_lines
 
@@ -34,7 +34,8 @@ def show_demo(listen: str | None, tour: bool) -> None:
         # Settings are checked first, so that a typo does not wait for a download.
         file = folder / "draftgate.yaml"
         config = demo_config(file, binary, cache, listen)
-        bind(config.listen).close()
+        with listening(config.listen):
+            pass
         if not own:
             install_llama_server(DEFAULT_BUILD, cache, console)
         for model in (TARGET, DRAFTER):

@@ -7,11 +7,8 @@ from draftgate.config.schema import OFF
 from draftgate.config.text import nearest
 from draftgate.doctor.findings import Finding, error, warning
 from draftgate.doctor.subject import Subject
-from draftgate.engine import flags
-from draftgate.engine.binary import refusal
+from draftgate.engine.launch import Launch
 
-# llama-server acts on these while it parses them.
-_ACTED_ON = ("--log-file", "--rpc", *flags.SECRET)
 _NEWER = "Use a newer llama.cpp, or the fork that this needs, as this profile's llama_server."
 
 
@@ -19,7 +16,7 @@ def check_arguments(subject: Subject) -> Iterator[Finding]:
     args = subject.args
     if not args.names_a_model():
         yield error("no-model", "The arguments name no model.", "Add -m FILE.gguf to args.")
-    if (idle := args.speculative().without("--spec-type")) and not args.drafts():
+    if (idle := args.speculative().without("--spec-type", "--no-spec-type")) and not args.drafts():
         yield warning(
             "no-speculation",
             f"{idle} does nothing: there is no drafter and no --spec-type.",
@@ -31,16 +28,17 @@ def check_arguments(subject: Subject) -> Iterator[Finding]:
         yield warning("no-speculation", cause, "Add its speculative flags, or remove it.")
     if subject.binary is None or not subject.info.placeholders:
         return
-    faults = [*_unknown_flags(subject), *_unknown_types(subject)]
+    launch = Launch(subject.binary, args, subject.env, subject.cwd, subject.info)
+    faults = [*_unknown_flags(launch), *_unknown_types(subject)]
     faults += [
         error("bad-value", f"{option.flag} has no value.", f"Write it as {option.flag} {wanted}.")
-        for option in args.options
+        for option in (args.options if launch.dialect.lists_every_flag else ())
         if (wanted := subject.info.placeholders.get(option.flag)) and not option.values
     ]
     yield from faults
     if faults or not subject.is_complete:
         return
-    if said := refusal(subject.binary, args.without(*_ACTED_ON).tokens, subject.env, subject.cwd):
+    if said := launch.refusal():
         flag = re.search(r'argument "(-[\w-]+)"', said)
         placeholder = subject.info.placeholders.get(flag[1], "") if flag else ""
         yield error(
@@ -48,20 +46,19 @@ def check_arguments(subject: Subject) -> Iterator[Finding]:
             f"llama-server refuses the arguments: {said}",
             f"Write it as {flag[1]} {placeholder}; its --help lists the values."
             if flag
-            else "Remove that word, or quote a value that holds a space. Switches take no value.",
+            else "Correct or remove it. Quote a value that holds a space; switches take none.",
         )
 
 
-def _unknown_flags(subject: Subject) -> Iterator[Finding]:
-    for option in subject.args.options:
-        if not subject.info.accepts(option.flag):
-            close = nearest(option.flag, subject.info.placeholders, cutoff=0.5)
-            fix = "Remove it, or name a build that has it in llama_server."
-            yield error(
-                "unknown-flag",
-                f"{subject.binary} does not know {option.flag}.",
-                f"Did you mean {close}? Otherwise r{fix[1:]}" if close else fix,
-            )
+def _unknown_flags(launch: Launch) -> Iterator[Finding]:
+    for flag in launch.unknown_flags():
+        close = nearest(flag, launch.info.placeholders, cutoff=0.5)
+        fix = "Remove it, or name a build that has it in llama_server."
+        yield error(
+            "unknown-flag",
+            f"{launch.program} does not know {flag}.",
+            f"Did you mean {close}? Otherwise r{fix[1:]}" if close else fix,
+        )
 
 
 def _unknown_types(subject: Subject) -> Iterator[Finding]:

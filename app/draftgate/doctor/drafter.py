@@ -6,8 +6,9 @@ from draftgate.doctor.findings import Finding, error, gib, note, warning
 from draftgate.doctor.speed import bytes_per_token
 from draftgate.doctor.subject import Subject
 from draftgate.engine import flags
-from draftgate.engine.drafters import PLAIN, drafter_type
+from draftgate.engine.drafters import PLAIN, drafter_type, has_mtp_head
 from draftgate.engine.gguf import Gguf
+from draftgate.engine.hub import COMPANIONS, with_cached_files
 
 _KINDS = {
     PLAIN: "a plain draft model",
@@ -20,12 +21,17 @@ _SAME_MODEL = "Use a drafter that was made for this very model and size."
 
 
 def check_drafter(subject: Subject) -> Iterator[Finding]:
-    named = [kind for kind in subject.written.spec_types() if not kind.startswith("ngram-")]
+    named = [
+        kind for kind in subject.written.draft_kinds() if not kind.startswith(("ngram-", "suffix"))
+    ]
     if not subject.args.has(*flags.DRAFTER_SOURCES):
         yield from _without_a_drafter(subject, named)
         return
-    kind = drafter_type(subject.args, subject.cwd)
-    if kind != PLAIN and not named:
+    finds = subject.dialect.finds_drafters
+    args = with_cached_files(subject.args, subject.env)
+    kind = drafter_type(args, subject.cwd, prefers_head=finds and not named)
+    is_found = finds and not subject.written.spec_types() and kind != "draft-eagle3"
+    if kind != PLAIN and not named and not is_found:
         yield _type_is_missing(subject, kind)
     if subject.drafter is None:
         return
@@ -44,22 +50,20 @@ def check_drafter(subject: Subject) -> Iterator[Finding]:
 
 
 def _without_a_drafter(subject: Subject, named: list[str]) -> Iterator[Finding]:
+    if subject.dialect.finds_drafters and subject.args.has("--hf-repo"):
+        named = [kind for kind in named if kind not in COMPANIONS]  # they come with the model
     for kind in named:
         if kind in _KINDS and kind != "draft-mtp":
             cause = f"--spec-type {kind} needs {_KINDS[kind]}, and none is named."
             yield error("no-drafter", cause, "Add -md FILE.gguf to this profile.")
-        elif kind == "draft-mtp" and subject.target and not _has_mtp_head(subject.target):
+        elif kind == "draft-mtp" and subject.target and not has_mtp_head(subject.target):
             cause = "--spec-type draft-mtp needs an MTP head, and the model's file has none."
             yield error("no-drafter", cause, "Use a GGUF that keeps it, or name one with -md.")
 
 
-def _has_mtp_head(model: Gguf) -> bool:
-    return any("nextn" in tensor.name or "mtp" in tensor.name for tensor in model.tensors)
-
-
 def _type_is_missing(subject: Subject, kind: str) -> Finding:
-    if kind in subject.info.spec_types:
-        fix = f"Add --spec-type {kind}. draftgate does so at launch, going by the file."
+    if (name := subject.dialect.type_names.get(kind, kind)) in subject.info.spec_types:
+        fix = f"Add --spec-type {name}. draftgate does so at launch, going by the file."
     else:
         fix = f"Add --spec-type {kind}, and use a llama-server that has that type."
     return warning(
@@ -73,7 +77,7 @@ def _type_is_missing(subject: Subject, kind: str) -> Finding:
 def _wrong_type(drafter: Gguf, kind: str, named: list[str]) -> Iterator[Finding]:
     # DSpark extends DFlash, and their headers cannot always be told apart.
     alike = {"draft-dflash", "draft-dspark"}
-    fits = alike if kind in alike else {kind} | ({"draft-mtp"} if _has_mtp_head(drafter) else set())
+    fits = alike if kind in alike else {kind} | ({"draft-mtp"} if has_mtp_head(drafter) else set())
     if drafter.architecture == "clip" or "bert" in drafter.architecture:
         yield error(
             "drafter-architecture",
@@ -95,7 +99,7 @@ def _draft_length(subject: Subject, drafter: Gguf, kind: str) -> Iterator[Findin
     flag = "--spec-draft-n-max" if subject.args.has("--spec-draft-n-max") else "--draft-max"
     length = subject.args.integer(flag) or 0
     # A DFlash block starts with the last accepted token.
-    is_dspark = "draft-dspark" in (kind, *subject.args.spec_types())
+    is_dspark = "draft-dspark" in (kind, *subject.args.draft_kinds())
     most = block if is_dspark else block - 1
     if kind != PLAIN and 0 < most < length:
         yield warning(

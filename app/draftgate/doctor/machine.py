@@ -1,6 +1,5 @@
 """The machine as it is now: its memory, its swapping and its GPUs."""
 
-import re
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,8 +9,7 @@ import psutil
 
 from draftgate.doctor.findings import Finding, gib, note, warning
 from draftgate.doctor.subject import Subject
-from draftgate.engine.binary import ask_binary
-from draftgate.errors import DraftgateError
+from draftgate.engine.binary import list_gpus
 from draftgate.memory import HOST, Budget, Devices, Footprint, estimate, read_devices, stated
 from draftgate.memory.footprint import MIB, total
 
@@ -24,7 +22,6 @@ CUDA_FIX = (
     "give a container --gpus all."
 )
 _SHRINK = "Use a smaller -c, -ctk q8_0 -ctv q8_0 or a smaller quantization"
-_LISTED_DEVICE = re.compile(r"^\s+(?!BLAS|CPU)\w+: .*MiB", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -70,19 +67,16 @@ def check_gpu_use(subject: Subject, devices: Devices) -> Iterator[Finding]:
         return
     if layers is None and not devices.gpus:
         return
-    try:
-        listing = ask_binary(subject.binary, "--list-devices", subject.env)
-    except DraftgateError as fault:
-        listing = str(fault)
-    if _LISTED_DEVICE.search(listing):
+    sees_one, failure = list_gpus(subject.binary, subject.env)
+    if sees_one:
         return
     if devices.gpus and not devices.visible(subject.env):
         why, fix = (
             "CUDA_VISIBLE_DEVICES hides every GPU",
             "Unset it, or correct it by nvidia-smi -L.",
         )
-    elif failure := re.search("failed to initialize CUDA.*", listing):
-        why, fix = f'llama-server says "{failure[0].strip()}"', CUDA_FIX
+    elif failure:
+        why, fix = f'llama-server says "{failure}"', CUDA_FIX
     elif devices.gpus:
         why = f"This llama-server does not see the {devices.gpus[0].model}"
         fix = "Use a CUDA build of llama.cpp; `llama-server --list-devices` must list the GPU."
@@ -94,7 +88,8 @@ def check_gpu_use(subject: Subject, devices: Devices) -> Iterator[Finding]:
 
 def footprint_of(subject: Subject, devices: Devices) -> Footprint:
     return stated(
-        subject.settings.memory, estimate(subject.args, subject.env, subject.cwd, devices)
+        subject.settings.memory,
+        estimate(subject.dialect.with_implied(subject.args), subject.env, subject.cwd, devices),
     )
 
 

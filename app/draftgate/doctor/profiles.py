@@ -65,10 +65,10 @@ def _obstacles(subjects: Sequence[Subject], differing: list[str]) -> Iterator[Fi
         if args.has("--mmproj"):
             cause = "With --mmproj, older builds refuse to save a slot, which prevents hand-off."
             yield note("handoff-doubtful", cause, "`draftgate doctor --start` tests this build.")
-        if subject.target and (kind := _checkpointed(subject.target, args)):
+        if subject.target and (kind := _checkpointed(subject.target)):
             yield note(
                 "handoff-doubtful",
-                f"A {kind} model is reported to read its prompt again after a hand-off.",
+                f"On many builds, the cache of a {kind} model does not survive a hand-off.",
                 "`draftgate doctor --start` tests it. Without hand-off, the first turn decides.",
             )
 
@@ -77,8 +77,7 @@ def _layout(subject: Subject, args: LlamaArgs) -> str:
     return cache_layout_of(args, subject.cwd)
 
 
-def _checkpointed(model: Gguf, args: LlamaArgs) -> str | None:
+def _checkpointed(model: Gguf) -> str | None:
     if model.number("ssm.state_size") or model.number("shortconv.l_cache"):
         return "hybrid"
-    is_windowed = model.number("attention.sliding_window") and not args.has("--swa-full")
-    return "sliding-window" if is_windowed else None
+    return "sliding-window" if model.number("attention.sliding_window") else None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from draftgate.config.schema import Config
 from draftgate.doctor.findings import Finding, error, note, warning
-from draftgate.pool import workspace
+from draftgate.engine import config_ini
 
 # Notices that another check reports more fully.
 _COVERED = ("warning: ", "the profiles of ")
@@ -29,14 +29,15 @@ def check_settings(config: Config) -> Iterator[Finding]:
         )
         yield error("state-dir", cause, "Set state_dir to a folder that this user can write.")
     if config.launched():
-        yield from _llama_config_files()
+        yield from _llama_config_files(config.notices)
 
 
-def _llama_config_files() -> Iterator[Finding]:
+def _llama_config_files(notices: list[str]) -> Iterator[Finding]:
     fix = "Move the settings that you want into args."
-    if os.access(workspace.SYSTEM_CONFIG, os.F_OK):
-        cause = f"Newer builds apply {workspace.SYSTEM_CONFIG} to every profile, off included."
+    if os.access(config_ini.SYSTEM_CONFIG, os.F_OK):
+        cause = f"Newer builds apply {config_ini.SYSTEM_CONFIG} to every profile, off included."
         yield warning("llama-config", cause, f"{fix} Then remove the file.")
     folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")  # noqa: PTH111
-    if os.access(own := Path(folder, "llama.cpp", "config.ini"), os.F_OK):
+    own = Path(folder, "llama.cpp", "config.ini")
+    if os.access(own, os.F_OK) and not any(str(own) in notice for notice in notices):
         yield warning("llama-config", f"{own} does not apply to the gateway's backends.", fix)

@@ -6,10 +6,13 @@ from pathlib import Path
 from draftgate.config.files import binary_of, missing_files
 from draftgate.config.schema import Config, ProfileConfig
 from draftgate.doctor.findings import Finding, error, from_message, note
-from draftgate.engine.binary import BinaryInfo, inspect_binary
-from draftgate.engine.eras import translate
+from draftgate.engine.binary import BinaryInfo, Program, inspect_binary
+from draftgate.engine.dialects import Dialect, dialect_of_binary
 from draftgate.engine.gguf import Gguf, GgufError, read_gguf
+from draftgate.engine.hub import with_cached_files
+from draftgate.engine.launch import kept_from_backends
 from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.translation import translate
 from draftgate.errors import ConfigError, DraftgateError
 
 MISSING = ("missing-binary", "missing-file")
@@ -24,7 +27,7 @@ class Subject:
     env: dict[str, str] = field(repr=False)
     written: LlamaArgs
     args: LlamaArgs  # translated for the binary
-    binary: Path | None = None  # None: missing, or it cannot run
+    binary: Program | None = None  # None: missing, or it cannot run
     info: BinaryInfo = field(default_factory=BinaryInfo)
     target: Gguf | None = None
     drafter: Gguf | None = None
@@ -33,6 +36,10 @@ class Subject:
     @property
     def label(self) -> str:
         return f"{self.model}@{self.name}"
+
+    @property
+    def dialect(self) -> Dialect:
+        return dialect_of_binary(self.info)
 
     @property
     def is_complete(self) -> bool:
@@ -50,13 +57,14 @@ def gather(config: Config, model: str, name: str) -> Subject:
     except DraftgateError as fault:
         code = "missing-binary" if isinstance(fault, ConfigError) else "broken-binary"
         subject.findings.append(from_message(code, str(fault), "Set llama_server to another."))
-    subject.args, notices = translate(args, subject.info, config.base_dir)
+    subject.args, notices = translate(args, subject.info, config.base_dir, subject.env)
     subject.findings += [
         *(error("missing-file", cause, fix) for cause, fix in missing_files(config, model, name)),
         *(
             note("translated-flag", n, "None is needed: draftgate does it at launch.")
             for n in notices
         ),
+        *(note("notice", n, "None is needed.") for n in kept_from_backends(subject.args)),
     ]
     subject.target, subject.drafter = _header(subject, "--model"), _header(subject, "--model-draft")
     _header(subject, "--mmproj")
@@ -64,7 +72,7 @@ def gather(config: Config, model: str, name: str) -> Subject:
 
 
 def _header(subject: Subject, flag: str) -> Gguf | None:
-    for _, name in subject.args.inputs(flag):
+    for _, name in with_cached_files(subject.args, subject.env).inputs(flag):
         try:
             is_there = (subject.cwd / name).is_file()
             return read_gguf(subject.cwd / name) if is_there else None

@@ -1,16 +1,19 @@
 """Launches each profile, one at a time, and sees what it does."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from draftgate.config.schema import Config
 from draftgate.doctor.findings import Finding, error, note, warning
 from draftgate.doctor.machine import CUDA_FIX
 from draftgate.doctor.profiles import REREAD
-from draftgate.engine import probe
+from draftgate.engine import handoff_probe, probe
 from draftgate.engine.child_log import ChildLog
 from draftgate.engine.llama_args import LlamaArgs
 from draftgate.engine.server import LoadError, Server
+from draftgate.engine.slots import SUFFIX
+from draftgate.engine.upstream import UpstreamError
 from draftgate.pool.plan import ProfilePlan
 from draftgate.pool.workspace import Workspace
 from draftgate.routing.types import Observation
@@ -19,8 +22,6 @@ SLOWER = 0.75  # of off's speed; a short run's noise stays above it
 RUNS = 3
 RUN_TOKENS = 48
 QUICK_SECONDS = 2.0  # a slower first run is evidence enough
-
-_FORK_SIGNS = ("unknown model architecture", "has offset", "invalid ggml type")
 
 
 async def try_profiles(config: Config, say: Callable[[str], None]) -> list[Finding]:
@@ -40,8 +41,8 @@ class _ModelTrial:
     workspace: Workspace
     defaults: LlamaArgs | None = None
     baseline_speed: float | None = None
-    # By cache layout: the first profile that had it, and its saved slot if saving worked.
-    saved: dict[str, tuple[str, str | None]] = field(default_factory=dict)
+    # By cache layout: the first profile that had it, and whether it could save a slot.
+    saved: dict[str, tuple[str, bool]] = field(default_factory=dict)
 
     async def run(self, plan: ProfilePlan) -> list[Finding]:
         try:
@@ -65,8 +66,7 @@ class _ModelTrial:
             cause, _, fix = str(fault).rpartition(". ")
             return error("unreachable", f"{cause}.", f"{fix}.")
         what = "The drafter" if self.defaults is not None and not plan.baseline else "It"
-        said = next((line for line in fault.lines if any(s in line for s in _FORK_SIGNS)), None)
-        if said:
+        if said := fault.log.unknown_format():
             return error(
                 "needs-fork",
                 f"{what} fails to load, as this build does not know its format: {said}",
@@ -123,14 +123,24 @@ class _ModelTrial:
             return []
         layout = plan.launch.cache_layout
         if layout not in self.saved:
-            name = await probe.save_probe_cache(server)
-            if name:  # the next layout's probe would overwrite it
-                folder = self.workspace.slot_folder
-                name = (folder / name).replace(folder / f"{layout}.slot").name
-            self.saved[layout] = plan.name, name
+            self.saved[layout] = (
+                plan.name,
+                await handoff_probe.save_probe_cache(server, layout + SUFFIX),
+            )
             return []
-        source, name = self.saved[layout]
-        if name and await probe.restore_probe_cache(server, name):
+        source, is_saved = self.saved[layout]
+        window = await handoff_probe.sliding_window(server, plan.launch.cwd)
+        with suppress(UpstreamError):
+            if (
+                window
+                and await handoff_probe.probe_handoff(server, f"own{SUFFIX}", window)
+                is handoff_probe.Moved.CHANGED
+            ):
+                cause = f"This build answers differently from a restored cache, so {REREAD}."
+                return [
+                    warning("handoff-unsafe", cause, "Remove --swa-full, or use another build.")
+                ]
+        if is_saved and await handoff_probe.restore_probe_cache(server, layout + SUFFIX):
             return [note("handoff-works", f"Hand-off from {source} works.", "None is needed.")]
         cause = f"Hand-off from {source} does not work, so {REREAD}."
         if log.needs_checkpoints() or server.args.has("--mmproj"):
@@ -172,7 +182,7 @@ def _never_drafts(log: ChildLog) -> Finding:
 
 
 def _from_log(log: ChildLog) -> Iterator[Finding]:
-    if any("failed to initialize CUDA" in line for line in log.startup):
+    if log.cuda_failed():
         yield warning("gpu-unused", "CUDA failed to start, so it serves from the CPU.", CUDA_FIX)
     elif log.left_layers_on_cpu():
         yield warning(

@@ -6,6 +6,7 @@ from collections import deque
 STARTUP_LINES = 5000
 RECENT_LINES = 200
 LINE_LENGTH = 600
+CUDA_FAILED = "failed to initialize CUDA"
 
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|^\d+(?:\.\d+){3} [IWED] ")
 _OUT_OF_MEMORY = (
@@ -15,13 +16,19 @@ _OUT_OF_MEMORY = (
     "outofdevicememory",
     "bad_alloc",
 )
+_UNKNOWN_FORMAT = ("unknown model architecture", "has offset", "invalid ggml type")
+_BAD_ARGUMENT = (
+    "error: invalid argument",
+    "error: unknown argument",
+    "error while handling argument",
+    "legacy speculative option",
+    "unknown speculative stage",
+)
 # The most telling first: later lines of a failure only say that it happened.
 _CAUSES = (
     *_OUT_OF_MEMORY,
-    "unknown model architecture",
-    "has offset",
-    "error: invalid argument",
-    "error while handling argument",
+    *_UNKNOWN_FORMAT,
+    *_BAD_ARGUMENT,
     "error while loading shared libraries",
     "couldn't bind",
     "invalid magic",
@@ -35,13 +42,17 @@ _CAUSES = (
 )
 _VAGUE_CAUSES = ("error", "failed", "exception")
 _WARNINGS = {
-    "failed to initialize CUDA": "CUDA failed to start, so it runs on the CPU",
+    CUDA_FAILED: "CUDA failed to start, so it runs on the CPU",
     "speculative decoding not supported": "this model does not support speculation",
     "failed to initialize speculative": "speculation failed to start",
 }
 _ABORT = re.compile(r"[\w-]{1,40}\.(?:cpp|cu|c|h):\d+: (?:fatal error|GGML_ASSERT)")
 _OFFLOADED = re.compile(r"offloaded (\d+)/(\d+) layers to GPU")
 _CHECKPOINTED = re.compile(r"llama_memory_(?:recurrent|hybrid)|creating\s+SWA KV cache")
+_WINDOW = re.compile(r"\bn_swa += (\d{1,9})")
+_FLASH_ATTENTION = re.compile(
+    r"Flash Attention (?:(?:was auto|not supported), set to )?(en|dis)abled"
+)
 
 
 class ChildLog:
@@ -87,9 +98,19 @@ class ChildLog:
 
     def flash_attention(self) -> str | None:
         """What `-fa auto` came to."""
-        if self._mentions("Flash Attention was auto, set to disabled"):
-            return "off"
-        return "on" if self._mentions("Flash Attention was auto, set to enabled") else None
+        modes = {found[1] for line in self.startup if (found := _FLASH_ATTENTION.search(line))}
+        return "off" if "dis" in modes else "on" if modes else None
+
+    def cuda_failed(self) -> bool:
+        return self._mentions(CUDA_FAILED)
+
+    def unknown_format(self) -> str | None:
+        """The line that says that a file is for another build."""
+        return _find(self.startup, _UNKNOWN_FORMAT)
+
+    def refused(self) -> bool:
+        """Whether the load failed for a reason that lasts until the binary or a file changes."""
+        return _find(self.startup, _UNKNOWN_FORMAT + _BAD_ARGUMENT) is not None
 
     def left_layers_on_cpu(self) -> bool:
         counts = (found for line in self.startup if (found := _OFFLOADED.search(line)))
@@ -98,6 +119,10 @@ class ChildLog:
     def needs_checkpoints(self) -> bool:
         """Hybrid and sliding-window models keep state that a slot file leaves out."""
         return any(map(_CHECKPOINTED.search, self.startup))
+
+    def sliding_window(self) -> int:
+        """The model's, which is logged before a drafter's."""
+        return next((int(found[1]) for line in self.startup if (found := _WINDOW.search(line))), 0)
 
     def _mentions(self, text: str) -> bool:
         return any(text in line for line in self.startup)

@@ -111,13 +111,20 @@ _SPELLINGS = """
 --draft-max --draft --draft-n
 --draft-min --draft-n-min
 """
-_GROUPS = [tuple(line.split()) for line in _SPELLINGS.strip().splitlines()]
+# Stored speeds are keyed by how these were written, as each spelling once passed for its own flag.
+_LATER_SPELLINGS = """
+--load-mode -lm
+--checkpoint-min-step -cms
+--agent -ag
+--no-agent -no-ag
+"""
+_GROUPS = [tuple(line.split()) for line in (_SPELLINGS + _LATER_SPELLINGS).splitlines() if line]
 _GROUP_OF = {spelling: group for group in _GROUPS for spelling in group}
 ALL_SPELLINGS = tuple(_GROUP_OF)
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 
-SECRET = frozenset({"--api-key", "--hf-token"})
+SECRET = frozenset({"--api-key", "--hf-token", "--mcp-servers-json", "--connect-code"})
 # Free text, which may itself look like a flag.
 TAKES_ANY_TEXT = SECRET | {
     "--reverse-prompt",
@@ -167,6 +174,14 @@ GATEWAY_OWNED = (
     "--slot-save-path",
 )
 
+# These open routes or tunnels that would bypass the gateway's keys, so no backend gets them.
+KEPT_FROM_BACKENDS = (
+    *("--agent", "--mcp-servers-config", "--mcp-servers-json", "--tools-runtime"),
+    *("--connect", "--connect-code"),
+)
+# By how a preset's name starts. Its help does not state them.
+PRESET_PORTS = {"--embd-": 8011, "--fim-": 8012, "--gpt-oss-": 8013, "--vision-": 8014}
+
 _TLS = "draftgate serves plain HTTP. Remove it, and put a TLS proxy such as Caddy in front"
 _ROUTER = "draftgate launches each model itself. Name one with -m, or list several in a config"
 _PRESET = "its drafter cannot be switched off. Name the two models with -hf and -hfd instead"
@@ -206,6 +221,11 @@ def canonical(flag: str) -> str:
     return f"--{name}" if flag.startswith("--") or len(name) > 6 else flag
 
 
+def stored_name(flag: str) -> str:
+    """The flag's name in the keys of stored speeds, which must never change."""
+    return flag if flag in _LATER_SPELLINGS.split() else canonical(flag)
+
+
 def spellings(flag: str) -> tuple[str, ...]:
     name = canonical(flag)
     return _GROUP_OF.get(name, (name,))
@@ -218,4 +238,6 @@ def negation(flag: str) -> str:
 
 def is_speculative(flag: str) -> bool:
     name = canonical(flag)
-    return name.startswith(("--spec-", "--lookup-cache-")) or "draft" in name.split("-")
+    return name.startswith(("--spec-", "--no-spec-", "--lookup-cache-")) or "draft" in name.split(
+        "-"
+    )

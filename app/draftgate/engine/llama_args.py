@@ -120,19 +120,29 @@ class LlamaArgs:
 
     def spec_types(self) -> list[str]:
         """The kinds of speculation named. Repeats add up, so a later `none` cancels nothing."""
-        named = (kind.strip() for value in self.values("--spec-type") for kind in value.split(","))
+        # After a colon come a stage's settings, which have commas of their own.
+        lists = (value.partition(":")[0] for value in self.values("--spec-type"))
+        named = (kind.strip() for listed in lists for kind in listed.split(","))
         return [kind for kind in dict.fromkeys(named) if kind not in ("", "none")]
+
+    def draft_kinds(self) -> list[str]:
+        """`spec_types`, under mainline's names."""
+        return [_MAINLINE_NAMES.get(kind, kind) for kind in self.spec_types()]
 
     def drafts(self) -> bool:
         return bool(self.spec_types()) or self.has(*flags.DRAFTER_SOURCES, "--spec-default")
 
     def always_drafts(self) -> bool:
         """Whatever the text, as a drafter with weights does."""
-        return self.has("-md") or any(kind.startswith("draft-") for kind in self.spec_types())
+        named = any(kind.startswith("draft-") for kind in self.draft_kinds())
+        return named or self.has(*flags.DRAFTER_SOURCES)
 
     def names_a_model(self) -> bool:
-        presets = (o.name for o in self.non_speculative().options if o.name.endswith("-default"))
-        return self.has(*flags.MODEL_SOURCES) or any(presets)
+        return self.has(*flags.MODEL_SOURCES) or bool(self.presets())
+
+    def presets(self) -> list[str]:
+        """Flags that stand for a model and its settings."""
+        return [o.name for o in self.non_speculative().options if o.name.endswith("-default")]
 
     def files(self) -> list[str]:
         """The weights to be read from disk, as written: model, drafter, projector, adapters."""
@@ -152,18 +162,22 @@ class LlamaArgs:
                 for item in option.values[0].split(",") if option.values else ():
                     yield flag, item.rpartition(":")[0] or item if scaled else item
 
-    def as_dict(self) -> dict[str, tuple[str, ...]]:
+    def as_dict(self, named: Callable[[str], str] = flags.canonical) -> dict[str, tuple[str, ...]]:
         """What llama-server would act on: equal for lists that differ in order or spelling."""
         settings: dict[str, list[str]] = {}
         for option in self._options:
             settings.pop(flags.negation(option.flag), None)
             if option.name in flags.REPEATABLE:
-                settings.setdefault(option.name, []).extend(option.values)
+                settings.setdefault(named(option.flag), []).extend(option.values)
             else:
-                settings[option.name] = list(option.values)
+                settings[named(option.flag)] = list(option.values)
         return {name: tuple(values) for name, values in settings.items()}
 
 
+_MAINLINE_NAMES = {
+    "draft": "draft-simple",
+    **{kind: f"draft-{kind}" for kind in ("mtp", "dflash", "dspark")},
+}
 # With one of these, the path is where the download goes.
 _DOWNLOADED_BY = {
     "--model": ("--model-url", "--hf-repo", "--docker-repo"),

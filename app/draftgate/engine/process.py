@@ -57,9 +57,9 @@ class Reaper:
 
 
 class Child:
-    def __init__(self, process: asyncio.subprocess.Process, guard: Reaper) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, guard: Reaper, log: ChildLog) -> None:
         self.pid = process.pid
-        self.log = ChildLog()
+        self.log = log
         self._process = process
         self._guard = guard
         guard.tell(f"+{self.pid}")
@@ -67,7 +67,19 @@ class Child:
 
     @classmethod
     async def spawn(
-        cls, argv: Sequence[str], env: Mapping[str, str], cwd: Path, guard: Reaper
+        cls, argv: Sequence[str], env: Mapping[str, str], cwd: Path, guard: Reaper, log: ChildLog
+    ) -> "Child":
+        spawning = asyncio.create_task(cls._spawn(argv, env, cwd, guard, log))
+        try:
+            return await asyncio.shield(spawning)
+        except asyncio.CancelledError:
+            with suppress(OSError, ValueError):  # the process may exist already
+                await (await spawning).stop(grace=0)
+            raise
+
+    @classmethod
+    async def _spawn(
+        cls, argv: Sequence[str], env: Mapping[str, str], cwd: Path, guard: Reaper, log: ChildLog
     ) -> "Child":
         process = await asyncio.create_subprocess_exec(
             argv[0],
@@ -80,7 +92,7 @@ class Child:
             **_apart(),
             **_dying_with_us(),
         )
-        return cls(process, guard)
+        return cls(process, guard, log)
 
     @property
     def was_signalled(self) -> bool:

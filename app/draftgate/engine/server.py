@@ -5,9 +5,11 @@ from functools import cached_property
 from typing import Any
 
 from draftgate import loose
+from draftgate.engine.child_log import ChildLog
+from draftgate.engine.dialects import FOREIGN, Dialect, dialect_of_server
 from draftgate.engine.llama_args import LlamaArgs
 from draftgate.engine.process import STOP_GRACE, Child
-from draftgate.engine.upstream import Upstream, UpstreamError
+from draftgate.engine.upstream import NoSocket, Upstream, UpstreamError
 from draftgate.errors import DraftgateError
 
 FOREIGN_SLOTS = 1024  # such a server batches and queues by itself
@@ -19,23 +21,25 @@ class LoadError(DraftgateError):
     def __init__(
         self,
         cause: str,
-        lines: list[str] | None = None,
+        log: ChildLog | None = None,
         *,
         out_of_memory: bool = False,
         killed: bool = False,
     ) -> None:
         super().__init__(cause)
-        self.lines = lines or []
+        self.log = log or ChildLog()
         self.out_of_memory = out_of_memory
         self.killed = killed
 
 
 @dataclass(slots=True)
 class Facts:
-    is_llama: bool = False
+    dialect: Dialect = FOREIGN
     slots: int = FOREIGN_SLOTS
     context: int | None = None  # tokens that one request may use
     models: dict[str, dict[str, Any]] = field(default_factory=dict)  # its /v1/models, by id
+    weights: str = ""  # the path of the model's file
+    can_sleep: bool = False
     health_path: str = "/health"
 
     @property
@@ -51,30 +55,53 @@ class Server:
     child: Child | None = None  # None: attached
     args: LlamaArgs = field(default_factory=LlamaArgs)  # as launched
     load_seconds: float = 0.0
+    batch: int | None = None  # tokens between its reports of a prefill; None where unknown
 
     @property
-    def batch(self) -> int:
-        return self.args.integer("-b") or 2048
+    def dialect(self) -> Dialect:
+        return self.facts.dialect
 
-    @property
+    @cached_property
+    def shares_context(self) -> bool:
+        """Whether its slots draw on one KV cache."""
+        args = self.dialect.with_implied(self.args)
+        unified = (args.integer("-np") or -1) < 0 or args.switch("--kv-unified")
+        return self.dialect.has_native_routes and bool(unified)
+
+    @cached_property
     def keeps_prompts(self) -> bool:
         """Whether a conversation's cache outlives its slot."""
         return self.args.integer("--cache-ram") != 0
+
+    @cached_property
+    def sleeps_after(self) -> int | None:
+        """Idle seconds after which it drops its model and its caches, where that is known."""
+        seconds = self.args.integer("--sleep-idle-seconds") or 0
+        return seconds if seconds > 0 else None
 
     @cached_property
     def warning(self) -> str | None:
         return self.child.log.warning() if self.child else None
 
     async def health(self, timeout: float) -> int | None:
-        """None where nothing listens. Raises TimeoutError where something does but is silent."""
+        """None where nothing listens. Raises TimeoutError where it is silent, and NoSocket."""
         return await self.upstream.status_of(self.facts.health_path, timeout)
+
+    async def wake(self, timeout: float) -> bool:
+        """Returns once it is awake, with whether it had been asleep. Raises UpstreamError."""
+        if not loose.mapping(await self.upstream.get("/props")).get("is_sleeping"):
+            return False
+        await self.upstream.post("/tokenize", {"content": ""}, timeout)
+        return True
 
     def resolved_defaults(self) -> LlamaArgs:
         """What the user left to llama-server, spelled out for this model's other profiles."""
         found: list[str] = []
         if self.facts.context and not self.args.has("-c"):
-            unified = (self.args.integer("-np") or -1) < 0 or self.args.switch("--kv-unified")
-            found += ["-c", str(self.facts.context * (1 if unified else self.facts.slots))]
+            found += [
+                "-c",
+                str(self.facts.context * (1 if self.shares_context else self.facts.slots)),
+            ]
         if self.child and not self.args.has("-fa") and (mode := self.child.log.flash_attention()):
             found += ["-fa", mode]
         return LlamaArgs(found)
@@ -85,11 +112,13 @@ class Server:
 
 
 async def read_facts(upstream: Upstream) -> Facts:
+    """Raises LoadError and NoSocket."""
     facts = Facts()
     props = await _ask(upstream, "/props")
     if slots := loose.count(props.get("total_slots")):
         settings = loose.mapping(props.get("default_generation_settings"))
-        facts = Facts(True, slots, loose.count(settings.get("n_ctx")) or None)
+        facts = Facts(dialect_of_server(props), slots, loose.count(settings.get("n_ctx")) or None)
+        facts.weights, facts.can_sleep = loose.text(props.get("model_path")), "is_sleeping" in props
     listed = loose.mappings((await _ask(upstream, "/v1/models")).get("data"))
     facts.models = {name: entry for entry in listed if (name := loose.text(entry.get("id")))}
     if listed and not facts.context:
@@ -101,6 +130,8 @@ async def read_facts(upstream: Upstream) -> Facts:
 async def _ask(upstream: Upstream, path: str) -> dict[str, Any]:
     try:
         return loose.mapping(await upstream.get(path))
+    except NoSocket:
+        raise
     except UpstreamError as error:
         if error.status == 401:
             raise LoadError("the server refuses the key. Set this profile's api_key") from None

@@ -4,12 +4,16 @@ Requests never name a slot, since `id_slot` bypasses llama-server's own prompt c
 slot of a conversation is found afterwards, and checked by its size.
 """
 
+import asyncio
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from draftgate import loose
 from draftgate.engine.server import Server
 from draftgate.engine.upstream import UpstreamError
+
+SUFFIX = ".slot"
+TRIES, REPLY_DELAY = 8, 0.2
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +21,11 @@ class SlotFile:
     name: str
     tokens: int
     size: int
+
+
+def saved_as(file: str) -> str:
+    """The name given to the save that wrote this file. Forks put checkpoints and more beside it."""
+    return file.partition(SUFFIX)[0] + SUFFIX
 
 
 class BusySlot(NamedTuple):
@@ -27,7 +36,7 @@ class BusySlot(NamedTuple):
 async def busy_slots(server: Server, timeout: float) -> list[BusySlot]:
     busy = []
     for slot in loose.mappings(await server.upstream.get("/slots", timeout)):
-        if slot.get("is_processing"):
+        if server.dialect.is_busy(slot):
             state = slot.get("next_token")
             decoded = (*loose.mappings(state), loose.mapping(state))[0].get("n_decoded")
             task = loose.count(slot.get("id")), loose.count(slot.get("id_task"))
@@ -47,20 +56,56 @@ async def latest_slot(server: Server, timeout: float) -> int:
 
 
 async def vacate_slot(server: Server, timeout: float) -> int:
-    """A slot that may be overwritten: a tiny task moves its content to the prompt cache."""
-    reply = await server.upstream.post("/completion", {"prompt": "~", "n_predict": 1}, timeout)
+    """A slot that may be overwritten: a tiny task moves its content to the prompt cache.
+
+    That also clears its checkpoints, which older builds would take for the restored cache's.
+    """
+    task = {"prompt": "~", "n_predict": 1, "cache_prompt": False}
+    reply = await server.upstream.post("/completion", task, timeout)
     return loose.count(loose.mapping(reply).get("id_slot"))
 
 
+async def erase_slot(server: Server, slot: int, timeout: float) -> None:
+    await _act(server, slot, "erase", {}, timeout)
+
+
 async def save_slot(server: Server, slot: int, name: str, timeout: float) -> SlotFile:
-    reply = await server.upstream.post(f"/slots/{slot}?action=save", {"filename": name}, timeout)
-    reply = loose.mapping(reply)
+    reply = await _act(server, slot, "save", {"filename": name}, timeout)
     return SlotFile(name, loose.count(reply.get("n_saved")), loose.count(reply.get("n_written")))
 
 
 async def restore_slot(server: Server, slot: int, name: str, timeout: float) -> int:
     """Returns the tokens restored. A failure empties the slot."""
-    # A restore leaves a draft model's own cache as it was, and b9222 then aborts.
-    await server.upstream.post(f"/slots/{slot}?action=erase", {}, timeout)
-    reply = await server.upstream.post(f"/slots/{slot}?action=restore", {"filename": name}, timeout)
-    return loose.count(loose.mapping(reply).get("n_restored"))
+    if server.dialect.erases_before_a_restore:
+        await erase_slot(server, slot, timeout)
+    reply = await _act(server, slot, "restore", {"filename": name}, timeout)
+    return loose.count(reply.get("n_restored"))
+
+
+async def _act(
+    server: Server, slot: int, action: str, body: dict[str, Any], timeout: float
+) -> dict[str, Any]:
+    """An action may be repeated without harm, so one whose reply is lost is."""
+    for tries_left in reversed(range(TRIES if server.dialect.loses_slot_replies else 1)):
+        asking = asyncio.create_task(
+            server.upstream.post(f"/slots/{slot}?action={action}", body, timeout)
+        )
+        try:
+            if not (tries_left and await _is_lost(server, asking, timeout)):
+                return loose.mapping(await asking)
+        finally:
+            asking.cancel()
+    raise AssertionError("the last try is waited for")
+
+
+async def _is_lost(server: Server, asking: "asyncio.Task[Any]", timeout: float) -> bool:
+    """Slots are described in their turn, so once they are idle the action is done."""
+    is_done = False
+    while not (await asyncio.wait([asking], timeout=REPLY_DELAY))[0]:
+        if is_done:
+            return True
+        try:
+            is_done = not await busy_slots(server, timeout)
+        except UpstreamError:
+            break
+    return False

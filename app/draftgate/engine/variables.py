@@ -15,10 +15,11 @@ _NAMED_AS_FLAGS = """
 --spec-type --model-draft --spec-draft-model --spec-draft-n-max --spec-draft-n-min --draft-max
 --draft-min --draft-p-min --spec-draft-p-min --draft-p-split --spec-draft-p-split
 --n-gpu-layers-draft --ctx-size-draft --cache-type-k-draft --cache-type-v-draft --n-cpu-moe-draft
---spec-draft-n-cpu-moe
+--spec-draft-n-cpu-moe --mcp-servers-config --mcp-servers-json --tools-runtime
 """
 _SWITCHES_NAMED_AS_FLAGS = """
---kv-unified --cache-idle-slots --mmap --repack --kv-offload --cache-prompt --webui --ui
+--kv-unified --cache-idle-slots --mmap --repack --kv-offload --cache-prompt --webui --ui --agent
+--spec-draft-backend-sampling
 """
 # These have no `--no-` twin.
 _ONE_WAY_SWITCHES = """
@@ -45,7 +46,7 @@ VALUED = _by_variable(_NAMED_AS_FLAGS) | {
 }
 TWO_WAY = _by_variable(_SWITCHES_NAMED_AS_FLAGS) | {"LLAMA_ARG_ENDPOINT_SLOTS": "--slots"}
 ONE_WAY = _by_variable(_ONE_WAY_SWITCHES)
-_TRUE = ("1", "true", "on", "enabled")
+TRUE = ("1", "true", "on", "enabled")
 
 
 def is_speculative(variable: str) -> bool:
@@ -67,7 +68,7 @@ def lift_variables(args: LlamaArgs, env: Mapping[str, str]) -> tuple[LlamaArgs, 
 
 def _option(name: str, value: str) -> Option | None:
     """None for a variable that is not ours to read; no flag for one that sets nothing."""
-    is_on = value.strip().lower() in _TRUE
+    is_on = value.strip().lower() in TRUE
     if name in VALUED:
         return Option(VALUED[name], (value,)) if value else Option("")
     if name in ONE_WAY:

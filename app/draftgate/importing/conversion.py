@@ -5,14 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from draftgate.config.files import find_binary
+from draftgate.config.command import as_the_binary_runs
+from draftgate.config.files import find_program
 from draftgate.config.load import validate
 from draftgate.config.merge import settings_for
 from draftgate.config.server_command import ServerCommand
 from draftgate.engine import flags
-from draftgate.engine.binary import BinaryInfo, inspect_binary
-from draftgate.engine.drafters import PLAIN
-from draftgate.engine.eras import translate
+from draftgate.engine.binary import SUBCOMMANDS, BinaryInfo, Program, inspect_binary
+from draftgate.engine.drafters import PLAIN, drafter_type
+from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.translation import translate
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.importing.script import read_commands
 from draftgate.importing.shells import Shell
@@ -65,10 +67,13 @@ def _for_binary(
 ) -> ServerCommand:
     if chosen:
         command = replace(command, binary=chosen)
-        binary = inspect_binary(find_binary(chosen, cwd, environ.get("PATH")))
+        binary = inspect_binary(find_program(chosen, cwd, environ.get("PATH")))
     else:
         binary = _installed(command.binary, environ)
-    args, notices = translate(command.args, binary, cwd)
+    command = as_the_binary_runs(command, binary)
+    args, notices = translate(command.args, binary, cwd, command.env)
+    if binary is _CURRENT_ERA and _is_for_the_binary_to_say(command.args, cwd):
+        args, notices = translate(command.args, replace(binary, spec_types=()), cwd)
     if binary is _CURRENT_ERA:
         notices = [
             notice.replace("this llama-server", "a current llama-server") for notice in notices
@@ -76,12 +81,21 @@ def _for_binary(
     return replace(command, args=args, notices=[*command.notices, *notices])
 
 
+def _is_for_the_binary_to_say(args: LlamaArgs, cwd: Path) -> bool:
+    """Builds differ in which drafter they take from a repository, or from a model with a head."""
+    with_head = drafter_type(args, cwd, prefers_head=True) != drafter_type(args, cwd)
+    return args.has("--hf-repo-draft") or with_head
+
+
 def _installed(named: str | None, environ: Mapping[str, str]) -> BinaryInfo:
-    """Only the llama-server on PATH is asked for its flags: a pasted path could be anything."""
-    found = shutil.which("llama-server", path=environ.get("PATH"))
-    if found is None or named not in (None, "llama-server", "llama-server.exe", found):
+    """Only the llama.cpp on PATH is asked for its flags: a pasted path could be anything."""
+    start, _, last = (named or "").rpartition(" ")
+    name, words = (start, (last,)) if start and last in SUBCOMMANDS else (named, tuple[str]())
+    usual = "llama" if words else "llama-server"
+    found = shutil.which(usual, path=environ.get("PATH"))
+    if found is None or name not in (None, usual, f"{usual}.exe", found):
         return _CURRENT_ERA
     try:
-        return inspect_binary(Path(found))
+        return inspect_binary(Program(Path(found), words))
     except DraftgateError:
         return _CURRENT_ERA

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from draftgate.config.server_command import program_name
 from draftgate.config.text import read_text
+from draftgate.engine.binary import SUBCOMMANDS
 from draftgate.engine.llama_args import LlamaArgs
 from draftgate.importing.invocation import Invocation, join_path
 from draftgate.importing.scope import Scope
@@ -21,6 +22,7 @@ _LONG = {
     "-w": "--workdir",
     "--net": "--network",
 }
+_USUAL_PORTS = ("8080", "9931")  # of images from before and after October 2026
 
 Options = dict[str, list[str]]
 
@@ -33,8 +35,11 @@ def from_docker(
     is_llama = re.search("(?<!o)llama", image, re.IGNORECASE)
     if not is_llama and not any(token.endswith(".gguf") for token in tokens):
         return None
-    if tokens and program_name(tokens[0]) in ("llama-server", "--server"):
+    if (tokens and program_name(tokens[0]) in ("llama-server", "--server")) or (
+        tokens and program_name(tokens[0]) == "llama"
+    ):
         tokens = tokens[1:]
+    tokens = tokens[1:] if tokens and tokens[0] in SUBCOMMANDS else tokens
     found = Invocation(None, tokens, _variables(options, scope, env, cwd))
     found.notices.append(
         f"the image {image} is not used: draftgate launches llama-server itself, from PATH. "
@@ -103,11 +108,11 @@ def _on_host(path: PurePosixPath, mounts: dict[PurePosixPath, str], notices: lis
 
 
 def _address(options: Options, args: LlamaArgs) -> LlamaArgs:
-    port = args.value("--port") or "8080"
+    port = args.value("--port")
     host = (args.value("--host") or "0.0.0.0") if "host" in options["--network"] else "127.0.0.1"
     for published in options["--publish"]:
         outside, _, inside = published.removesuffix("/tcp").rpartition(":")
-        if inside == port and outside:
+        if outside and inside in ([port] if port else _USUAL_PORTS):
             address, _, outer_port = outside.rpartition(":")
-            return LlamaArgs(["--host", address or "0.0.0.0", "--port", outer_port or port])
-    return LlamaArgs(["--host", host, "--port", port])
+            return LlamaArgs(["--host", address or "0.0.0.0", "--port", outer_port or inside])
+    return LlamaArgs(["--host", host, *(["--port", port] if port else [])])

@@ -16,6 +16,7 @@ from draftgate.config.server_command import (
     read_command,
 )
 from draftgate.engine import flags
+from draftgate.engine.binary import SUBCOMMANDS
 from draftgate.engine.llama_args import LlamaArgs, Option
 from draftgate.errors import ConfigError
 from draftgate.importing.docker import from_docker
@@ -125,6 +126,13 @@ class _Script:
             found = from_docker(rest, self.scope, env, self._cwd)
         elif plain_dashes(binary).startswith("-") and _loads_a_model(words):
             found = Invocation(None, [binary, *tokens], self._inherited | env)
+        elif program == "llama" and tokens[:1] in [[word] for word in SUBCOMMANDS]:
+            is_prose = not _is_server("llama-server", tokens[1:], env)
+            found = (
+                None
+                if is_prose
+                else Invocation(f"{binary} {tokens[0]}", tokens[1:], self._inherited | env)
+            )
         elif _is_server(binary, tokens, env):
             found = Invocation(binary, tokens, self._inherited | env)
         else:
@@ -177,7 +185,9 @@ class _Script:
 
 def _is_program(word: str) -> bool:
     name = program_name(word)
-    return name in _ENGINES or bool(_SERVER.fullmatch(name) and not ASSIGNMENT.fullmatch(word))
+    return name in (*_ENGINES, "llama") or bool(
+        _SERVER.fullmatch(name) and not ASSIGNMENT.fullmatch(word)
+    )
 
 
 def _loads_a_model(words: list[str]) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from draftgate.engine.gguf import TENSOR_TYPES, Gguf
 from draftgate.engine.llama_args import LlamaArgs
-from draftgate.memory.flags import whole_number
+from draftgate.engine.loading import whole_number
 from draftgate.memory.footprint import GIB, MIB
 
 AUTO_SLOTS = 4

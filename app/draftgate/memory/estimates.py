@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from draftgate.engine import loading
 from draftgate.engine.gguf import Gguf, GgufError, read_gguf
+from draftgate.engine.hub import with_cached_files
 from draftgate.engine.llama_args import LlamaArgs
-from draftgate.memory import flags
 from draftgate.memory.caches import (
     AUTO_SLOTS,
     CacheShape,
@@ -34,7 +35,7 @@ class _Tally:
 
 def estimate(args: LlamaArgs, env: Mapping[str, str], cwd: Path, devices: Devices) -> Footprint:
     """Never fails. A file that is not GGUF counts by its size, and a missing one as nothing."""
-    visible = devices.visible(env)
+    visible, args = devices.visible(env), with_cached_files(args, env)
     tally = _Tally()
     path, drafter = args.value("--model"), args.value("--model-draft")
     model = _read(cwd / path) if path else None
@@ -47,17 +48,17 @@ def estimate(args: LlamaArgs, env: Mapping[str, str], cwd: Path, devices: Device
         placements.append(Placement.of(args, visible, drafter=True))
         draft_shape = replace(
             shape,
-            context=max(flags.whole_number(args, "--ctx-size-draft", 0), 0) or shape.context,
+            context=max(loading.whole_number(args, "--ctx-size-draft", 0), 0) or shape.context,
             key_type=args.value("--cache-type-k-draft"),
             value_type=args.value("--cache-type-v-draft"),
         )
         _add_model(tally, cwd / drafter, args, placements[-1], draft_shape, devices)
-    on_gpu = target.shares and flags.offloads_projector(args)
+    on_gpu = target.shares and loading.offloads_projector(args)
     tally.private[memory_of(target.shares[0][0]) if on_gpu else HOST] += projector_size(args, cwd)
     used = {gpu for placement in placements for gpu, _ in placement.shares}
     for gpu in used:
         tally.private[memory_of(gpu)] += CUDA_CONTEXT
-    if path and not flags.is_off(args, "--fit"):
+    if path and not loading.is_off(args, "--fit"):
         for device in set(map(memory_of, used)):
             _fit(tally, device, args, shape.context, devices, file_key(cwd / path))
     tally.private[HOST] += prompt_cache(args, tally.kv.total(), tally.weights)
@@ -80,12 +81,12 @@ def file_key(path: Path) -> str:
 def _cache_shape(args: LlamaArgs, model: Gguf | None) -> CacheShape:
     trained = model.number("context_length") if model else 0
     return CacheShape(
-        context=max(flags.whole_number(args, "--ctx-size", 0), 0) or trained or FIT_CONTEXT,
-        slots=max(flags.whole_number(args, "--parallel", 0), 0) or AUTO_SLOTS,
+        context=max(loading.whole_number(args, "--ctx-size", 0), 0) or trained or FIT_CONTEXT,
+        slots=max(loading.whole_number(args, "--parallel", 0), 0) or AUTO_SLOTS,
         key_type=args.value("--cache-type-k"),
         value_type=args.value("--cache-type-v"),
         full_window=args.has("--swa-full"),
-        batch=max(flags.whole_number(args, "--ubatch-size", 512), 1),
+        batch=max(loading.whole_number(args, "--ubatch-size", 512), 1),
     )
 
 
@@ -106,7 +107,7 @@ def _add_model(
         mapped = 0 if placement.shares else size
     else:
         layers = layer_count(model)
-        repacks = flags.repacks_weights(args) and not devices.metal and not placement.shares
+        repacks = loading.repacks_weights(args) and not devices.metal and not placement.shares
         for tensor in model.tensors:
             if home := placement.of_tensor(tensor, layers):
                 copied[memory_of(home)] += tensor.size
@@ -119,13 +120,13 @@ def _add_model(
         if last and "output.weight" not in sizes:  # the embeddings double as the output
             copied[memory_of(last)] += sizes.get("token_embd.weight", 0)
         for layer, size in enumerate(kv_by_layer(model, shape)):
-            home = placement.of_layer(layer, layers) if flags.offloads_cache(args) else None
+            home = placement.of_layer(layer, layers) if loading.offloads_cache(args) else None
             tally.kv[memory_of(home) if home else HOST] += size
         for device in [memory_of(gpu) for gpu, _ in placement.shares] or [HOST]:
             tally.private[device] += _compute_buffer(model, args, shape)
     tally.weights += mapped + copied.total()
     tally.private += copied
-    if flags.maps_weights(args):
+    if loading.maps_weights(args):
         tally.shared[file_key(path)] = max(tally.shared[file_key(path)], mapped)
     else:
         tally.private[HOST] += mapped
@@ -134,7 +135,7 @@ def _add_model(
 def _compute_buffer(model: Gguf, args: LlamaArgs, shape: CacheShape) -> int:
     """One batch's widest step in 32-bit floats: the logits, the feed-forward or the attention."""
     width = model.number("embedding_length")
-    scores = model.number("attention.head_count") if flags.is_off(args, "--flash-attn") else 0
+    scores = model.number("attention.head_count") if loading.is_off(args, "--flash-attn") else 0
     widest = max(
         model.vocabulary.size,
         3 * model.number("feed_forward_length"),
@@ -147,17 +148,17 @@ def _fit(
     tally: _Tally, device: str, args: LlamaArgs, context: int, devices: Devices, key: str
 ) -> None:
     """`--fit` fills a GPU to its margin: it cuts an unset context, then moves layers off."""
-    margin = max(flags.whole_number(args, "--fit-target", 1024), 0) * MIB
+    margin = max(loading.whole_number(args, "--fit-target", 1024), 0) * MIB
     over = tally.private[device] + tally.kv[device] - max(devices.total(device) - margin, 0)
     if over > 0 and not args.has("--ctx-size"):
-        least = min(flags.whole_number(args, "--fit-ctx", FIT_CONTEXT) / context, 1)
+        least = min(loading.whole_number(args, "--fit-ctx", FIT_CONTEXT) / context, 1)
         cut = min(over, int(tally.kv[device] * (1 - max(least, 0))))
         tally.kv[device] -= cut
         over -= cut
-    if over > 0 and device != HOST and flags.whole_number(args, "--gpu-layers", -1) < 0:
+    if over > 0 and device != HOST and loading.whole_number(args, "--gpu-layers", -1) < 0:
         moved = min(over, tally.private[device])
         tally.private[device] -= moved
-        if flags.maps_weights(args):
+        if loading.maps_weights(args):
             tally.shared[key] += moved
         else:
             tally.private[HOST] += moved

@@ -1,6 +1,5 @@
 """A running backend's memory, from its log and from the system."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -9,15 +8,14 @@ from pathlib import Path
 
 import psutil
 
-from draftgate.engine.buffers import LoadedModel, loaded_models
+from draftgate.engine import loading
+from draftgate.engine.buffers import LoadedModel, gpu_number, loaded_models
 from draftgate.engine.llama_args import LlamaArgs
-from draftgate.memory import flags, nvml
+from draftgate.memory import nvml
 from draftgate.memory.caches import prompt_cache
 from draftgate.memory.devices import memory_of
 from draftgate.memory.estimates import CUDA_CONTEXT, PROCESS, file_key, projector_size
 from draftgate.memory.footprint import HOST, Footprint
-
-_GPU_BUFFER = re.compile(r"(?:CUDA|Vulkan|ROCm|SYCL)([0-9]+)(?:_Split)?")
 
 
 def measure(pid: int, log_lines: Iterable[str], args: LlamaArgs, estimated: Footprint) -> Footprint:
@@ -51,14 +49,14 @@ def usage(pid: int) -> dict[str, int]:
     family = _family(pid)
     resident = 0
     for process in family:
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError):
             resident += process.memory_info().rss
     return dict(_gpu_bytes(family) + Counter({HOST: resident}))
 
 
 def is_released(pid: int) -> bool:
     """Whether the process has ended and the driver has taken back its memory."""
-    with suppress(psutil.Error):
+    with suppress(psutil.Error, OSError):
         if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
             return False
     return pid not in nvml.read_processes()
@@ -72,22 +70,22 @@ def _from_log(
     shared: Counter[str] = Counter()
     named = [args.value("--model"), args.value("--model-draft")]
     for index, model in enumerate(models):
-        copied = Counter({n: s for n, s in model.weights.items() if not n.endswith("_Mapped")})
+        copied = model.copied()
         mapped = model.weights.total() - copied.total()
         if model.file_size:  # a mapping spans tensors that were copied out and are not read again
             mapped = min(mapped, max(model.file_size - copied.total(), 0))
-        if path := model.path or named[min(index, 1)]:
+        if (path := model.path or named[min(index, 1)]) and loading.maps_weights(args):
             shared |= Counter({file_key(cwd / path): mapped})
         else:
             copied["CPU"] += mapped
         buffers += copied + model.kv + model.scratch()
-    gpu_buffers = [name for name in buffers if _GPU_BUFFER.fullmatch(name)]
-    on_gpu = gpu_buffers and flags.offloads_projector(args)
+    gpu_buffers = {name: n for name in buffers if (n := gpu_number(name)) is not None}
+    on_gpu = gpu_buffers and loading.offloads_projector(args)
     buffers[min(gpu_buffers) if on_gpu else "CPU"] += projector_size(args, cwd)
     on_gpus: Counter[str] = Counter()
     by_number: Counter[int] = Counter()
-    for name in gpu_buffers:
-        by_number[int(re.sub(r"\D", "", name))] += buffers.pop(name)
+    for name, number in gpu_buffers.items():
+        by_number[number] += buffers.pop(name)
     for number, size in by_number.items():
         on_gpus[gpus[number] if number < len(gpus) else HOST] += size + CUDA_CONTEXT
     return buffers.total(), on_gpus, dict(shared)
@@ -98,12 +96,12 @@ def _family(pid: int) -> list[psutil.Process]:
     try:
         process = psutil.Process(pid)
         return [process, *process.children(recursive=True)]
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return []
 
 
 def _cwd(family: Sequence[psutil.Process]) -> Path:
-    with suppress(psutil.Error, IndexError):
+    with suppress(psutil.Error, OSError, IndexError):
         return Path(family[0].cwd())
     return Path()
 
@@ -112,7 +110,7 @@ def _private_bytes(family: Sequence[psutil.Process]) -> int:
     """Resident memory that no file backs, where the system tells it apart (Linux)."""
     size = 0
     for process in family:
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError):
             memory = process.memory_info()
             size += memory.rss - getattr(memory, "shared", memory.rss)
     return size

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from draftgate.engine.gguf import Tensor
 from draftgate.engine.llama_args import LlamaArgs
-from draftgate.memory.flags import whole_number
+from draftgate.engine.loading import whole_number
 from draftgate.memory.nvml import Gpu
 
 _LAYER = re.compile(r"blk\.([0-9]{1,6})\.")

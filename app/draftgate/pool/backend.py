@@ -1,14 +1,15 @@
 """One process or attached server. It changes only by the methods here; all else reads it."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 
 from draftgate.engine.server import Server
+from draftgate.engine.upstream import NoSocket, UpstreamError
 from draftgate.memory import Footprint
 from draftgate.pool.caches import CAPACITY, Caches
-from draftgate.pool.drafting import Drafting
+from draftgate.pool.drafting import DRAFTS_UNASKED, NOT_DRAFTING, Drafting
 from draftgate.pool.life import SETBACKS, Event, Life, State
 from draftgate.pool.plan import ProfilePlan
 
@@ -28,7 +29,7 @@ class Backend:
         self.life = Life(State.STOPPED if plan.launch else State.STARTING)
         self.drafting = Drafting(toggles=toggles)
         self.profiles: tuple[str, ...] = (plan.name,)  # that run here
-        self.slot_lock = asyncio.Lock()
+        self._slot_lock = asyncio.Lock()
         self._listener = listener
 
         # Of the present process.
@@ -38,7 +39,9 @@ class Backend:
         self.responsive = True
         self.progressed = 0.0  # when it last sent a token or read part of a prompt
         self.left_reading = False  # a prefill that was given up may still be running
+        self.stuck_on_a_slot = False  # a save or a restore went unanswered, and nothing since
         self._answers = 0
+        self._idle_since = 0.0
 
         # Of its requests. Tickets are known by their numbers.
         self.leases = 0
@@ -73,6 +76,10 @@ class Backend:
         return not self.attached and self.state not in (State.STOPPED, State.FAILED)
 
     @property
+    def is_moving_a_cache(self) -> bool:
+        return self._slot_lock.locked() or self.stuck_on_a_slot
+
+    @property
     def has_free_slot(self) -> bool:
         return self.state is State.READY and self.responsive and self.running < self.slots
 
@@ -90,8 +97,17 @@ class Backend:
     def may_load(self, now: float) -> bool:
         return self.state is State.STOPPED and now >= self.life.not_before
 
+    def idle_seconds(self, now: float) -> float:
+        return now - max(self._idle_since, self.progressed)
+
+    def is_asleep(self, now: float) -> bool:
+        """As its own flag has it. It then holds no cache, and has to load again."""
+        after = self.server.sleeps_after if self.server else None
+        return after is not None and not self.running and self.idle_seconds(now) > after
+
     def is_troubled(self, now: float) -> bool:
-        return not self.responsive or (self.state is State.STOPPED and not self.may_load(now))
+        resting = self.state is State.STOPPED and not self.may_load(now)
+        return resting or self.stuck_on_a_slot or not self.responsive
 
     # Its life.
 
@@ -99,16 +115,27 @@ class Backend:
         self.life = self.life.after(event, now, cause, self._answers)
         if self.state in (State.STOPPED, State.FAILED):
             self.server, self.cutoff, self.responsive = None, None, True
-            self.caches, self._answers, self.left_reading = Caches(), 0, False
+            self.caches, self._answers = Caches(), 0
+            self.left_reading = self.stuck_on_a_slot = False
+        elif event is Event.LOADED:
+            self._idle_since = now
         self._listener(self, event in SETBACKS)
 
     def connect(self, server: Server) -> None:
         """It answers, and has yet to be probed."""
         self.server, self.slots = server, server.facts.slots
-        self.caches = Caches(CAPACITY if server.keeps_prompts else self.slots)
+        self.lose_caches()
 
-    def note_probe(self, *, drafts: bool, toggles: bool) -> None:
-        self.drafting = Drafting(probed=True, toggles=toggles, failed_probe=not drafts)
+    def lose_caches(self) -> None:
+        self.caches = Caches(CAPACITY if self.server and self.server.keeps_prompts else self.slots)
+
+    def note_time(self, now: float) -> None:
+        if self.caches.entries and self.is_asleep(now):
+            self.lose_caches()
+
+    def note_probe(self, *, drafts: bool | None, toggles: bool) -> None:
+        fault = DRAFTS_UNASKED if self.plan.baseline else NOT_DRAFTING
+        self.drafting = Drafting(True, toggles, 0, fault if drafts is self.plan.baseline else None)
         self._listener(self, False)
 
     def note_responsive(self, responsive: bool) -> None:
@@ -142,6 +169,7 @@ class Backend:
         self.leases -= 1
         self.running -= not light
         self.last_used = now
+        self._idle_since = self._idle_since if light else now
 
     def close_after(self, ticket: int | None) -> None:
         """None opens it again."""
@@ -168,12 +196,28 @@ class Backend:
         self._answers += finished
         self.left_reading = not generated
 
+    def note_answer(self) -> None:
+        self.stuck_on_a_slot = False
+
     def note_slots_seen(self) -> None:
         """It describes its slots only between two batches, so no prefill runs unseen."""
-        self.left_reading = False
+        self.left_reading = self.stuck_on_a_slot = False
+
+    @asynccontextmanager
+    async def slot_action(self) -> AsyncIterator[None]:
+        """One save or restore at a time."""
+        async with self._slot_lock:
+            server = self.server
+            try:
+                yield
+            except UpstreamError as error:
+                unanswered = error.status is None and not isinstance(error, NoSocket)
+                self.stuck_on_a_slot = unanswered and self.server is server
+                raise
 
     def note_drafts(self, drafted: int, generated: int) -> None:
         if drafted:
-            self.drafting = replace(self.drafting, undrafted=0, failed_probe=False)
+            fault = DRAFTS_UNASKED if self.plan.baseline else None
+            self.drafting = replace(self.drafting, undrafted=0, probe_fault=fault)
         else:
             self.drafting = replace(self.drafting, undrafted=self.drafting.undrafted + generated)

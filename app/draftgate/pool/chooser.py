@@ -40,7 +40,7 @@ class _Offer:
 
 class Chooser:
     def __init__(self, placement: Placement, handoffs: Handoffs) -> None:
-        self._placement = placement
+        self.placement = placement
         self._handoffs = handoffs
 
     def choose(
@@ -52,7 +52,7 @@ class Chooser:
         if decision is None or decision.profile not in offers:
             decision = self._decide(ticket, offers, running, now)
             chosen = offers[decision.profile].host.backend
-            loads = chosen.state is State.STOPPED and chosen is not self._placement.incoming
+            loads = chosen.state is State.STOPPED and chosen is not self.placement.incoming
             ticket.committed = decision if loads else None
         offer = offers[decision.profile]
         transfer = None if decision.reread else offer.transfer
@@ -74,7 +74,7 @@ class Chooser:
                 option.resident, option.evicts, option.running = True, (), option.running - 1
             elif offer.resort is not Resort.FIRST:
                 continue
-            elif option.handoff and self._handoffs.connects(source, backend):
+            elif option.handoff and self._handoffs.connects_midway(ticket.model, source, backend):
                 option.movable = held * self._handoffs.can_carry(backend, held, option.cached)
             options.append(option)
         if len(options) < 2 or all(option.profile != lease.profile for option in options):
@@ -110,6 +110,11 @@ class Chooser:
     ) -> dict[str, _Offer]:
         model, match = ticket.model, ticket.match
         any_open = any(backend.is_open_to(ticket.number) for backend in model.backends.values())
+        for backend in model.backends.values():
+            backend.note_time(now)
+        any_awake = any(
+            b.is_open_to(ticket.number) and not b.is_asleep(now) for b in model.backends.values()
+        )
         offers: dict[str, _Offer] = {}
         for profile, hosts in model.hosts.items():
             host = hosts[0] if len(hosts) == 1 else self._best_host(ticket, hosts, prefer, now)
@@ -135,6 +140,8 @@ class Chooser:
             resort = Resort.FIRST
             if not backend.is_open_to(ticket.number):
                 resort = self._price_the_load(backend, option, any_open)
+            elif any_awake and backend.is_asleep(now):
+                option.resident = False  # waking is a load
             if ticket.suspect and not model.plans[profile].baseline:
                 resort = max(resort, Resort.UNWELCOME)
             if backend in ticket.avoid or backend.is_troubled(now):
@@ -143,13 +150,13 @@ class Chooser:
         return offers
 
     def _price_the_load(self, backend: Backend, option: Option, any_open: bool) -> Resort:
-        if backend.state is State.STARTING or backend is self._placement.incoming:
+        if backend.state is State.STARTING or backend is self.placement.incoming:
             # With nothing else open, its load is a wait that every choice shares.
             option.resident = not any_open
             return Resort.FIRST
-        victims = [v for v in self._placement.victims(backend) if v.cutoff is None]
+        victims = [v for v in self.placement.victims(backend) if v.cutoff is None]
         option.resident, option.evicts = False, tuple(victim.label for victim in victims)
-        models = self._placement.models
+        models = self.placement.models
         displaces = any(models[v] is not models[backend] and not v.retired for v in victims)
         return Resort.UNWELCOME if displaces else Resort.FIRST
 
@@ -162,7 +169,7 @@ class Chooser:
                 backend is prefer,
                 backend not in ticket.avoid and not backend.is_troubled(now),
                 backend.is_open_to(ticket.number),
-                backend.state is State.STARTING or backend is self._placement.incoming,
+                backend.state is State.STARTING or backend is self.placement.incoming,
                 backend.caches.holds(ticket.match) if ticket.match else 0,
                 -backend.running - len(backend.waiting),
             )

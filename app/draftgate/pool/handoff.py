@@ -6,13 +6,14 @@ import time
 from collections.abc import Mapping
 
 from draftgate.engine.slots import latest_slot, restore_slot, save_slot, vacate_slot
-from draftgate.engine.upstream import UpstreamError
+from draftgate.engine.upstream import Disconnected, NoSocket, UpstreamError
 from draftgate.pool.backend import Backend
 from draftgate.pool.caches import Cached, Recall
 from draftgate.pool.lease import Lease, Ticket, Transfer
 from draftgate.pool.life import State
 from draftgate.pool.model import ServedModel
 from draftgate.pool.slot_files import Saved, SlotFiles
+from draftgate.routing.conversations import Match
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +31,13 @@ class Handoffs:
 
     def is_possible(self, backend: Backend) -> bool:
         launch = backend.plan.launch
-        can_save = launch is not None and launch.info.knows("--slot-save-path")
-        return self.enabled and self.files.cap > 0 and can_save
+        return self.enabled and self.files.cap > 0 and launch is not None and launch.saves_slots
 
-    def connects(self, source: Backend, target: Backend) -> bool:
-        return source.layout == target.layout and self.is_possible(target)
+    def connects_midway(self, model: ServedModel, source: Backend, target: Backend) -> bool:
+        """A slot runs on past what the client has had, so an answer's next prompt steps back."""
+        return (
+            model.trust.steps_back and source.layout == target.layout and self.is_possible(target)
+        )
 
     def can_carry(self, backend: Backend, tokens: int, cached: int) -> bool:
         """Whether `tokens` could join the `cached` on a backend. The policy says if that pays."""
@@ -50,14 +53,17 @@ class Handoffs:
             return None
         saved = self.files.get(thread)
         tokens = saved.file.tokens if saved and saved.layout == target.layout else 0
+        tokens = tokens if _can_go_on(model, match, tokens + 1) else 0
         best = Transfer(thread, min(tokens, match.shared), None)
         for source in model.backends.values():
             entry = source.caches.entries.get(thread)
             # A busy source will have come to rest by the time that the target has loaded.
             in_reach = source.has_free_slot or target.state is not State.READY
-            if entry and in_reach and source is not target and source.layout == target.layout:
+            connected = source is not target and source.layout == target.layout
+            if entry and in_reach and connected and _can_go_on(model, match, entry.tokens):
+                recalled = ticket.recall and model.trust.steps_back
                 tokens = min(
-                    entry.tokens if ticket.recall else source.caches.reachable(entry), match.shared
+                    entry.tokens if recalled else source.caches.reachable(entry), match.shared
                 )
                 best = Transfer(thread, tokens, source) if tokens > best.tokens else best
         return best if self.can_carry(target, best.tokens, cached) else None
@@ -75,10 +81,8 @@ class Handoffs:
                 return
             began, timeout = time.monotonic(), _patience(model, target, saved.file.tokens)
             try:
-                async with target.slot_lock:
-                    slot = 0
-                    if target.caches.entries or target.slots > 1:
-                        slot = await vacate_slot(lease.server, timeout)
+                async with target.slot_action():
+                    slot = await vacate_slot(lease.server, timeout)
                     lease.restored = await restore_slot(
                         lease.server, slot, saved.file.name, timeout
                     )
@@ -98,6 +102,7 @@ class Handoffs:
         trust, now = model.trust, time.monotonic()
         if not (self.is_possible(backend) and trust.worth_trying(now)):
             return
+        backend.note_time(now)
         caches = backend.caches
         worthy = [
             entry
@@ -121,20 +126,17 @@ class Handoffs:
         recall: Recall | None = None,
         keep_since: float = math.inf,
     ) -> bool:
-        async with source.slot_lock:
-            size = self._size(source, entry.tokens)
-            if not await self.files.make_room(size, keep_since):
+        try:
+            async with source.slot_action():
+                size = self._size(source, entry.tokens)
+                if await self.files.make_room(size, keep_since):
+                    with self.files.writing(size) as name:
+                        return await self._write(model, source, entry, recall or entry.recall, name)
                 if keep_since == math.inf:
-                    self._failed(
-                        model, source, UpstreamError("there is no room for a slot file", 507)
-                    )
-                return False
-            try:
-                with self.files.writing(size) as name:
-                    return await self._write(model, source, entry, recall or entry.recall, name)
-            except UpstreamError as error:
-                self._failed(model, source, error)
-                return False
+                    raise UpstreamError("there is no room for a slot file", 507)
+        except UpstreamError as error:
+            self._failed(model, source, error)
+        return False
 
     async def _write(
         self, model: ServedModel, source: Backend, entry: Cached, recall: Recall | None, name: str
@@ -144,12 +146,14 @@ class Handoffs:
         if server is None:
             return False
         if entry is not source.caches.latest:
-            if recall is None:
+            if recall is None or not model.trust.steps_back:
                 return False
             source.caches.begin_task()
             try:
                 patience = _patience(model, source, entry.tokens // 8)
                 await server.upstream.post(recall.path, recall.body(), patience)
+            except (Disconnected, NoSocket):
+                raise
             except UpstreamError:
                 source.caches.forget_up_to(entry)  # it had left the prompt cache, and is being read
                 return False
@@ -168,8 +172,15 @@ class Handoffs:
 
     def _failed(self, model: ServedModel, backend: Backend, error: UpstreamError) -> None:
         log.warning("%s: no hand-off, so a prompt is read again: %s.", backend.label, error)
-        if error.status is not None:  # a backend that died says nothing about hand-off
+        if error.status is not None:
             model.trust.miss(time.monotonic())
+        elif not isinstance(error, NoSocket):
+            model.trust.break_down(time.monotonic())
+
+
+def _can_go_on(model: ServedModel, match: Match, cached: int) -> bool:
+    """A cache that cannot step back is of no use to a prompt that ends in it, and can abort."""
+    return model.trust.steps_back or match.context > cached
 
 
 def _is_worth_keeping(model: ServedModel, backend: Backend, entry: Cached, now: float) -> bool:

@@ -42,6 +42,7 @@ class Fault(Enum):
     CRASH = auto()  # the backend's own fault, which a request may have provoked
     BROKEN_REPLY = auto()  # the backend lives on
     KILLED = auto()  # from outside
+    HANDOFF = auto()  # the backend died or stalled over a cache that the gateway moved
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,10 @@
 """A backend's life: every state, and every event that changes it. No I/O and no clock."""
 
-import math
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 CRASH_LOOP = 5  # deaths in a row
 FIRST_BACKOFF = 0.25
-FIRST_REST = 60.0
 LONGEST_REST = 1800.0
 # A process that has run this long, or given this many answers, has shown that it can.
 SETTLED_SECONDS, SETTLED_ANSWERS, SETTLED_SECONDS_WITH_AN_ANSWER = 60, 3, 10
@@ -25,7 +23,8 @@ class Event(Enum):
     LOADED = auto()
     CROWDED_OUT = auto()  # it ran out of memory beside others
     NO_MEMORY = auto()  # it did so alone, and another program may give some back
-    FAILED = auto()  # it did not load, or an attached server does not answer
+    REFUSED = auto()  # the binary does not take its arguments, or its files
+    FAILED = auto()  # it did not load for another reason, or an attached server does not answer
     DIED = auto()
     CRASH_LOOP = auto()  # what a death becomes when it is one too many
     RESTED = auto()
@@ -39,6 +38,7 @@ TRANSITIONS = {
         Event.LOADED: State.READY,
         Event.CROWDED_OUT: State.STOPPED,
         Event.NO_MEMORY: State.FAILED,
+        Event.REFUSED: State.FAILED,
         Event.FAILED: State.FAILED,
         Event.DIED: State.STOPPED,
         Event.CRASH_LOOP: State.FAILED,
@@ -63,7 +63,14 @@ TRANSITIONS = {
     },
 }
 # After these, whoever waits for the backend is better served by another.
-SETBACKS = frozenset({Event.NO_MEMORY, Event.FAILED, Event.DIED})
+SETBACKS = frozenset({Event.NO_MEMORY, Event.REFUSED, Event.FAILED, Event.DIED})
+# No failure is for good. Seconds until the first new try; each later one waits twice as long.
+FIRST_REST = {
+    Event.FAILED: 10.0,
+    Event.CRASH_LOOP: 60.0,
+    Event.NO_MEMORY: 300.0,
+    Event.REFUSED: LONGEST_REST,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,10 +79,16 @@ class Life:
     error: str | None = None  # what is wrong now
     last_error: str | None = None
     deaths: int = 0  # in a row
+    failures: int = 0  # of loads, in a row
     restarts: int = 0
     not_before: float = 0.0  # the earliest next load
     loads_alone: bool = False
     ready_since: float | None = None  # None: it has never loaded
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """It was given up, and has not loaded since."""
+        return self.state is not State.READY and (self.failures > 0 or self.deaths >= CRASH_LOOP)
 
     def after(self, event: Event, now: float, cause: str | None = None, answers: int = 0) -> "Life":
         """`answers` are those given since the load. Raises KeyError for an impossible event."""
@@ -86,20 +99,19 @@ class Life:
         life = replace(life, state=TRANSITIONS[self.state][event])
         match event:
             case Event.LOADED:
-                return replace(life, error=None, loads_alone=False, ready_since=now)
+                return replace(life, error=None, failures=0, loads_alone=False, ready_since=now)
             case Event.CROWDED_OUT:
                 return replace(life, loads_alone=True)
-            case Event.NO_MEMORY:
-                return replace(life, error=cause, not_before=now + 5 * FIRST_REST)
-            case Event.FAILED:
-                return replace(life, error=cause, not_before=math.inf)
+            case Event.NO_MEMORY | Event.REFUSED | Event.FAILED:
+                due = now + _doubled(FIRST_REST[event], self.failures)
+                return replace(life, error=cause, failures=self.failures + 1, not_before=due)
             case Event.DIED:
                 restarts = self.restarts + (self.state is State.READY)
                 due = now + _doubled(FIRST_BACKOFF, life.deaths - 1)
                 return replace(life, error=cause, restarts=restarts, not_before=due)
             case Event.CRASH_LOOP:
                 cause = f"crash loop, {life.deaths} times in a row: {cause}"
-                due = now + _doubled(FIRST_REST, life.deaths - CRASH_LOOP)
+                due = now + _doubled(FIRST_REST[event], life.deaths - CRASH_LOOP)
                 return replace(life, error=cause, last_error=cause, not_before=due)
         return life
 

@@ -3,16 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 
-from draftgate.engine.probe import probe_drafting, probe_speed, probe_toggle
 from draftgate.engine.server import LoadError, Server
 from draftgate.memory import after_out_of_memory, is_released, measure
 from draftgate.pool.backend import Backend
 from draftgate.pool.life import Event, State
 from draftgate.pool.placement import Placement
+from draftgate.pool.probing import Prober
 from draftgate.pool.workspace import Workspace
-from draftgate.routing.types import Situation
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +18,10 @@ RELEASE_TIMEOUT = 15.0
 
 
 class Loader:
-    def __init__(
-        self, workspace: Workspace, placement: Placement, is_quiet: Callable[[], bool]
-    ) -> None:
+    def __init__(self, workspace: Workspace, placement: Placement, prober: Prober) -> None:
         self._workspace = workspace
         self._placement = placement
-        self._is_quiet = is_quiet
+        self._prober = prober
         self._departed: list[int] = []
 
     def needs_scouting(self, first: Backend) -> Backend | None:
@@ -55,8 +51,7 @@ class Loader:
         except LoadError as error:
             self._load_failed(backend, error, neighbours)
             return
-        if not backend.drafting.probed and self._workspace.config.probe:
-            await self._probe(backend, server)
+        await self._prober.examine(model, backend, server)
         assert server.child
         if server.child.ended.done():
             self._load_failed(backend, LoadError(server.child.describe_end(), killed=True), [])
@@ -73,7 +68,7 @@ class Loader:
     async def scout(self, backend: Backend) -> None:
         """Load a profile only to time it, while there is no cache to lose."""
         backend.on(Event.LOAD, time.monotonic())
-        backend.note_probe(drafts=True, toggles=False)
+        backend.note_probe(drafts=None, toggles=False)
         log.info(
             "%s: loading once to measure it, as it does not fit beside the rest", backend.label
         )
@@ -85,7 +80,7 @@ class Loader:
             return
         for profile in backend.profiles:
             self._placement.models[backend].router.observe_load(profile, server.load_seconds)
-        await self._time_profiles(backend, server)
+        await self._prober.time_profiles(self._placement.models[backend], backend, server)
         await self.stop(backend, "now that its speed is known")
 
     async def stop(self, backend: Backend, why: str) -> None:
@@ -149,33 +144,6 @@ class Loader:
                 server.resolved_defaults() if model.defaults is None else model.defaults
             )
             model.describe(server.facts)
-        if child.log.needs_checkpoints() and not server.args.has("--swa-full"):
-            model.trust.doubt()
-
-    async def _probe(self, backend: Backend, server: Server) -> None:
-        model, plan, store = self._placement.models[backend], backend.plan, self._workspace.store
-        log.info("%s: loaded in %.1f s, probing it", backend.label, server.load_seconds)
-        drafts = toggles = None
-        if not plan.baseline:
-            drafts = await probe_drafting(server)
-            toggles = store.get("binaries", plan.binary_key, "toggle")
-            if drafts and toggles is None:
-                toggles = await probe_toggle(server)
-            if toggles is not None:
-                store.put("binaries", plan.binary_key, toggle=toggles)
-        backend.note_probe(drafts=drafts is not False, toggles=toggles is True)
-        if len(model.plans) > 1:
-            await self._time_profiles(backend, server)
-
-    async def _time_profiles(self, backend: Backend, server: Server) -> None:
-        model = self._placement.models[backend]
-        for profile in backend.profiles:
-            if profile not in model.plans or model.router.knows(profile) or not self._is_quiet():
-                continue
-            hosts = [host for host in model.hosts.get(profile, ()) if host.backend is backend]
-            seen = await probe_speed(server, hosts[0].fields) if hosts else None
-            if seen and self._is_quiet() and profile in model.plans:
-                model.router.seed(profile, Situation(0, seen.prompt_tokens), seen, probe=True)
 
     def _load_failed(self, backend: Backend, error: LoadError, neighbours: list[Backend]) -> None:
         now, has_run = time.monotonic(), backend.life.ready_since is not None
@@ -193,6 +161,8 @@ class Loader:
             return
         if error.killed or has_run:
             backend.on(Event.DIED, now, str(error))
+        elif error.out_of_memory:
+            backend.on(Event.NO_MEMORY, now, str(error))
         else:
-            backend.on(Event.NO_MEMORY if error.out_of_memory else Event.FAILED, now, str(error))
+            backend.on(Event.REFUSED if error.log.refused() else Event.FAILED, now, str(error))
         log.error("%s: failed to start: %s", backend.label, backend.error)

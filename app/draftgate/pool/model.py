@@ -9,7 +9,7 @@ from draftgate.config.schema import ModelConfig
 from draftgate.engine.llama_args import LlamaArgs
 from draftgate.engine.server import Facts
 from draftgate.pool.backend import Backend
-from draftgate.pool.life import CRASH_LOOP, State
+from draftgate.pool.life import State
 from draftgate.pool.plan import ProfilePlan
 from draftgate.pool.trust import Trust
 from draftgate.routing.conversations import REMEMBERED, Conversations
@@ -49,7 +49,7 @@ class ServedModel:
     def can_serve(self) -> bool:
         """Now, or after a load that a request would set off."""
         return any(
-            b.state is State.READY or (b.state is not State.FAILED and self._has_run(b))
+            b.state is State.READY or (not b.life.is_in_doubt and self._has_run(b))
             for b in self.backends.values()
         )
 
@@ -75,8 +75,7 @@ class ServedModel:
             hosts[name] = [host for toggler in togglers if (host := _hosting(toggler, own))]
             if not hosts[name]:
                 hosts[name] = [Host(own, {})]
-                sound = own.state is not State.FAILED and own.life.deaths < CRASH_LOOP
-                if own.drafting.toggles and (sound or own.state is State.READY):
+                if own.drafting.toggles and not own.life.is_in_doubt:
                     togglers.append(own)
         self.hosts = {name: hosts[name] for name in self.backends}
         for backend in self.backends.values():

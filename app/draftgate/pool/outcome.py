@@ -24,7 +24,7 @@ def count_drafts(lease: Lease, seen: Observation) -> None:
     """Call only with the backend's own timings, where no drafts means none."""
     launch = lease.backend.plan.launch
     # An n-gram profile rightly drafts nothing for text that does not repeat.
-    if seen.drafted or (launch and launch.args.always_drafts() and not lease.route.fields):
+    if launch and (seen.drafted or (launch.args.always_drafts() and not lease.route.fields)):
         lease.backend.note_drafts(seen.drafted, seen.generated)
 
 

@@ -37,6 +37,17 @@ class Placement:
             return others
         return self._not_fitting([target], self._most_wanted_first(others, target))
 
+    def fits_meanwhile(self, backend: Backend, victims: list[Backend]) -> bool:
+        """Whether it can load while these drain, and stay once the incoming one has loaded."""
+        holders = self.holders()
+        if backend in holders or any(b.life.loads_alone for b in (backend, *holders)):
+            return False
+        now, later = (
+            [b for b in holders if b.holds_memory],
+            [b for b in holders if b not in victims],
+        )
+        return self.fit_together([backend, *now]) and self.fit_together([backend, *later])
+
     def surplus(self) -> list[Backend]:
         """What no longer fits, as backends have measured larger or the budget has shrunk."""
         holders = [backend for backend in self.backends if backend.holds_memory]

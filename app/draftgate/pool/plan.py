@@ -7,10 +7,11 @@ from pathlib import Path
 
 from draftgate.config.files import binary_of, check_files
 from draftgate.config.schema import OFF, Config, ProfileConfig
+from draftgate.engine import flags
 from draftgate.engine.binary import BinaryInfo, inspect_binary
-from draftgate.engine.eras import translate
-from draftgate.engine.launch import CACHE_LAYOUT, Launch
+from draftgate.engine.launch import CACHE_LAYOUT, Launch, kept_from_backends
 from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.translation import translate
 from draftgate.errors import DraftgateError
 from draftgate.memory import Devices, device_fingerprint
 from draftgate.routing.types import Profile
@@ -42,12 +43,13 @@ class ProfilePlan:
         )
 
     def foreseen_failure(self) -> str | None:
-        """Why it cannot start, as far as that shows without trying."""
+        """Why it cannot start, as far as that shows without a load. Blocks."""
         launch = self.launch
-        if launch is None or self.fault or not launch.info.placeholders:
+        if launch is None or self.fault:
             return self.fault
-        unknown = [o.flag for o in launch.args.options if o.flag and not launch.info.knows(o.flag)]
-        return f"{launch.binary} does not know {', '.join(unknown)}." if unknown else None
+        if unknown := launch.unknown_flags():
+            return f"{launch.program} does not know {', '.join(unknown)}."
+        return None if launch.dialect.lists_every_flag else launch.refusal()
 
     def runs_like(self, other: "ProfilePlan") -> bool:
         """Whether a server started for one of the two serves the other as it is."""
@@ -81,9 +83,9 @@ def make_plans(config: Config, devices: Devices) -> tuple[Plans, list[str]]:
                 info, fault = BinaryInfo(), str(error)
             args, translated = config.args_of(model, name), list[str]()
             if not fault:
-                args, translated = translate(args, info, config.base_dir)
-            notices += [f"{model}: {notice}" for notice in translated]
-            binary_key = _binary_key(binary)
+                args, translated = translate(args, info, config.base_dir, env)
+            notices += [f"{model}: {notice}" for notice in translated + kept_from_backends(args)]
+            binary_key = _binary_key(binary.path)
             layout = cache_layout_of(args, config.base_dir, binary_key)
             launch = Launch(binary, args, env, config.base_dir, info, layout)
             key = _key(launch, binary_key, devices)
@@ -108,7 +110,7 @@ def _key(launch: Launch, binary_key: str, devices: Devices) -> str:
     return digest(
         binary_key,
         [_identity(launch.cwd / name) for name in launch.args.files()],
-        sorted(launch.args.without("--alias").as_dict().items()),
+        sorted(launch.args.without("--alias").as_dict(flags.stored_name).items()),
         sorted(launch.env.items()),
         device_fingerprint(devices, {**os.environ, **launch.env}),
     )

@@ -19,6 +19,7 @@ from draftgate.pool.model import ServedModel
 from draftgate.pool.persistence import restore_router, store_router
 from draftgate.pool.placement import Placement
 from draftgate.pool.plan import Plans, ProfilePlan, digest, make_plans
+from draftgate.pool.probing import Prober
 from draftgate.pool.residency import Residency
 from draftgate.pool.scheduler import Scheduler
 from draftgate.pool.slot_files import SlotFiles
@@ -46,9 +47,8 @@ class Pool:
         chooser = Chooser(self.placement, self.handoffs)
         self.scheduler = Scheduler(chooser, self.handoffs, config.max_queue)
         self.suspects = Suspects()
-        self._loader = loader = Loader(
-            workspace, self.placement, lambda: not self.scheduler.running
-        )
+        prober = Prober(workspace, self.handoffs, lambda: not self.scheduler.running)
+        self._loader = loader = Loader(workspace, self.placement, prober)
         self.watchdog = Watchdog(workspace, self.scheduler, metrics, loader.note_departure)
         self._residency = Residency(self.placement, self.scheduler, loader, self.handoffs)
         self._workspace = workspace
@@ -107,29 +107,22 @@ class Pool:
         plans, notices = await asyncio.to_thread(make_plans, config, self._workspace.devices)
         for plan in (plan for profiles in plans.values() for plan in profiles.values()):
             old = self._workspace.plans.get(plan.model, {}).get(plan.name)
-            if not (old and old.runs_like(plan)) and (failure := plan.foreseen_failure()):
+            is_new = not (old and old.runs_like(plan))
+            if is_new and (failure := await asyncio.to_thread(plan.foreseen_failure)):
                 raise ConfigError(f"{plan.label}: {failure}")
         for notice in notices:
             log.warning("%s", notice)
         await self._apply(config, plans)
 
     async def save(self) -> None:
-        if any(model.unsaved for model in self.models.values()):
+        if await self._workspace.repair() or any(model.unsaved for model in self.models.values()):
             self._collect()
             async with self._saving:
                 await self._workspace.save()
 
     def _backend_changed(self, backend: Backend, setback: bool) -> None:
-        """All that follows from a change in one backend."""
-        model = self.placement.models.get(backend)
-        if model is None:
-            return
-        if backend is self.placement.incoming and backend.state is not State.STARTING:
-            self.placement.incoming = None
-        model.assign_hosts()
         self.watchdog.watch(backend)
-        left = [other for other in model.backends.values() if other.retired]
-        self.scheduler.reroute([*left, backend] if setback else left)
+        self.scheduler.backend_changed(backend, setback)
 
     def _collect(self) -> None:
         store = self._workspace.store
@@ -232,7 +225,12 @@ class Pool:
                 self._workspace.store.get("profiles", plan.key, "footprint")
             )
         except ValueError:
-            known = estimate(launch.args, launch.env, launch.cwd, self._workspace.devices)
+            known = estimate(
+                launch.dialect.with_implied(launch.args),
+                launch.env,
+                launch.cwd,
+                self._workspace.devices,
+            )
         return stated(plan.config.memory, known)
 
 

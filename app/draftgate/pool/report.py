@@ -79,9 +79,7 @@ def _in_use(model: ServedModel) -> list[Backend]:
 
 
 def _is_down_by_fault(backend: Backend) -> bool:
-    return backend.state is State.FAILED or (
-        backend.state is State.STARTING and backend.life.deaths > 0
-    )
+    return backend.life.is_in_doubt or (backend.state is State.STARTING and backend.life.deaths > 0)
 
 
 def _state(backend: Backend) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 from draftgate.pool.backend import Backend
@@ -59,10 +60,13 @@ class Residency:
         victims = self._placement.victims(target) if target else []
         self._close_only(victims + surplus)
         if target:
-            if not all(victim.is_drained for victim in victims):
-                return False
-            await self._swap(target, victims)
-            return True
+            if all(victim.is_drained for victim in victims):
+                await self._swap(target, victims)
+                return True
+            awaited = (b for b in self._awaited(now) if self._placement.fits_meanwhile(b, victims))
+            if unrelated := next(awaited, None):
+                await self._load(unrelated)
+            return unrelated is not None
         target = self._coming_back(now) or self._placement.next_to_preload(now)
         if target is None:
             return False
@@ -93,12 +97,13 @@ class Residency:
                 return True
         return False
 
+    def _awaited(self, now: float) -> Iterator[Backend]:
+        """That could load, the longest awaited first."""
+        routes = (ticket.route for ticket in self._scheduler.queue if ticket.route)
+        return iter(dict.fromkeys(r.backend for r in routes if r.backend.may_load(now)))
+
     def _longest_awaited(self, now: float) -> Backend | None:
-        for ticket in self._scheduler.queue:
-            backend = ticket.route.backend if ticket.route else None
-            if backend and backend.may_load(now):
-                return backend
-        return None
+        return next(self._awaited(now), None)
 
     def _close_only(self, victims: list[Backend]) -> None:
         """A victim still serves those who wait for it now, so that one swap serves many."""

@@ -4,7 +4,9 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
+from draftgate.engine.upstream import UpstreamError
 from draftgate.errors import RequestError
 from draftgate.pool.backend import Backend
 from draftgate.pool.chooser import Chooser
@@ -15,6 +17,7 @@ from draftgate.routing.types import Decision, Progress
 
 # Only the head of a long queue is asked again at each change; the rest keep their routes.
 ASKED_AGAIN = 16
+SOONEST_SLEEP, LONGEST_WAKING = 1.0, 3600.0
 
 
 class Scheduler:
@@ -97,7 +100,10 @@ class Scheduler:
             return
         target, now = hosts[0].backend, self._clock()
         cached = target.caches.holds(ticket.match) if ticket.match else 0
-        connected = self._handoffs.connects(source, target) and ticket.model.trust.worth_trying(now)
+        model = ticket.model
+        connected = self._handoffs.connects_midway(
+            model, source, target
+        ) and model.trust.worth_trying(now)
         if connected and self._handoffs.can_carry(target, source.caches.reachable(entry), cached):
             source.pause()
             lease.paused_source = source
@@ -112,6 +118,16 @@ class Scheduler:
     def open(self) -> None:
         self.is_open = True
         self.dispatch()
+
+    def backend_changed(self, backend: Backend, setback: bool) -> None:
+        """All that follows for the queue. A backend calls this itself."""
+        placement = self._chooser.placement
+        if model := placement.models.get(backend):
+            if backend is placement.incoming and backend.state is not State.STARTING:
+                placement.incoming = None
+            model.assign_hosts()
+            left = [other for other in model.backends.values() if other.retired]
+            self.reroute([*left, backend] if setback else left)
 
     def reroute(self, backends: list[Backend]) -> None:
         """Choose afresh for everything that waits for these."""
@@ -221,6 +237,8 @@ class Scheduler:
 
     async def _prepare(self, lease: Lease) -> None:
         ticket, transfer = lease.ticket, lease.route.transfer
+        if not ticket.light:
+            await self._wake(lease)
         if transfer:
             await self._handoffs.fetch(transfer, ticket)
             self._unpause_source(lease)
@@ -238,6 +256,20 @@ class Scheduler:
             )
             lease.switch = "swap" if ticket.swapped else switch
             ticket.swapped, ticket.recall = False, None
+
+    async def _wake(self, lease: Lease) -> None:
+        """Before the attempt, whose clock would take the load for a collapsed prefill."""
+        server, backend = lease.server, lease.backend
+        # An attached server's flags are not known, only that it can say whether it sleeps.
+        after = server.sleeps_after or (
+            backend.attached and server.facts.can_sleep and SOONEST_SLEEP
+        )
+        if after and backend.idle_seconds(self._clock()) > after - SOONEST_SLEEP / 2:
+            with suppress(UpstreamError):  # the attempt meets the same fault, and deals with it
+                if await server.wake(LONGEST_WAKING):
+                    backend.lose_caches()
+                    lease.task, lease.route.cached = backend.caches.begin_task(), 0
+            lease.progressed = self._clock()
 
     def _unpause_source(self, lease: Lease) -> None:
         source, lease.paused_source = lease.paused_source, None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from draftgate.engine.slots import SlotFile
+from draftgate.engine.slots import SUFFIX, SlotFile, saved_as
 
 LIFETIME = 1800.0
 DISK_MARGIN = 256 * 2**20
@@ -48,7 +48,7 @@ class SlotFiles:
     @contextmanager
     def writing(self, size: int) -> Iterator[str]:
         """A name for a new file, which is removed unless it is kept inside the block."""
-        name = f"{next(self._serial)}.slot"
+        name = f"{next(self._serial)}{SUFFIX}"
         self._in_use[name] = size
         try:
             yield name
@@ -88,8 +88,9 @@ class SlotFiles:
         with suppress(OSError):
             present = await asyncio.to_thread(lambda: {p.name for p in self._folder.iterdir()})
             known = {saved.file.name for saved in self._saved.values()} | self._in_use.keys()
-            for name in present - known:
-                self._remove(name)
+            for name in present:
+                if saved_as(name) not in known:
+                    self._remove(name)
 
     def _used(self) -> int:
         return sum(saved.file.size for saved in self._saved.values()) + sum(self._in_use.values())
@@ -100,4 +101,5 @@ class SlotFiles:
 
 def _unlink(path: Path) -> None:
     with suppress(OSError):
-        path.unlink()
+        for file in [path, *(p for p in path.parent.iterdir() if saved_as(p.name) == path.name)]:
+            file.unlink(missing_ok=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from draftgate.config.schema import Config
 from draftgate.engine.server import Server
 from draftgate.engine.slots import BusySlot, busy_slots
-from draftgate.engine.upstream import UpstreamError
+from draftgate.engine.upstream import NoSocket, UpstreamError
 from draftgate.pool.backend import Backend
 from draftgate.pool.lease import Lease
 from draftgate.pool.scheduler import Scheduler
@@ -34,15 +34,19 @@ class StallDetector:
         """Seconds without progress, once they are more than honest work would take."""
         backend, began = self._backend, time.monotonic()
         quiet = [lease for lease in self._leases() if began - lease.progressed > tick]
-        if not quiet and not self._tasks and self._deaf_since is None:
+        if not (quiet or self._tasks or backend.stuck_on_a_slot) and self._deaf_since is None:
             return None
         reading = self._is_reading()
-        if self._server.facts.is_llama:
+        if self._server.dialect.has_native_routes:
             try:
                 slots = await busy_slots(self._server, patience)
+            except NoSocket:
+                raise
             except UpstreamError as error:
                 self._tasks.clear()
-                if error.status is None and self._deaf_since is None:
+                if error.status is not None:
+                    backend.note_answer()
+                elif self._deaf_since is None:
                     self._deaf_since, self._deaf_while_reading = began, reading
             else:
                 self._deaf_since = None
@@ -86,7 +90,8 @@ class StallDetector:
         if since is None or self._backend.progressed > since:
             self._deaf_since = None
             return None
-        limit = config.prefill_timeout if self._deaf_while_reading else config.stall_timeout
+        is_reading = self._deaf_while_reading and not self._backend.stuck_on_a_slot
+        limit = config.prefill_timeout if is_reading else config.stall_timeout
         return now - since if now - since > limit else None
 
     def _quiet_for(self, config: Config, now: float) -> float | None:

@@ -6,7 +6,7 @@ from draftgate.errors import RequestError
 from draftgate.pool.lease import Fault, Lease, Ticket
 
 # What each fault says against a request that it met. At 1, the request has had its last try.
-BLAME = {Fault.CRASH: 1 / 2, Fault.BROKEN_REPLY: 1 / 3, Fault.KILLED: 1 / 7}
+BLAME = {Fault.CRASH: 1 / 2, Fault.BROKEN_REPLY: 1 / 3, Fault.KILLED: 1 / 7, Fault.HANDOFF: 0}
 WARY_SECONDS = 20.0
 QUARANTINE_SECONDS = 600.0
 QUARANTINED = 1000

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftgate.engine.server import LoadError, Server
+from draftgate.engine.upstream import NoSocket
 from draftgate.pool.backend import Backend
 from draftgate.pool.lease import Death, Fault, Lease
 from draftgate.pool.life import Event, State
@@ -70,7 +71,7 @@ class Watchdog:
         backend, server = lease.backend, lease.server
         if lease.death:
             return
-        with backend.paused(), suppress(TimeoutError):
+        with backend.paused(), suppress(TimeoutError, NoSocket):
             if await server.health(self._patience) == 200:
                 return
             if server.child:
@@ -90,6 +91,8 @@ class Watchdog:
         while not backend.retired:
             try:
                 server = await self._workspace.start(backend.plan)
+            except NoSocket:
+                pass
             except LoadError as error:
                 if backend.state is not State.FAILED:
                     log.error("%s: %s.", backend.label, error)
@@ -106,18 +109,20 @@ class Watchdog:
         server = backend.server
         if server is None:
             return
-        watch = _Watch(time.monotonic(), StallDetector(backend, server, self._scheduler))
+        watch = _Watch(time.monotonic(), self._detector(backend, server))
         ended = server.child.ended if server.child else asyncio.Future[None]()
         ended.add_done_callback(lambda _: self._bury(backend, server, watch.verdict))
         while backend.server is server and backend.state is State.READY:
             await asyncio.wait([ended], timeout=self._tick)
             if ended.done() or (backend.attached and backend.retired and not backend.leases):
                 return
-            watch.verdict = await self._check(backend, server, watch)
+            try:
+                watch.verdict = await self._check(backend, server, watch)
+            except NoSocket:  # it could not be asked, so its silence is the gateway's own
+                watch.answered, watch.stalls = time.monotonic(), self._detector(backend, server)
             if watch.verdict and backend.server is server:
                 backend.note_responsive(False)
-                for lease in self._scheduler.leases_on(backend):
-                    lease.death = watch.verdict
+                self._tell_leases(backend, watch.verdict)
                 await server.stop(grace=0)
                 self._bury(backend, server, watch.verdict)
 
@@ -148,14 +153,27 @@ class Watchdog:
             return Death(f"it hung: a request made no progress for {stalled:.0f} s", Fault.CRASH)
         return None
 
+    def _detector(self, backend: Backend, server: Server) -> StallDetector:
+        return StallDetector(backend, server, self._scheduler)
+
+    def _tell_leases(self, backend: Backend, death: Death) -> None:
+        leases = self._scheduler.leases_on(backend)
+        # A bad cache may bring a server down only once it is first read.
+        moved = [lease for lease in leases if lease.restored and not lease.decoding]
+        if moved and death.fault is Fault.CRASH:
+            moved[0].ticket.model.trust.break_down(time.monotonic())
+        if backend.is_moving_a_cache or (moved and death.fault is Fault.CRASH):
+            death = Death(death.cause, Fault.HANDOFF)
+        for lease in leases:
+            lease.death = lease.death or death
+
     def _bury(self, backend: Backend, server: Server, verdict: Death | None) -> None:
         if self._closed or backend.server is not server or backend.state is not State.READY:
             return
         death = verdict or Death("the server no longer answers", Fault.CRASH)
         if (child := server.child) and not verdict:
             death = Death(child.describe_end(), Fault.CRASH if child.crashed else Fault.KILLED)
-        for lease in self._scheduler.leases_on(backend):
-            lease.death = death
+        self._tell_leases(backend, death)
         self._on_departure(server)
         backend.on(Event.FAILED if backend.attached else Event.DIED, time.monotonic(), death.cause)
         if backend.life.state is State.STOPPED and not backend.retired:

@@ -4,7 +4,7 @@ import errno
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -16,10 +16,22 @@ from draftgate.service.protocol import KEEP_ALIVE, LimitedProtocol
 BACKLOG = 2048
 
 
-def bind(address: Address) -> socket.socket:
+@contextmanager
+def listening(address: Address) -> Iterator[list[socket.socket]]:
+    """A socket for each of its hosts."""
+    with ExitStack() as stack:
+        sockets: list[socket.socket] = []
+        for host in address.hosts:
+            port = sockets[0].getsockname()[1] if sockets else address.port  # 0 chooses one
+            # With others beside it, `::` leaves IPv4 to them.
+            sockets.append(stack.enter_context(_bind(Address(host, port), len(address.hosts) == 1)))
+        yield sockets
+
+
+def _bind(address: Address, alone: bool) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        both = address.host == "::" and socket.has_dualstack_ipv6()
+        both = alone and address.host == "::" and socket.has_dualstack_ipv6()
         target = (address.host, address.port)
         return socket.create_server(target, family=family, backlog=BACKLOG, dualstack_ipv6=both)
     except OSError as error:

@@ -20,7 +20,7 @@ from draftgate.pool.pool import Pool
 from draftgate.pool.report import rule_warnings
 from draftgate.pool.workspace import Workspace
 from draftgate.service.console import console_logging
-from draftgate.service.listener import HttpServer, allow_many_connections, bind, url_of
+from draftgate.service.listener import HttpServer, allow_many_connections, listening, url_of
 from draftgate.telemetry.metrics import Metrics
 from draftgate.telemetry.requests import RequestLog
 
@@ -56,20 +56,20 @@ async def serve(
             log.warning("%s", notice)
         allow_many_connections()
         async with Workspace.open(config, purpose) as workspace:
-            with bind(config.listen) as listener:
+            with listening(config.listen) as sockets:
                 metrics = Metrics()
                 pool = Pool(workspace, metrics)
                 await pool.start()
                 gateway = Gateway(pool, metrics, RequestLog(printed=report_requests))
-                service = _Service(gateway, url_of(listener), on_ready, reread)
+                service = _Service(gateway, url_of(sockets[0]), on_ready, reread)
                 http = HttpServer(App(gateway), config)
                 gc.freeze()  # or every full collection would walk all that was imported
-                listening = asyncio.create_task(http.serve([listener]))
+                serving = asyncio.create_task(http.serve(sockets))
                 try:
                     await service.run()
                 finally:
                     http.should_exit = True
-                    await listening
+                    await serving
                     await pool.save()
 
 

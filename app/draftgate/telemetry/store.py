@@ -3,10 +3,9 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 import orjson
 from filelock import FileLock, Timeout
@@ -23,32 +22,46 @@ ENTRIES_KEPT = 200  # in each section; those unused for longest go first
 Section = Literal["profiles", "models", "binaries"]
 
 
-@contextmanager
-def locked(state_dir: Path, purpose: str) -> Iterator[None]:
-    """Hold `state_dir` for one command. The system frees the lock however the process ends."""
-    holder = state_dir / "holder"  # apart from the lock, which Windows would not let us read
-    lock = FileLock(state_dir / "lock", thread_local=False)
-    try:
-        state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock.acquire(timeout=0)
-        holder.write_text(f"draftgate {purpose} (pid {os.getpid()})", encoding="utf-8")
-    except Timeout:
-        name = "another draftgate"
-        with suppress(OSError, ValueError):
-            name = holder.read_text(encoding="utf-8") or name
-        raise DraftgateError(
-            f"{state_dir} is in use by {name}. Stop it, or give this one another state_dir "
-            "(DRAFTGATE_STATE_DIR)."
-        ) from None
-    except OSError as error:
-        raise DraftgateError(
-            f"cannot write to the state folder {state_dir}: {error.strerror}. "
-            "Set state_dir (DRAFTGATE_STATE_DIR) to a folder that this user can write."
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
+class StateLock:
+    """Holds `state_dir` for one command. The system frees the lock however the process ends."""
+
+    def __init__(self, state_dir: Path, purpose: str) -> None:
+        self._folder = state_dir
+        self._purpose = purpose
+        self._lock = FileLock(state_dir / "lock", thread_local=False)
+
+    def __enter__(self) -> Self:
+        self._acquire()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release(force=True)
+
+    def renew(self) -> None:
+        """A lock on a file that was deleted keeps nobody out. Blocks; raises DraftgateError."""
+        if not (self._lock.is_locked and Path(self._lock.lock_file).exists()):
+            self._lock.release(force=True)
+            self._acquire()
+
+    def _acquire(self) -> None:
+        holder = self._folder / "holder"  # apart from the lock, which Windows would not let us read
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock.acquire(timeout=0)
+            holder.write_text(f"draftgate {self._purpose} (pid {os.getpid()})", encoding="utf-8")
+        except Timeout:
+            name = "another draftgate"
+            with suppress(OSError, ValueError):
+                name = holder.read_text(encoding="utf-8") or name
+            raise DraftgateError(
+                f"{self._folder} is in use by {name}. Stop it, or give this one another state_dir "
+                "(DRAFTGATE_STATE_DIR)."
+            ) from None
+        except OSError as error:
+            raise DraftgateError(
+                f"cannot write to the state folder {self._folder}: {error.strerror}. "
+                "Set state_dir (DRAFTGATE_STATE_DIR) to a folder that this user can write."
+            ) from None
 
 
 class Store:
@@ -85,6 +98,10 @@ class Store:
             if not isinstance(section, dict) or not all(map(_is_entry, section.values())):
                 raise ValueError(f"its {name} are not readable")
         self._sections = sections
+
+    def is_lost(self) -> bool:
+        """Whether there is something to keep, and no file. Blocks."""
+        return any(self._sections.values()) and not os.access(self.path, os.F_OK)
 
     def set_aside(self, cause: str) -> None:
         """Keep a damaged file for its owner. Whatever could be read of it is still used."""

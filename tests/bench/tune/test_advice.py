@@ -15,8 +15,9 @@ from draftgate.bench.tune.formats import as_csv, as_json, as_markdown, print_rep
 from draftgate.bench.tune.grid import CONTENTS, Settings
 from draftgate.bench.tune.page import as_html
 from draftgate.bench.tune.report import ModelResult, ProfileResult, Report
+from draftgate.engine.binary import Program
+from draftgate.engine.launch import Launch
 from draftgate.engine.llama_args import LlamaArgs
-from draftgate.pool.plan import Launch
 
 DEPTHS = (2048, 4096, 8192, 16384)
 PLACES = [Place(*p, 1, None) for p in product(DEPTHS, CONTENTS, ("first", "follow-up"))]
@@ -82,7 +83,9 @@ def test_the_best_single_profile_is_one_that_never_collapses():
 def test_the_plain_command_is_quoted_and_holds_no_secret():
     args = LlamaArgs(["-m", "my model.gguf", "--hf-token", "hush"])
     env = {"CUDA_VISIBLE_DEVICES": "1", "HF_TOKEN": "hush"}
-    assert plain_command(Launch(Path("/bin/llama-server"), args, env, Path("/models"), None)) == (
+    assert plain_command(
+        Launch(Program(Path("/bin/llama-server")), args, env, Path("/models"), None)
+    ) == (
         "cd /models && CUDA_VISIBLE_DEVICES=1 HF_TOKEN='***' "
         "/bin/llama-server -m 'my model.gguf' --hf-token '***'"
     )

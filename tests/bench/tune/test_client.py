@@ -3,6 +3,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from draftgate.bench.tune.client import Client, Patience
+from draftgate.engine.dialects import B9222, FOREIGN
 from draftgate.engine.upstream import Upstream, UpstreamError, create_session
 from tests.support.fake_llama import fake_server
 
@@ -14,9 +15,9 @@ def server():
 
 
 @asynccontextmanager
-async def client_of(server, stall_timeout=60.0, is_llama=True):
+async def client_of(server, stall_timeout=60.0, dialect=B9222):
     async with create_session() as http:
-        yield Client(Upstream(http, server.url, None), "m", is_llama, 60, stall_timeout)
+        yield Client(Upstream(http, server.url, None), "m", dialect, 60, stall_timeout)
 
 
 def saying(text):
@@ -65,7 +66,7 @@ async def test_faults_are_named(server, fault, message):
 
 async def test_a_server_with_no_timings_is_timed_here_and_counted_by_its_usage():
     with fake_server("--fake-vllm", "--fake-speed", "100", "--fake-reasoning", "40") as server:
-        async with client_of(server, is_llama=False) as client:
+        async with client_of(server, dialect=FOREIGN) as client:
             client.model = (await client.upstream.get("/v1/models"))["data"][0]["id"]
             await client.warm_up()
             reply = await client.chat(saying("x " * 50), 20)

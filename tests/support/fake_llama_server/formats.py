@@ -28,10 +28,10 @@ class Format:
         self.id, self.created = new_id("chatcmpl-"), int(time.time())
         self.call_id = new_id("")
         partial = generation.partial or ""
-        self.echo_in_whole = partial if self.settings.era == "new" else ""
-        self.echo_in_stream = partial if self.settings.echo else ""
-        if self.settings.vllm or (self.settings.echo and self.body.get("continue_final_message")):
-            self.echo_in_whole = self.echo_in_stream = ""
+        era = "vllm" if self.settings.vllm else self.settings.era
+        repeats = era == "current" and not self.body.get("continue_final_message")
+        self.echo_in_whole = partial if era in ("new", "current") else ""
+        self.echo_in_stream = partial if repeats else ""
 
     @property
     def tool_name(self):

@@ -16,7 +16,7 @@ _TOOL_ARGUMENTS = ('{"city"', ':"Par', 'is"}')
 _GARBAGE = b'data: {"choices":[{"delta\xff\x00\n\n<html>not an event</html>\n\ndata: 7\n\n'
 
 
-def _abort(line):
+def abort(line):
     os.write(2, f"{line}\n".encode())
     os._exit(134)
 
@@ -28,7 +28,7 @@ class Generation:
         self.tokens = [] if settings.instant else tokenize(prompt)
         self.prompt_tokens = len(prompt) // 4 + 1 if settings.instant else len(self.tokens)
         self.draft_length = server.draft_length
-        if settings.toggle or settings.era == "old":
+        if settings.toggle or settings.era in ("old", "ik"):
             self.draft_length = min(self.draft_length, body.get("speculative.n_max", math.inf))
         self.parts = {"reasoning": [], "text": [], "tool": []}
         self.cached = self.read = self.generated = self.slot_id = 0
@@ -99,7 +99,10 @@ class Generation:
             and self.settings.era == "new"
             and 0 < slot.left_in_drafter < self.cached
         ):
-            _abort("srv  update_slots: failed to process speculative batch")
+            abort("srv  update_slots: failed to process speculative batch")
+        if slot.restored and self.cached and self.settings.spoils_restored:
+            self.settings = self.settings.changed({"word": "spoiled"})
+        slot.restored = False
         slot.tokens, slot.unusable, slot.left_in_drafter = self.tokens[: self.cached], False, 0
         speed = self.settings.prefill_speed
         if self.draft_length:
@@ -169,7 +172,7 @@ class Generation:
 
     async def _strike(self, slot):
         if self._fault == "crash":
-            _abort("ggml.c:1: GGML_ASSERT(fake crash) failed")
+            abort("ggml.c:1: GGML_ASSERT(fake crash) failed")
         if self._fault == "error":
             raise HttpError(500, "Compute error.")
         if self._fault == "drop":
@@ -186,6 +189,9 @@ class Generation:
 
     def timings(self):
         timings = {"cache_n": self.cached}
+        if self.settings.era == "ik":
+            timings = {"n_ctx": self.server.slots.context}
+            timings["n_past"] = self.prompt_tokens + self.generated - 1
         for name, count, ms in (
             ("prompt", self.read, self.prompt_ms),
             ("predicted", self.generated, self.predicted_ms),

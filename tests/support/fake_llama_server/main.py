@@ -15,12 +15,20 @@ _NOTED_VARIABLES = ("LLAMA_", "CUDA_", "GGML_", "XDG_", "AIP_", "DRAFTGATE_", "F
 def main(folder):
     """`folder` holds the flags built into this binary, and gets one journal per process."""
     built_in = json.loads(Path(folder, "flags.json").read_text())
+    if built_in["subcommand"]:
+        if sys.argv[1:2] != ["serve"]:
+            return print("Available commands:\n  serve           HTTP API server")
+        del sys.argv[1]
     argv = built_in["always"] + sys.argv[1:]
     for word, flags in built_in["when"].items():
         argv += flags if word in sys.argv else []
     options = Options(argv)
+    own = Path(os.environ.get("XDG_CONFIG_HOME", "none"), "llama.cpp", "config.ini")
+    if options.era == "current" and own.exists():
+        log(f"using config file: {own}")
     if options.get("--help"):
-        return print(options.help())
+        print(options.help())
+        sys.exit(options.era == "ik")
     if options.get("--version"):
         return log("version: 1 (fake)\nbuilt with Python")
     if options.get("--list-devices"):
@@ -89,8 +97,10 @@ def _load(options, settings, server):
         sys.exit(f"{failure}\nmain: exiting due to model loading error")
     if settings.log:
         log(settings.log)
-    if options.era == "old" or options.number("-lv", 3) >= 4:
+    if options.era in ("old", "ik") or options.number("-lv", 3) >= 4:
         _log_buffers(settings.device, settings.memory, server.slots)
+        if options.era != "ik":
+            log(f"Flash Attention {'' if options.era == 'current' else 'was auto, set to '}enabled")
         if options.get("-md"):
             _log_buffers(settings.device, settings.memory / 4, server.slots)
     if settings.never_drafts:
@@ -111,6 +121,5 @@ def _log_buffers(device, weights, slots):
         f"llama_context: kv_unified    = {str(slots.unified).lower()}\n"
         "llama_context:        CPU  output buffer size =     0.19 MiB\n"
         f"llama_kv_cache: {device:>10} KV buffer size =     2.00 MiB\n"
-        "sched_reserve: Flash Attention was auto, set to enabled\n"
         f"sched_reserve: {device:>10} compute buffer size =     1.00 MiB"
     )

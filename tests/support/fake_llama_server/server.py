@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import time
 from collections import Counter
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 from . import prompts
 from .event_formats import Messages, Responses
 from .formats import BUILD, Chat, Completions, Native
-from .generation import Generation
+from .generation import Generation, abort
 from .slots import Slot, Slots
 from .web import HttpError
 
@@ -37,12 +38,20 @@ class Server:
         self.batch_size = options.number("-b", 2048)
         self.last_timings = {}
         self._keys = [key for value in options.all("--api-key") for key in value.split(",")]
+        self._keys += [
+            key for name in options.all("--api-key-file") for key in Path(name).read_text().split()
+        ]
+        self._frozen = False
+        self._worked = time.monotonic()
+        self._waking = asyncio.Lock()
         self._counts = Counter()
         self._received = []
-        has_drafter = options.get("-md") and not settings.needs_spec_type
+        has_drafter = options.get("-md") and options.era in ("old", "new")
+        has_drafter = has_drafter and not settings.needs_spec_type
         asked = has_drafter or set(options.spec_types) - {"none"}
         asked = asked or (settings.vllm and settings.draft_speed)
         length = options.number("--spec-draft-n-max", options.number("--draft-max", 8))
+        length = int(options.stage_keys.get("n_max", length))
         self.draft_length = length if asked and not settings.never_drafts else 0
 
     async def handle(self, request, connection):
@@ -85,6 +94,11 @@ class Server:
             self.settings = self.settings.changed(request.body)
             return connection.reply({})
         self._admit(request)
+        if path not in _PUBLIC and path != "/props":
+            await self._be_awake()
+        if path == "/health" and self.settings.era == "ik":
+            while self.slots.working and not all(s.decoded for s in self.slots.all if s.busy):
+                await asyncio.sleep(0.02)  # it waits for the batch
         if request.method == "POST" and path in _FORMATS:
             return await self._generate(_FORMATS[path], request.body, connection, entry)
         if path == "/":
@@ -96,6 +110,20 @@ class Server:
         self._note_end(entry, "done")
         return connection.reply(reply)
 
+    @property
+    def _is_asleep(self):
+        after = self.options.number("--sleep-idle-seconds", 0)
+        return not self.slots.working and 0 < after < time.monotonic() - self._worked
+
+    async def _be_awake(self):
+        async with self._waking:
+            if self._is_asleep:
+                self.slots.forget_all()
+                await asyncio.sleep(self.settings.load_seconds)
+            self._worked = time.monotonic()
+        if self._frozen:
+            await asyncio.Event().wait()
+
     def _admit(self, request):
         if self.loading:
             raise HttpError(503, "Loading model")
@@ -105,7 +133,8 @@ class Server:
             raise HttpError(401, "Invalid API Key")
         if self.settings.vllm and request.path not in _VLLM_ROUTES:
             raise HttpError(404, "Not Found")
-        if request.method == "POST" and request.raw and request.body is None:
+        is_form = request.headers.get("content-type", "").startswith("multipart/")
+        if request.method == "POST" and request.raw and request.body is None and not is_form:
             raise HttpError(500, "[json.exception.parse_error.101] parse error")
 
     def _prompt(self, form, body):
@@ -120,6 +149,8 @@ class Server:
     async def _generate(self, form, body, connection, entry):
         if self.settings.vllm and body.get("model", self.name) != self.name:
             raise HttpError(404, f"The model `{body['model']}` does not exist.")
+        if form is Messages:  # its conversion keeps only the fields that it knows
+            body = {key: value for key, value in body.items() if not key.startswith("speculative")}
         generation = Generation(self, body, *self._prompt(form, body))
         wire = form(generation)
         number = -1 if form is Messages else body.get("id_slot", -1)
@@ -153,7 +184,9 @@ class Server:
         elif kind != "progress":
             if frames := wire.token(kind, piece):
                 await connection.stream("".join(frames))
-        elif wire.body.get("return_progress") and not self.settings.vllm:
+        elif wire.body.get("return_progress") and not (
+            self.settings.vllm or self.settings.era == "ik"
+        ):
             for frame in wire.progress():
                 await connection.stream(frame)
 
@@ -162,7 +195,7 @@ class Server:
         self._counts["llamacpp:prompt_seconds_total"] += generation.prompt_ms / 1000
 
     def count_answer(self, generation):
-        timings = generation.timings()
+        timings, self._worked = generation.timings(), time.monotonic()
         self.last_timings = {key: timings[key] for key in timings if key.startswith("predicted")}
         self._counts["llamacpp:tokens_predicted_total"] += generation.generated
         self._counts["llamacpp:tokens_predicted_seconds_total"] += generation.predicted_ms / 1000
@@ -186,7 +219,7 @@ class Server:
         return "".join(f"llamacpp:{name} {value}\n" for name, value in values.items())
 
     def _get(self, path):
-        context = self.slots.context
+        context, is_ik = self.slots.context, self.settings.era == "ik"
         if path in ("/health", "/v1/health"):
             return "" if self.settings.vllm else {"status": "ok"}
         if path in ("/models", "/v1/models"):
@@ -194,7 +227,7 @@ class Server:
             if self.settings.vllm:
                 model |= {"owned_by": "vllm", "max_model_len": context}
             else:
-                meta = {"n_ctx": context} if self.settings.era == "new" else {}
+                meta = {"n_ctx": context} if self.settings.era != "old" else {}
                 model |= {"owned_by": "llamacpp", "meta": meta | {"n_ctx_train": 32768}}
             return {"object": "list", "data": [model]}
         if path == "/props":
@@ -206,7 +239,11 @@ class Server:
                 "modalities": {"vision": bool(self.options.get("--mmproj")), "audio": False},
                 "chat_template": "fake",
                 "build_info": BUILD,
-                "is_sleeping": False,
+                **(
+                    {"system_prompt": "", "model_name": self.name}
+                    if is_ik
+                    else {"is_sleeping": self._is_asleep}
+                ),
             }
         if path == "/slots":
             if not self.options.switch("--slots", True):
@@ -216,6 +253,9 @@ class Server:
 
     def _describe(self, slot):
         state = {"id": slot.id, "n_ctx": self.slots.context}
+        if self.settings.era == "ik":
+            state |= {"id_task": -1 if slot.task is None else slot.task, "state": int(slot.busy)}
+            return state | {"next_token": {"n_decoded": slot.decoded}}
         state |= {"speculative": bool(self.draft_length), "is_processing": slot.busy}
         if slot.task is not None:
             state |= {"id_task": slot.task, "params": {}}
@@ -240,6 +280,12 @@ class Server:
             return {"prompt": prompt}
         if path == "/v1/messages/count_tokens":
             return {"input_tokens": len(prompts.tokenize(self._prompt(Messages, body)[0]))}
+        if self.settings.era == "current":
+            if path.endswith("/input_tokens"):
+                prompt = self._prompt(Responses if "responses" in path else Chat, body)[0]
+                return {"input_tokens": len(prompts.tokenize(prompt))}
+            if path == "/v1/audio/transcriptions":
+                return {"text": f"{self.name} heard {len(request.raw)} bytes"}
         if path == "/v1/embeddings" and self.options.get("--embeddings"):
             texts = body["input"] if isinstance(body["input"], list) else [body["input"]]
             rows = [
@@ -266,6 +312,11 @@ class Server:
                 erased, slot.tokens, slot.left_in_drafter = len(slot.tokens), [], 0
                 return {"id_slot": number, "n_erased": erased}
             await asyncio.sleep(self.settings.slot_seconds)
+            if self.settings.slot_fault == f"crash-{action}":
+                abort("llama-kv-cache.cpp:1: GGML_ASSERT(fake crash) failed")
+            if self.settings.slot_fault == f"hang-{action}":
+                self._frozen = True
+                await asyncio.Event().wait()
             if action == "save":
                 result = self.slots.save(slot, Path(folder, name))
             else:

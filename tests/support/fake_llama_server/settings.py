@@ -8,7 +8,7 @@ _DIRECTIVE = re.compile(r"\[fake ([^\]]*)\]")
 
 @dataclass(frozen=True)
 class Settings:
-    era: str = "new"  # "new" is b9222; "old" is b8646, which honours the toggle
+    era: str = "new"  # "old" is b8646, "new" b9222, "current" b10470 and "ik" ik_llama.cpp
     vllm: bool = False  # no timings, usage only on request, none of llama.cpp's own routes
     instant: bool = False  # no waiting, tokenizing, cache, slots or journal
 
@@ -36,7 +36,9 @@ class Settings:
     never_drafts: bool = False  # the drafter's set-up fails, which is only logged
     needs_spec_type: bool = False  # -md alone does not draft
     hybrid: bool = False  # a restored slot is read again anyway
-    echo: bool = False  # streams repeat a trailing assistant message too
+    spoils_restored: bool = False  # a restored slot is used, and changes the answer
+    drafts_unasked: bool = False  # as with ngram-mod on by default
+    usual_port: int = 8080
     no_continuation: bool = False  # a trailing assistant message gets 400
     memory: float = 16.0  # MiB of weights in the load log
     device: str = "CPU"
@@ -47,6 +49,7 @@ class Settings:
     load_seconds: float = 0.0
     ignore_sigterm: bool = False
     restore_fails: bool = False
+    slot_fault: str = ""  # "crash-save", "hang-restore" and so on; a hang spares only /health
     crash_on: str = ""
     hang_on: str = ""  # the slot stays busy for ever, while /health stays 200
     error_on: str = ""
@@ -69,7 +72,9 @@ class Settings:
 
     def healed(self):
         faults = {name: "" for name in _TYPES if name.endswith("_on")}
-        return replace(self, fail="", load_seconds=0.0, restore_fails=False, **faults)
+        return replace(
+            self, fail="", load_seconds=0.0, restore_fails=False, slot_fault="", **faults
+        )
 
 
 _TYPES = {field.name: field.type for field in fields(Settings)}

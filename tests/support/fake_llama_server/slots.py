@@ -23,6 +23,7 @@ class Slot:
     used: float = 0.0
     decoded: int = 0
     unusable: bool = False  # restored into a hybrid model
+    restored: bool = False
     left_in_drafter: int = 0  # tokens of the previous prompt, which a restore does not clear
 
 
@@ -32,7 +33,9 @@ def shared(first, second):
 
 class Slots:
     def __init__(self, options):
-        asked = options.number("-np", 256 if options.settings.vllm else -1)
+        asked = options.number(
+            "-np", 256 if options.settings.vllm else 1 if options.era == "ik" else -1
+        )
         count = asked if asked > 0 else 4
         self.unified = asked <= 0 or options.switch("--kv-unified", options.settings.vllm)
         self.total_context = options.number("-c", 0) or 32768
@@ -41,13 +44,14 @@ class Slots:
         self.waiting = 0
         self._keeps_prompts = options.number("--cache-ram", 8192) != 0
         self._clears_idle = (
-            options.era == "new"
+            options.era in ("new", "current")
             and self.unified
             and self._keeps_prompts
             and options.switch("--cache-idle-slots", True)
         )
         self._layout = [options.get("-ctk", "f16"), options.get("-ctv", "f16")]
         self._layout += [options.get("-fa") != "off", 1 if self.unified else count]
+        self._companions = [".checkpoints", ".tokens.json"] * (options.era == "ik")
         self._prompts = []
         self._freed = asyncio.Event()
         self._tasks = 0
@@ -101,10 +105,17 @@ class Slots:
         if self._keeps_prompts and slot.tokens and not slot.unusable:
             self._prompts = [*self._prompts[-_CACHED_PROMPTS:], list(slot.tokens)]
 
+    def forget_all(self):
+        self._prompts = []
+        for slot in self.all:
+            slot.tokens = []
+
     def save(self, slot, path):
         data = json.dumps({"layout": self._layout, "tokens": slot.tokens})
         try:
             size = path.write_text(data)
+            for ending in self._companions:
+                path.with_name(path.name + ending).write_text(data)
         except OSError:
             size = 0
         return {"n_saved": len(slot.tokens), "n_written": size, "timings": {"save_ms": 1.0}}
@@ -115,10 +126,13 @@ class Slots:
         try:
             data = path.read_text()
             saved = json.loads(data)
+            for ending in self._companions:
+                path.with_name(path.name + ending).stat()
         except (OSError, ValueError):
             raise HttpError(400, _RESTORE_FAILED) from None
         fits = saved["layout"] == self._layout and len(saved["tokens"]) <= self.context
         if settings.restore_fails or not fits:
             raise HttpError(400, _RESTORE_FAILED)
         slot.tokens, slot.unusable = saved["tokens"], settings.hybrid
+        slot.restored = True
         return {"n_restored": len(slot.tokens), "n_read": len(data), "timings": {"restore_ms": 1.0}}

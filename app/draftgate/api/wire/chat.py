@@ -3,10 +3,9 @@
 from typing import Any
 
 from draftgate import loose
-from draftgate.api.wire.answer import Carried, Extras, Partial
+from draftgate.api.wire.answer import Partial
 from draftgate.api.wire.choices import ChoicesAnswer
 from draftgate.api.wire.codec import Codec, assemble, invalid, listed, read_message, stable
-from draftgate.api.wire.meter import Meter
 from draftgate.routing.prompt import Message, Prompt
 
 _REASONING = "reasoning_content"
@@ -17,20 +16,11 @@ class ChatAnswer(ChoicesAnswer):
     def __init__(self, *, streamed: bool, choices: int = 1) -> None:
         super().__init__(streamed=streamed, choices=choices)
         self._other_deltas: list[dict[str, Any]] = []
-        self._echoes: dict[str, str] = {}
-
-    def start(self, meter: Meter, extras: Extras, carried: Carried | None) -> None:
-        super().start(meter, extras, carried)
-        given = {"content": self._pieces, _REASONING: self._thoughts} if carried else {}
-        self._echoes = {field: "".join(pieces) for field, pieces in given.items() if pieces}
 
     def _output(self, choice: dict[str, Any]) -> tuple[str, str, bool]:
         delta = choice.get("delta")
         if not isinstance(delta, dict):
             return "", "", False
-        for field in [f for f in self._echoes if loose.text(delta.get(f))] if self._echoes else ():
-            # Some builds begin a continuation by repeating what they were given.
-            delta[field] = delta[field].removeprefix(self._echoes.pop(field))
         text = delta.get("content")
         if len(delta) == 1 and isinstance(text, str):
             return text, "", False

@@ -7,6 +7,7 @@ from draftgate import loose
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Answer, Carried, Extras, Partial
 from draftgate.api.wire.meter import Meter
+from draftgate.engine.timings import PROGRESS, TIMINGS, joined_timings
 
 _IDENTITY = ("id", "created", "model", "system_fingerprint")
 
@@ -59,18 +60,18 @@ class ChoicesAnswer(Answer):
             if isinstance(choice, dict):
                 has_news |= self._take_choice(choice)
         changed = self._resumed
-        if "prompt_progress" in event:
-            self.meter.progress(loose.mapping(event["prompt_progress"]))
+        if PROGRESS in event:
+            self.meter.progress(loose.mapping(event[PROGRESS]))
             if self.extras.progress or self.begun:
                 if not has_news:
                     return b""
-                del event["prompt_progress"]
+                del event[PROGRESS]
                 changed = True
-        has_totals = "usage" in event or "timings" in event or "metrics" in event
+        has_totals = "usage" in event or TIMINGS in event or "metrics" in event
         if has_totals:
             self._take_totals(event)
             if self.extras.usage and "usage" in event:
-                if not choices and "timings" not in event:
+                if not choices and TIMINGS not in event:
                     return b""
                 del event["usage"]
                 changed = True
@@ -112,11 +113,12 @@ class ChoicesAnswer(Answer):
         self.meter.totals(event)
         if self.carried and isinstance(event.get("usage"), dict):
             event["usage"] = _joined_usage(event["usage"], self.carried)
-        if self.carried and isinstance(event.get("timings"), dict):
-            event["timings"] = _joined_timings(event["timings"], self.carried)
+        if (carried := self.carried) and isinstance(event.get(TIMINGS), dict):
+            before = carried.first, carried.tokens, carried.decode_seconds
+            event[TIMINGS] = joined_timings(event[TIMINGS], *before)
 
     def _reply(self, kind: str, choice: dict[str, Any]) -> dict[str, Any]:
-        self._last.pop("prompt_progress", None)
+        self._last.pop(PROGRESS, None)
         return {**self._last, "choices": [choice], "object": kind}
 
 
@@ -133,23 +135,4 @@ def _joined_usage(usage: dict[str, Any], carried: Carried) -> dict[str, Any]:
     }
     if isinstance(details := usage.get("prompt_tokens_details"), dict):
         joined["prompt_tokens_details"] = {**details, "cached_tokens": first.cached_tokens}
-    return joined
-
-
-def _joined_timings(timings: dict[str, Any], carried: Carried) -> dict[str, Any]:
-    first = carried.first
-    rereading_ms = loose.amount(timings.get("prompt_ms"))
-    decode_ms = loose.amount(timings.get("predicted_ms")) + 1000 * carried.decode_seconds
-    phases = {
-        "prompt": (first.prompt_tokens, 1000 * first.prefill_seconds),
-        "predicted": (
-            loose.count(timings.get("predicted_n")) + carried.tokens,
-            decode_ms + rereading_ms,
-        ),
-    }
-    joined = {**timings, "cache_n": first.cached_tokens}
-    for phase, (tokens, ms) in phases.items():
-        joined[f"{phase}_n"], joined[f"{phase}_ms"] = tokens, ms
-        joined[f"{phase}_per_token_ms"] = ms / tokens if tokens else 0.0
-        joined[f"{phase}_per_second"] = 1000 * tokens / ms if ms else 0.0
     return joined

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftgate import loose
-from draftgate.engine.timings import read_timings
+from draftgate.engine.timings import read_progress, read_timings, read_vllm_drafts, timings_in
 from draftgate.routing.types import Observation
 
 # A whole reply timed from outside includes its prefill, which a short answer would not outweigh.
@@ -36,12 +36,7 @@ class Meter:
             self.first_token = self.now
 
     def progress(self, report: dict[str, Any]) -> None:
-        self.prompt, self.cached = (
-            loose.count(report.get("total")),
-            loose.count(report.get("cache")),
-        )
-        self.read = max(self.cached, loose.count(report.get("processed")))
-        self.read_seconds = loose.amount(report.get("time_ms")) / 1000
+        self.prompt, self.cached, self.read, self.read_seconds = read_progress(report)
 
     def usage(self, usage: dict[str, Any]) -> None:
         """In the shape of any of the APIs."""
@@ -56,20 +51,17 @@ class Meter:
         self.generated = loose.count(generated) or self.generated
 
     def note_timings(self, event: dict[str, Any]) -> None:
-        if loose.count(loose.mapping(event.get("timings")).get("predicted_n")):
-            self.timings = event["timings"]
+        self.timings = timings_in(event) or self.timings
 
     def totals(self, reply: dict[str, Any]) -> None:
         """From a whole reply, or a stream's last events."""
         self.usage(loose.mapping(reply.get("usage")))
         self.note_timings(reply)
-        if vllm := loose.mapping(loose.mapping(reply.get("metrics")).get("speculative_decoding")):
-            self.drafted = loose.count(vllm.get("num_draft_tokens"))
-            self.accepted = min(self.drafted, loose.count(vllm.get("num_accepted_draft_tokens")))
+        self.drafted, self.accepted = read_vllm_drafts(reply) or (self.drafted, self.accepted)
 
     def observation(self) -> Observation:
         if self.timings:
-            return read_timings(self.timings)
+            return read_timings(self.timings, self.prompt)
         seen = Observation(drafted=self.drafted, accepted=self.accepted)
         seen.generated = self.generated or self.frames
         read = self.prompt if seen.generated else self.read or 0

@@ -13,9 +13,13 @@ from draftgate.api.wire.answer import Extras
 from draftgate.api.wire.chat import Chat, ChatAnswer
 from draftgate.api.wire.meter import Meter
 from draftgate.bench.tune.prompts import Messages
+from draftgate.engine.dialects import Dialect
+from draftgate.engine.text import tokenize, tokenize_on_vllm
+from draftgate.engine.timings import ASK_LIVE_TIMINGS, ASK_PROGRESS
 from draftgate.engine.upstream import Disconnected, Upstream, UpstreamError
 from draftgate.routing.types import Observation
 
+COUNT_TIMEOUT = 120.0
 _WARM_UP = "Describe a walk along a river in autumn, from the old bridge down to the mill pond."
 
 
@@ -46,7 +50,7 @@ class Reply:
 class Client:
     upstream: Upstream
     model: str
-    is_llama: bool
+    dialect: Dialect
     prefill_timeout: float
     stall_timeout: float
     template_tokens: int = 0
@@ -67,10 +71,12 @@ class Client:
     async def count(self, text: str) -> int:
         if not self.tokenizes:
             return len(text.encode()) // 3  # errs high, so that the prompt still fits
-        body = {"content": text} if self.is_llama else {"model": self.model, "prompt": text}
-        tokens = loose.mapping(await self.upstream.post("/tokenize", body, 120)).get("tokens")
-        if not isinstance(tokens, list) or (text and not tokens):
-            raise UpstreamError("/tokenize gave no tokens", 200)
+        if self.dialect.has_native_routes:
+            tokens = await tokenize(self.upstream, text, timeout=COUNT_TIMEOUT)
+        else:
+            tokens = await tokenize_on_vllm(self.upstream, self.model, text, COUNT_TIMEOUT)
+        if text and not tokens:
+            raise UpstreamError("its tokenizer gave no tokens", 200)
         return len(tokens)
 
     async def chat(
@@ -85,7 +91,9 @@ class Client:
         body: dict[str, Any] = {"model": self.model, "messages": messages, "max_tokens": tokens}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         body |= {} if temperature is None else {"temperature": temperature}
-        body |= {"timings_per_token": True, "return_progress": True} if self.is_llama else {}
+        body |= (
+            {ASK_LIVE_TIMINGS: True, ASK_PROGRESS: True} if self.dialect.has_native_routes else {}
+        )
         answer, meter, cut = (
             ChatAnswer(streamed=False),
             Meter(now := time.perf_counter(), now),

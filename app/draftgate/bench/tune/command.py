@@ -17,7 +17,7 @@ def plain_command(launch: Launch) -> str:
     """Secrets are hidden, as people post these. Where to listen is left to llama-server."""
     windows = sys.platform == "win32"
     env = {name: "***" if _SECRET.search(name) else value for name, value in launch.env.items()}
-    line = _quoted([str(launch.binary), *shown(launch.args)])
+    line = _quoted([*launch.program.argv, *shown(launch.args)])
     if windows:
         line = " && ".join([*(f'set "{name}={value}"' for name, value in env.items()), line])
     else:

@@ -179,7 +179,7 @@ class Sweep:
             plan.model if plan.model in facts.models else next(iter(facts.models), plan.model)
         )
         client = Client(
-            server.upstream, served, facts.is_llama, config.prefill_timeout, config.stall_timeout
+            server.upstream, served, facts.dialect, config.prefill_timeout, config.stall_timeout
         )
         if subject.steps is None:
             subject.steps, subject.notes = plan_steps(self._settings, _limits(plan, server))
@@ -190,7 +190,7 @@ class Sweep:
             if server.child and (warning := server.child.log.warning()):
                 subject.notes += [f"{warning}."]
         await client.warm_up()
-        note = "it has no /tokenize, so prompts are shorter than their depth."
+        note = "it has no tokenizer, so prompts are shorter than their depth."
         if not client.tokenizes and note not in subject.notes:
             subject.notes.append(note)
         tokens = self._settings.tokens
@@ -224,10 +224,9 @@ class Sweep:
 
 
 def _limits(plan: ProfilePlan, server: Server) -> Limits:
-    facts, args = server.facts, server.args
-    slots = facts.slots if facts.is_llama or plan.config.slots else ASSUMED_SLOTS
-    unified = args.switch("--kv-unified") or (args.integer("-np") or -1) < 0
-    return Limits(facts.context or ASSUMED_CONTEXT, slots, facts.is_llama and unified)
+    facts = server.facts
+    slots = facts.slots if facts.dialect.has_native_routes or plan.config.slots else ASSUMED_SLOTS
+    return Limits(facts.context or ASSUMED_CONTEXT, slots, server.shares_context)
 
 
 def _summary(samples: Sequence[Sample]) -> str:

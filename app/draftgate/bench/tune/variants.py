@@ -32,7 +32,7 @@ def with_draft_lengths(config: Config, lengths: Sequence[int]) -> Config:
 
 def _with_length(args: LlamaArgs, length: int) -> LlamaArgs | None:
     """None where it has that length already, or none to set. New spellings suit either era."""
-    kinds = args.spec_types()
+    kinds = args.draft_kinds()
     least = ["--spec-draft-n-min", "--draft-min"]
     if args.has(*flags.DRAFTER_SOURCES) or any(kind.startswith("draft-") for kind in kinds):
         spellings = ["--spec-draft-n-max", "--draft-max"]

@@ -14,7 +14,8 @@ def is_off(args: LlamaArgs, flag: str) -> bool:
 
 def maps_weights(args: LlamaArgs) -> bool:
     mode = args.value("--load-mode") or "mmap"
-    return ("mmap" in mode or mode == "auto") and args.switch("--mmap") is not False
+    copies = args.switch("--direct-io") or args.has("-rtr", "--run-time-repack")
+    return ("mmap" in mode or mode == "auto") and args.switch("--mmap") is not False and not copies
 
 
 def repacks_weights(args: LlamaArgs) -> bool:

@@ -1,0 +1,148 @@
+"""A move never changes an answer, on real servers and the models whose caches are hard to move."""
+
+import os
+import signal
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support import real
+from tests.support.gateway import serve, user
+from tests.support.scenes import events_of
+
+pytestmark = pytest.mark.real
+
+WORDS = [
+    "the",
+    "river",
+    "runs",
+    "past",
+    "every",
+    "house",
+    "and",
+    "people",
+    "walk",
+    "along",
+    "with",
+    "their",
+    "children",
+]
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+CASES = [("hybrid", ""), ("hybrid", "-np 1"), ("window", ""), ("window", "-np 1")]
+CASES += [] if real.ERA == "ik" else [("window", "--swa-full"), ("window", "--swa-full -np 1")]
+
+
+def text(seed, words):
+    return " ".join(Random(seed).choices(WORDS, k=words))
+
+
+def started(folder, model, flags, **settings):
+    """Two processes that run alike, so that only a move could change an answer."""
+    args = ["-m", real.tiny_model(model), "-t", "1", "-c", "4096", "--jinja", "--temp", "0"]
+    served = {"args": [*args, *flags.split()], "profiles": {"first": {"args": "--seed 1"}}}
+    config = {"llama_server": real.llama_server(), "models": {"m": served}, "explore": False}
+    return serve(folder, config | settings)
+
+
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: " ".join(case).strip())
+def gateway(request, tmp_path_factory):
+    with started(tmp_path_factory.mktemp("moves"), *request.param, rescue=False) as running:
+        running.case = request.param
+        yield running
+        assert running.metric("backend_restarts_total") == 0, running.output()
+
+
+def ask(gateway, messages, pin, tokens=24, **fields):
+    reply = gateway.chat(messages, pin=pin, max_tokens=tokens, **fields).raise_for_status().json()
+    return reply["choices"][0]["message"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def assert_as_unmoved(gateway, messages, pin, **fields):
+    """Returns the answer, and the tokens that were not read again."""
+    moved, cached = ask(gateway, messages, pin, **fields)
+    assert moved == ask(gateway, messages, "first", cache_prompt=False, **fields)[0]
+    return moved, cached
+
+
+@pytest.mark.parametrize("answer", [1, 8, 200])
+def test_a_next_turn_after_the_template_has_dropped_the_thinking(gateway, answer):
+    talk = user(text(answer, 400))
+    said, _ = ask(gateway, talk, "first", answer)
+    assert_as_unmoved(gateway, [*talk, said, *user(text(0, 30))], "off")
+
+
+@pytest.mark.parametrize("answer", [8, 200])
+def test_a_history_that_is_kept_as_it_was_generated(gateway, answer):
+    def complete(prompt, pin, tokens, **fields):
+        body = {"model": f"m@{pin}", "prompt": prompt, "max_tokens": tokens, **fields}
+        return gateway.http.post("/v1/completions", json=body).raise_for_status().json()
+
+    prompt = text(-answer, 600)
+    prompt += complete(prompt, "first", answer)["choices"][0]["text"] + " " + text(0, 200)
+    moved = complete(prompt, "off", 24)
+    assert moved["choices"] == complete(prompt, "first", 24, cache_prompt=False)["choices"]
+
+
+@pytest.mark.parametrize("answer", [1, 8])
+def test_the_same_request_again_on_the_other_backend(gateway, answer):
+    talk = user(text(10 + answer, 300))
+    ask(gateway, talk, "first", answer)
+    ask(gateway, talk, "off", 24)
+    assert gateway.requests()[0]["outcome"] == "ok" and len(gateway.requests()[0]["attempts"]) == 1
+
+
+def test_a_prompt_that_steps_back_into_a_slot_that_held_another_conversation(gateway):
+    ask(gateway, user(text(20, 300)), "off")
+    common = [*user(text(21, 310)), {"role": "assistant", "content": text(22, 10)}]
+    ask(gateway, [*common, *user(text(23, 60))], "first")
+    assert_as_unmoved(gateway, [*common, *user(text(24, 60))], "off")
+
+
+def test_a_conversation_that_another_has_pushed_out_of_its_slot(gateway):
+    talk = user(text(30, 400))
+    said, _ = ask(gateway, talk, "first", **NO_THINKING)
+    ask(gateway, user(text(31, 200)), "first")
+    assert_as_unmoved(gateway, [*talk, said, *user(text(32, 30))], "off", **NO_THINKING)
+
+
+@pytest.mark.parametrize(("model", "flags"), CASES[1::2])
+def test_the_status_says_what_the_probe_showed_and_a_move_bears_it_out(tmp_path, model, flags):
+    moves = {
+        "old": model == "window",
+        "new": model == "window",
+        "current": False,
+        "ik": True,
+    }[real.ERA]
+    with started(tmp_path, model, flags, memory="100MiB") as gateway:
+        assert gateway.model()["handoff"] == ("works" if moves else "unavailable")
+        talk = user(text(40, 1500))
+        said, _ = ask(gateway, talk, "first", 8)
+        _, cached = assert_as_unmoved(gateway, [*talk, said, *user(text(41, 30))], "off")
+        assert (cached > 1000) == moves
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize(("model", "flags"), CASES[::2] if real.ERA in ("new", "current") else [])
+def test_an_answer_goes_on_as_it_would_have(tmp_path, model, flags, thinking):
+    fields = {"max_tokens": 300, "stream": True, **({} if thinking else NO_THINKING)}
+
+    def said(stream):
+        deltas = [choice["delta"] for event in events_of(stream) for choice in event["choices"]]
+        return [
+            "".join(d.get(key) or "" for d in deltas) for key in ("reasoning_content", "content")
+        ]
+
+    with started(tmp_path, model, flags, rescue=False) as gateway:
+        talk, pid = user(text(50, 300)), gateway.profiles()["first"]["pid"]
+        body = {"model": "m@first", "messages": talk, **fields}
+        with gateway.http.stream("POST", "/v1/chat/completions", json=body) as stream:
+            lines = []
+            for line in stream.iter_lines():
+                lines.append(line)
+                if len(lines) == 20:
+                    os.kill(pid, signal.SIGKILL)
+        assert [a["cause"] for a in gateway.requests()[0]["attempts"]] == ["route", "failover"]
+        continued = said(SimpleNamespace(text="\n".join(lines)))
+        assert continued == said(gateway.chat(talk, pin="off", **fields))
+        assert bool(continued[0]) == thinking

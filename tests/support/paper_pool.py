@@ -1,0 +1,68 @@
+"""A scheduler and its backends, with no process, socket or clock."""
+
+import asyncio
+from pathlib import Path
+
+from draftgate.config.schema import ModelConfig, ProfileConfig
+from draftgate.engine.binary import BinaryInfo, Program
+from draftgate.engine.launch import Launch
+from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.server import Facts, Server
+from draftgate.memory import Budget, Footprint
+from draftgate.pool.backend import Backend
+from draftgate.pool.chooser import Chooser
+from draftgate.pool.handoff import Handoffs
+from draftgate.pool.lease import Ticket
+from draftgate.pool.life import Event
+from draftgate.pool.model import ServedModel
+from draftgate.pool.placement import Placement
+from draftgate.pool.plan import ProfilePlan
+from draftgate.pool.scheduler import Scheduler
+from draftgate.pool.slot_files import SlotFiles
+from draftgate.routing.prompt import Message, Prompt
+from draftgate.routing.router import Router
+from draftgate.routing.types import Situation
+
+PROFILES = {"draft": "-m a -md b", "off": "-m a"}
+
+
+class PaperPool:
+    def __init__(self, room=2, max_queue=10):
+        """`room` backends fit at once."""
+        self.now = 0.0
+        self.placement = Placement(Budget({"host": room}))
+        handoffs = Handoffs(SlotFiles(Path(), 0), enabled=False)
+        chooser = Chooser(self.placement, handoffs)
+        self.scheduler = Scheduler(chooser, handoffs, max_queue, lambda: self.now)
+        plans = {name: _plan(name, args) for name, args in PROFILES.items()}
+        router = Router([plan.profile for plan in plans.values()], explore=False)
+        self.model = ServedModel("m", ModelConfig(args="-m a"), router, self.now)
+        self.backends = {
+            name: Backend(plan, Footprint({"host": 1}), self.scheduler.backend_changed)
+            for name, plan in plans.items()
+        }
+        self.placement.models = dict.fromkeys(self.backends.values(), self.model)
+        self.model.staff(plans, self.backends)
+        self.scheduler.open()
+
+    def load(self, name, slots=1):
+        self.backends[name].on(Event.LOAD, self.now)
+        self.backends[name].connect(Server(None, Facts(slots=slots)))
+        self.backends[name].on(Event.LOADED, self.now)
+
+    async def ask(self, pin=None, **fields):
+        """A task that ends with the lease, once it has got as far as it can."""
+        match = self.model.conversations.recognise(Prompt(messages=[Message("user", "Hi")]))
+        ticket = Ticket(self.model, Situation(match.conversation, 10, pin=pin), match, **fields)
+        task = asyncio.create_task(self.scheduler.acquire(ticket))
+        await self.settle()
+        return task
+
+    async def settle(self):
+        for _ in range(5):
+            await asyncio.sleep(0)
+
+
+def _plan(name, args):
+    launch = Launch(Program(Path("server")), LlamaArgs(args.split()), {}, Path(), BinaryInfo())
+    return ProfilePlan("m", name, ProfileConfig(), launch, name)
