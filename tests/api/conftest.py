@@ -11,9 +11,10 @@ from tests.support.fake_llama import fake_binary, fake_model
 def real_args():
     """With no prompt cache, the same request gives the same numbers on any process."""
     template = Path(__file__).with_name("thinking_tools.jinja")
+    uncached = "-c 512 --jinja -cram 0" if real.ERA == "ik" else "-c 1024 -np 2 --no-cache-prompt"
     return [
-        *("-m", str(real.model("135m-q8")), "-t", "1", "-c", "1024", "-np", "2"),
-        *("--no-cache-prompt", "--temp", "0", "--chat-template-file", str(template)),
+        *("-m", str(real.model("135m-q8")), "-t", "1", *uncached.split()),
+        *("--temp", "0", "--chat-template-file", str(template)),
         *("--reasoning-budget", "3"),
     ]
 

@@ -139,7 +139,11 @@ def test_the_chat_page(browser, tmp_path, key):
     command += ["--grammar", 'root ::= "gateway works"', *(["--api-key", key] if key else [])]
     with gateway.run(tmp_path, *command, key=key) as server, browser.new_context() as context:
         page = context.new_page()
+        if real.GIVEN and (not page.goto(server.url).ok or "/draftgate" in page.url):
+            pytest.skip("this build has no chat page")
         page.goto(server.url)
+        if key and real.ERA == "ik":
+            pytest.skip("its page asks for the key in another way")
         if key:
             page.get_by_role("button", name="Settings").first.click()
             page.get_by_label("API Key").fill(key)

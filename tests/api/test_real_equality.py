@@ -57,8 +57,14 @@ def both(real_gateway, real_args):
         httpx.Client(headers={"connection": "close"}, timeout=120, trust_env=False) as http,
         ThreadPoolExecutor(2) as threads,
     ):
+
+        def send(to, path, body):
+            if real.ERA == "ik":  # it has no --no-cache-prompt, so its one slot is overwritten
+                http.post(f"{to.url}/completion", json={"prompt": "~", "n_predict": 1})
+            return http.post(to.url + path, json=body)
+
         yield lambda path, body: list(
-            threads.map(lambda to: http.post(to.url + path, json=body), (real_gateway, direct))
+            threads.map(lambda to: send(to, path, body), (real_gateway, direct))
         )
 
 
@@ -68,10 +74,13 @@ def test_replies_are_equal(both, case, stream):
     path, body = CASES[case]
     through, direct = both(path, body | {"stream": stream})
     refused = case.startswith(("too many", "bad", "overflow"))
-    assert direct.status_code == (400 if refused else 200), direct.text
+    # ik_llama.cpp refuses less, and with other statuses.
+    if not (refused and real.ERA == "ik"):
+        assert direct.status_code == (400 if refused else 200), direct.text
     assert comparable(through) == comparable(direct)
 
 
+@pytest.mark.skipif(real.ERA == "ik", reason="it gives one choice")
 def test_several_choices_are_equal(both):
     through, direct = both(CHAT, request_for(CHAT, "Hi", 2, n=2))
     assert len(through.json()["choices"]) == 2

@@ -61,3 +61,9 @@ def test_where_the_output_is_cut_makes_no_difference(output, cut):
     parts.feed(output[:cut])
     parts.feed(output[cut:])
     assert (parts.startup, parts.cause()) == (whole.startup, whole.cause())
+
+
+def test_a_refused_argument_is_found_above_a_long_help():
+    log = ChildLog()
+    log.feed(b"error: unknown argument: --nope\n" + b"  --flag N   what it does\n" * 900)
+    assert log.cause() == "error: unknown argument: --nope"

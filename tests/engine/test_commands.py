@@ -235,7 +235,7 @@ def test_tools_and_tunnels_are_kept_from_the_backends(tmp_path):
 INI = """port = 7001
 [*]
 ctx-size = 2048 ; a comment
-  LLAMA_ARG_BATCH = 64
+LLAMA_ARG_BATCH = 64
 spec-type = ngram-mod
 no-mmap = true
 jinja = false

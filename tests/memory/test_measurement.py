@@ -112,7 +112,7 @@ def test_a_real_load_is_read_and_its_kv_cache_was_predicted(era):
         footprint = measure(server.pid, lines, LlamaArgs(tokens), Footprint({}))
     target, drafter = loaded_models(lines)
     model = read_gguf(path)
-    for loaded, key_type in ((target, "q8_0"), (drafter, None)):
+    for loaded, key_type in ((target, "q8_0"), (drafter, "q8_0" if era == "ik" else None)):
         predicted = sum(kv_by_layer(model, CacheShape(1024, key_type=key_type)))
         assert loaded.kv.total() == pytest.approx(predicted, rel=0.001)
     assert footprint.shared == {str(path.resolve()): pytest.approx(model.weights, rel=0.001)}

@@ -13,28 +13,16 @@ from tests.support.scenes import events_of
 
 pytestmark = pytest.mark.real
 
-WORDS = [
-    "the",
-    "river",
-    "runs",
-    "past",
-    "every",
-    "house",
-    "and",
-    "people",
-    "walk",
-    "along",
-    "with",
-    "their",
-    "children",
-]
+WORDS = "the river runs past every house and people walk along with their children"
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 CASES = [("hybrid", ""), ("hybrid", "-np 1"), ("window", ""), ("window", "-np 1")]
 CASES += [] if real.ERA == "ik" else [("window", "--swa-full"), ("window", "--swa-full -np 1")]
+# On ik_llama.cpp a prompt read in two parts rounds differently from one read whole, moved or not.
+KEEPS_ITS_CACHE = real.ERA == "ik"
 
 
 def text(seed, words):
-    return " ".join(Random(seed).choices(WORDS, k=words))
+    return " ".join(Random(seed).choices(WORDS.split(), k=words))
 
 
 def started(folder, model, flags, **settings):
@@ -58,18 +46,20 @@ def ask(gateway, messages, pin, tokens=24, **fields):
     return reply["choices"][0]["message"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def assert_as_unmoved(gateway, messages, pin, **fields):
-    """Returns the answer, and the tokens that were not read again."""
-    moved, cached = ask(gateway, messages, pin, **fields)
-    assert moved == ask(gateway, messages, "first", cache_prompt=False, **fields)[0]
-    return moved, cached
+def assert_as_unmoved(gateway, messages, before, **fields):
+    """`before` was asked on `first`, as messages and tokens. Returns the tokens not read again."""
+    moved, cached = ask(gateway, messages, "off", **fields)
+    if KEEPS_ITS_CACHE:
+        ask(gateway, before[0], "first", before[1], cache_prompt=False, **fields)
+    assert moved == ask(gateway, messages, "first", cache_prompt=KEEPS_ITS_CACHE, **fields)[0]
+    return cached
 
 
 @pytest.mark.parametrize("answer", [1, 8, 200])
 def test_a_next_turn_after_the_template_has_dropped_the_thinking(gateway, answer):
     talk = user(text(answer, 400))
     said, _ = ask(gateway, talk, "first", answer)
-    assert_as_unmoved(gateway, [*talk, said, *user(text(0, 30))], "off")
+    assert_as_unmoved(gateway, [*talk, said, *user(text(0, 30))], (talk, answer))
 
 
 @pytest.mark.parametrize("answer", [8, 200])
@@ -78,10 +68,12 @@ def test_a_history_that_is_kept_as_it_was_generated(gateway, answer):
         body = {"model": f"m@{pin}", "prompt": prompt, "max_tokens": tokens, **fields}
         return gateway.http.post("/v1/completions", json=body).raise_for_status().json()
 
-    prompt = text(-answer, 600)
-    prompt += complete(prompt, "first", answer)["choices"][0]["text"] + " " + text(0, 200)
-    moved = complete(prompt, "off", 24)
-    assert moved["choices"] == complete(prompt, "first", 24, cache_prompt=False)["choices"]
+    start = text(-answer, 600)
+    prompt = start + complete(start, "first", answer)["choices"][0]["text"] + " " + text(0, 200)
+    moved = complete(prompt, "off", 24)["choices"]
+    if KEEPS_ITS_CACHE:
+        complete(start, "first", answer, cache_prompt=False)
+    assert moved == complete(prompt, "first", 24, cache_prompt=KEEPS_ITS_CACHE)["choices"]
 
 
 @pytest.mark.parametrize("answer", [1, 8])
@@ -95,15 +87,16 @@ def test_the_same_request_again_on_the_other_backend(gateway, answer):
 def test_a_prompt_that_steps_back_into_a_slot_that_held_another_conversation(gateway):
     ask(gateway, user(text(20, 300)), "off")
     common = [*user(text(21, 310)), {"role": "assistant", "content": text(22, 10)}]
-    ask(gateway, [*common, *user(text(23, 60))], "first")
-    assert_as_unmoved(gateway, [*common, *user(text(24, 60))], "off")
+    talk = [*common, *user(text(23, 60))]
+    ask(gateway, talk, "first")
+    assert_as_unmoved(gateway, [*common, *user(text(24, 60))], (talk, 24))
 
 
 def test_a_conversation_that_another_has_pushed_out_of_its_slot(gateway):
     talk = user(text(30, 400))
     said, _ = ask(gateway, talk, "first", **NO_THINKING)
     ask(gateway, user(text(31, 200)), "first")
-    assert_as_unmoved(gateway, [*talk, said, *user(text(32, 30))], "off", **NO_THINKING)
+    assert_as_unmoved(gateway, [*talk, said, *user(text(32, 30))], (talk, 24), **NO_THINKING)
 
 
 @pytest.mark.parametrize(("model", "flags"), CASES[1::2])
@@ -118,7 +111,7 @@ def test_the_status_says_what_the_probe_showed_and_a_move_bears_it_out(tmp_path,
         assert gateway.model()["handoff"] == ("works" if moves else "unavailable")
         talk = user(text(40, 1500))
         said, _ = ask(gateway, talk, "first", 8)
-        _, cached = assert_as_unmoved(gateway, [*talk, said, *user(text(41, 30))], "off")
+        cached = assert_as_unmoved(gateway, [*talk, said, *user(text(41, 30))], (talk, 8))
         assert (cached > 1000) == moves
 
 
@@ -144,5 +137,6 @@ def test_an_answer_goes_on_as_it_would_have(tmp_path, model, flags, thinking):
                     os.kill(pid, signal.SIGKILL)
         assert [a["cause"] for a in gateway.requests()[0]["attempts"]] == ["route", "failover"]
         continued = said(SimpleNamespace(text="\n".join(lines)))
-        assert continued == said(gateway.chat(talk, pin="off", **fields))
+        unmoved = said(gateway.chat(talk, pin="off", cache_prompt=False, **fields))
+        assert continued == unmoved
         assert bool(continued[0]) == thinking

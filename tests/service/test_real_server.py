@@ -119,8 +119,9 @@ def test_rules_keep_a_request_from_drafting_and_its_cache_follows(tmp_path):
         scored = chat(user(COUNTING), logprobs=True)
         assert chat.route == ("off", "required")
         assert all(token.logprob < 0 for token in scored.choices[0].logprobs.content)
-        with pytest.raises(openai.BadRequestError, match="exceeds the available context size"):
-            chat(user("word " * 3000), stream=True)
+        if real.ERA != "ik":  # which cuts the prompt instead
+            with pytest.raises(openai.BadRequestError, match="exceeds the available context size"):
+                chat(user("word " * 3000), stream=True)
 
 
 @pytest.mark.parametrize("build", real.among("old", "ik"))
@@ -192,7 +193,8 @@ def test_an_answer_on_a_collapsing_drafter_is_rescued_whole(tmp_path, stream):
             text, usage = reply.choices[0].message.content, reply.usage
         attempts = gateway.requests()[0]["attempts"]
         assert [a["profile"] for a in attempts] == ["draft", "off"]
-        assert attempts[0]["generated_tokens"] > 0
+        # From b10470 on, this drafter already collapses over the prompt.
+        assert attempts[0]["generated_tokens"] > 0 or real.ERA == "current"
         expected = chat(story, "m@off", 60)
         assert_seamless(gateway, text, expected, attempts[0]["generated_tokens"])
     assert (usage.prompt_tokens, usage.completion_tokens) == (expected.usage.prompt_tokens, 60)
@@ -231,7 +233,7 @@ def outlive_a_kill(gateway, after, **fields):
 def thinking_config(build):
     template = Path(__file__).with_name("thinking.jinja")
     settings = config({"first": {}}, build, "--reasoning-budget 16", probe=False, explore=False)
-    settings["models"]["m"]["args"] += ["--chat-template-file", template]
+    settings["models"]["m"]["args"] += ["--jinja", "--chat-template-file", template]
     return settings
 
 

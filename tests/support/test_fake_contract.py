@@ -310,7 +310,7 @@ def test_a_slot_moves_between_processes(build, off, drafting):
     total = ask(off, "/completion", prompt=story("sun"))["tokens_evaluated"]
     saved = slot_action(off, "save", "moved").json()
     assert saved["n_saved"] == total + 1  # the last token sampled is not in the cache
-    assert len(list(build.folder.glob("moved*"))) == (3 if build.era == "ik" else 1)
+    assert (build.folder / "moved.tokens.json").exists() == (build.era == "ik")
     slot_action(drafting, "erase", "").raise_for_status()
     assert slot_action(drafting, "restore", "moved").json()["n_restored"] == saved["n_saved"]
     streamed = {"stream": True, "return_progress": True}
@@ -321,7 +321,8 @@ def test_a_slot_moves_between_processes(build, off, drafting):
     )
 
 
-def test_a_failed_restore_empties_the_slot(off):
+def test_a_failed_restore_empties_the_slot(build, off):
+    skip_on(build, "ik")  # which loses the reply to a failure this quick
     ask(off)
     assert slot_action(off, "save", "../outside").status_code == 400
     assert slot_action(off, "restore", "absent").status_code == 400

@@ -135,9 +135,9 @@ class Attempt:
         progress = usage = False
         if self._streams:
             changes["stream"] = True
-            progress = (
-                has_timings and dialect.reports_progress and not call.settings.get(ASK_PROGRESS)
-            )
+            # Newer builds repeat a prefilled answer in their first report of progress.
+            reports = has_timings and dialect.reports_progress and not call.prefilled
+            progress = reports and not call.settings.get(ASK_PROGRESS)
             if progress:
                 changes[ASK_PROGRESS] = True
             if has_timings and not call.wants_usage and not (call.stream and is_native):

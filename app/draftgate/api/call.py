@@ -37,6 +37,7 @@ class Call:
     choices: int
     temperature: float | None
     logprobs: bool
+    prefilled: bool  # its last message is the start of the answer
     rebuildable: bool  # may be streamed upstream although the client wants it whole
     continuable: bool  # may go on from a partial answer on another backend
     teaches: bool
@@ -107,6 +108,7 @@ def read_call(
         choices=choices,
         temperature=loose.amount(temperature) if type(temperature) in (int, float) else None,
         logprobs=logprobs,
+        prefilled=prefilled,
         rebuildable=plain and not may_lose_text,
         continuable=plain and codec.has_timings and not _is_constrained(body),
         teaches=choices == 1 and not body.get("ignore_eos") and not body.get("lora"),

@@ -89,7 +89,8 @@ class ChildLog:
             quoted = " and ".join(f'"{mark}"' for mark in known + places)
             return f"its output says {quoted}" if quoted else None
         last = lines[-1] if lines else None
-        return _find(lines, _CAUSES) or _find(lines[-10:], _VAGUE_CAUSES) or last
+        known_cause = _find(lines, _CAUSES) or _find(self.startup, _BAD_ARGUMENT)  # before its help
+        return known_cause or _find(lines[-10:], _VAGUE_CAUSES) or last
 
     def warning(self) -> str | None:
         """A fault that llama-server only logs, while it reports itself healthy."""

@@ -77,9 +77,9 @@ class Chat(Codec):
     def continued(self, body: dict[str, Any], partial: Partial) -> dict[str, Any] | None:
         message = {"role": "assistant", "content": partial.text}
         if partial.reasoning:
-            # The template writes the blank space around it again.
+            # The template writes the line breaks around it again.
             trim = str.strip if partial.text else str.lstrip
-            message[_REASONING] = trim(partial.reasoning)
+            message[_REASONING] = trim(partial.reasoning, "\n")
         return {**body, "messages": [*body["messages"], message]}
 
 
