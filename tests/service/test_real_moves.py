@@ -126,7 +126,8 @@ def test_an_answer_goes_on_as_it_would_have(tmp_path, model, flags, thinking):
             "".join(d.get(key) or "" for d in deltas) for key in ("reasoning_content", "content")
         ]
 
-    with started(tmp_path, model, flags, rescue=False) as gateway:
+    # At 16 bits, text that is read rounds unlike text that was written, enough to tip a near tie.
+    with started(tmp_path, model, f"{flags} -fa off -ctk f32 -ctv f32", rescue=False) as gateway:
         talk, pid = user(text(50, 300)), gateway.profiles()["first"]["pid"]
         body = {"model": "m@first", "messages": talk, **fields}
         with gateway.http.stream("POST", "/v1/chat/completions", json=body) as stream:
