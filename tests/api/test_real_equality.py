@@ -59,8 +59,10 @@ def both(real_gateway, real_args):
     ):
 
         def send(to, path, body):
-            if real.ERA == "ik":  # it has no --no-cache-prompt, so its one slot is overwritten
-                http.post(f"{to.url}/completion", json={"prompt": "~", "n_predict": 1})
+            # A slot of ik_llama.cpp keeps its cache and its logit_bias, so each is overwritten.
+            blank = {"prompt": "~", "n_predict": 1, "logit_bias": []}
+            for pin in ("smol@ngram", "smol@off") if real.ERA == "ik" else ():
+                http.post(f"{to.url}/completion", json=blank | {"model": pin})
             return http.post(to.url + path, json=body)
 
         yield lambda path, body: list(
@@ -74,8 +76,8 @@ def test_replies_are_equal(both, case, stream):
     path, body = CASES[case]
     through, direct = both(path, body | {"stream": stream})
     refused = case.startswith(("too many", "bad", "overflow"))
-    # ik_llama.cpp refuses less, and with other statuses.
-    if not (refused and real.ERA == "ik"):
+    # ik_llama.cpp refuses other things, such as a prefill under this template, with other statuses.
+    if not (real.ERA == "ik" and (refused or case.startswith("prefill"))):
         assert direct.status_code == (400 if refused else 200), direct.text
     assert comparable(through) == comparable(direct)
 
