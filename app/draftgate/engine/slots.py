@@ -66,7 +66,7 @@ async def vacate_slot(server: Server, timeout: float) -> int:
 
 
 async def erase_slot(server: Server, slot: int, timeout: float) -> None:
-    await _act(server, slot, "erase", {}, timeout)
+    await _ask(server, slot, "erase", {}, timeout)  # it is done, even where its reply is lost
 
 
 async def save_slot(server: Server, slot: int, name: str, timeout: float) -> SlotFile:
@@ -86,16 +86,23 @@ async def _act(
     server: Server, slot: int, action: str, body: dict[str, Any], timeout: float
 ) -> dict[str, Any]:
     """An action may be repeated without harm, so one whose reply is lost is."""
-    for tries_left in reversed(range(TRIES if server.dialect.loses_slot_replies else 1)):
-        asking = asyncio.create_task(
-            server.upstream.post(f"/slots/{slot}?action={action}", body, timeout)
-        )
-        try:
-            if not (tries_left and await _is_lost(server, asking, timeout)):
-                return loose.mapping(await asking)
-        finally:
-            asking.cancel()
-    raise AssertionError("the last try is waited for")
+    for _ in range(TRIES):
+        if (reply := await _ask(server, slot, action, body, timeout)) is not None:
+            return reply
+    raise UpstreamError(f"the reply to a {action} was lost {TRIES} times", 200)
+
+
+async def _ask(
+    server: Server, slot: int, action: str, body: dict[str, Any], timeout: float
+) -> dict[str, Any] | None:
+    path = f"/slots/{slot}?action={action}"
+    asking = asyncio.create_task(server.upstream.post(path, body, timeout))
+    try:
+        if server.dialect.loses_slot_replies and await _is_lost(server, asking, timeout):
+            return None
+        return loose.mapping(await asking)
+    finally:
+        asking.cancel()
 
 
 async def _is_lost(server: Server, asking: "asyncio.Task[Any]", timeout: float) -> bool:
