@@ -1,4 +1,4 @@
-"""The policy on every shipped scenario, against its targets. All figures are simulated.
+"""The policy on the shipped scenarios that have no idle time. All figures are simulated.
 
 python -m benchmarks.simulation [SUITE...] [--seeds N] [--only SCENARIO] [--json FILE]
 """
@@ -17,20 +17,25 @@ from draftgate.routing.types import Reason
 
 HARD = {"depth-of-draft", "cliff-16k", "cliff-32k", "concurrency", "drift", "recovery"}
 ONE_PROCESS = [
-    n for n in shipped_names() if n not in {"concurrency", "prefill", "drift", "recovery"}
+    *("cliff", "cliff-16k", "cliff-32k", "follow-up"),
+    *("collapse", "two-drafters", "content", "depth-of-draft"),
 ]
+RESIDENT = [*ONE_PROCESS, "concurrency", "prefill", "drift", "recovery"]
+CHANCES = ["neighbour", "hard-text", "slow-reader", "cold-probe", "throttling", "second-model"]
 CHANGE = 250  # the request at which `drift` and `recovery` change
 
-# Suite -> its scenarios, and what it changes in them. Only the first two have targets.
+# Suite -> its scenarios, and what it changes in them. Only the first three have targets.
 SUITES = {
-    "resident": (shipped_names(), {"probe": False}),
+    "resident": (RESIDENT, {"probe": False}),
     "one-process": (ONE_PROCESS, {"processes": 1}),
-    "unrescuable": (shipped_names(), {"probe": False, "unrescuable": 0.8}),
-    "blind-drafter": (shipped_names(), {"probe": False, "after_handoff": 0.7}),
+    "second-chances": (CHANCES, {}),
+    "unrescuable": (RESIDENT, {"probe": False, "unrescuable": 0.8}),
+    "blind-drafter": (RESIDENT, {"probe": False, "after_handoff": 0.7}),
     "one-process-unrescuable": (ONE_PROCESS, {"processes": 1, "unrescuable": 0.8}),
     "one-process-blind-drafter": (ONE_PROCESS, {"processes": 1, "after_handoff": 0.7}),
     "one-process-no-probe": (ONE_PROCESS, {"processes": 1, "probe": False}),
     "tools": (["depth-of-draft", "content", "cliff"], {"probe": False, "tools": True}),
+    "queued": (["concurrency"], {"probe": False, "slots": 2}),
     "time-sliced": (["concurrency"], {"probe": False, "time_sliced": True}),
 }
 
@@ -62,7 +67,8 @@ def run(case: Case) -> dict:
     scenario = load_scenario(case.scenario).varied(
         **SUITES[case.suite][1], handoff=case.handoff, tuned=case.tuned, seeds=case.seeds
     )
-    result = compare(scenario, scenario.workloads[case.workload], case.first_seed)
+    workload, switching = scenario.workloads[case.workload], case.suite != "second-chances"
+    result = compare(scenario, workload, case.first_seed, switching=switching)
     row = vars(case) | result.summary()
     if case.scenario == "drift":
         row["most_starts_after_collapse"] = max(map(len, drafter_starts(result)))
@@ -97,7 +103,7 @@ def targets(case: Case, row: dict) -> Iterator[tuple[str, bool]]:
         yield "returns", row.get("back_within_150", 1) >= 0.9
     elif case.suite == "one-process":
         if case.scenario == "two-drafters" and not case.tuned:
-            yield "advice", bool(row["advice"])
+            yield "worst seed", row["worst_seed_over_off"] <= 1.07
             return
         limit = 1.10 if case.scenario == "depth-of-draft" else 1.05
         if (case.scenario, case.workload, case.handoff) == ("cliff-32k", "agents", True):
@@ -105,6 +111,8 @@ def targets(case: Case, row: dict) -> Iterator[tuple[str, bool]]:
         yield "best rival", row["over_best_rival"] <= limit
         yield "worst seed", row["worst_seed_over_off"] <= 1.07
         yield "swaps", row["most_swaps"] <= 30
+    elif case.suite == "second-chances":  # its rivals are the typed command and off
+        yield "best rival", row["over_best_rival"] <= 1.07
 
 
 def line(row: dict) -> str:
@@ -116,7 +124,7 @@ def line(row: dict) -> str:
     ]
     return (
         f"{name:18} {row['workload']:12} {'yes' if row['handoff'] else 'no':8}"
-        + "".join(f"{row[ratio] - 1:+8.1%}" for ratio in ratios)
+        + "".join(f"{row[ratio] - 1:+8.1%}" if row[ratio] else " " * 8 for ratio in ratios)
         + f"{row['trials']:7.0f}{row['rescues']:8.0f}{row['most_swaps']:6}  {'; '.join(notes)}"
     )
 

@@ -118,7 +118,7 @@ def test_a_run_that_teaches_nothing_changes_nothing():
 
 def test_tuned_speeds_route_both_sides_of_a_cliff_from_the_first_request():
     box = Box(cliff, router=tuned(cliff))
-    decisions = [box.serve(ask(depth)) for depth in (300, 4500, 3000, 7000)]
+    decisions = [box.serve(ask(depth)) for depth in (300, 7000, 3000, 9000)]
     assert [decision.profile for decision in decisions] == ["draft", "off", "draft", "off"]
     assert trials(decisions) == 0
 

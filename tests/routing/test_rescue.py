@@ -1,7 +1,7 @@
 import pytest
 
 from draftgate.routing.router import Router
-from draftgate.routing.types import Content, Observation, Progress
+from draftgate.routing.types import Observation, Progress
 from tests.support.routing import PROFILES, ask, cliff, one_process, pool, run_at, tuned
 
 
@@ -93,15 +93,11 @@ def test_an_answer_does_not_go_back_to_where_it_collapsed():
     assert router.review(situation, move, decoding(100, 10.0), pool()) is None
 
 
-@pytest.mark.parametrize(("spread", "target"), [(1.0, "off"), (1.4, None)])
-def test_on_a_busy_machine_a_slow_answer_is_not_blamed_on_its_drafter(spread, target):
+@pytest.mark.parametrize(("prefill", "target"), [(700, "off"), (350, None)])
+def test_on_a_slow_machine_a_slow_answer_is_not_blamed_on_its_drafter(prefill, target):
     router = tuned(cliff)
-    for number in range(30):
-        router.seed("off", ask(1900), run_at(41 * spread ** (-1) ** number, ask(1900)))
+    for _ in range(3):
+        situation = ask(1900, pin="draft")
+        seen = run_at(71 * prefill / 700, situation, prefill=prefill)
+        router.observe(situation, router.decide(situation, pool()), seen, 0.0)
     assert started(router)(decoding(130, 5.0)) == target
-
-
-@pytest.mark.parametrize(("speed", "target"), [(22, None), (8, "off")])
-def test_an_edit_is_given_time_to_reach_the_part_that_it_copies(speed, target):
-    assert started()(decoding(speed * 3, 3.0)) == "off"
-    assert started(content=Content.EDIT)(decoding(speed * 3, 3.0)) == target

@@ -1,13 +1,18 @@
 import copy
 import json
 import math
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from draftgate.pool.persistence import restore_router
 from draftgate.routing.router import Router
 from draftgate.routing.types import Reason
+from draftgate.telemetry.store import Store
 from tests.support.routing import PROFILES, Box, ask, cliff, pool
 
 
@@ -44,6 +49,29 @@ def test_a_restarted_router_routes_its_first_request_by_what_it_had_learned(lear
     assert router.decide(ask(4500), pool()).predicted == pytest.approx(before, rel=0.1)
     assert router.speeds("draft") == learned.speeds("draft")
     assert router.worth("draft") == learned.worth("draft")
+
+
+def test_a_file_that_the_first_release_wrote_opens_whole(tmp_path):
+    path = shutil.copy(
+        Path(__file__).parent / "data/released-speeds.json", tmp_path / "speeds.json"
+    )
+    written, store = json.loads(path.read_text()), Store(tmp_path)
+    store.load()
+    plans = {p.name: SimpleNamespace(profile=p, key=f"{p.name}-key") for p in PROFILES}
+    router = restore_router(store, "model", plans)
+    assert list(tmp_path.iterdir()) == [path]  # nothing was set aside as damaged
+    now = exported(router)
+    assert [now["traffic"]] == [model["traffic"] for model in written["models"].values()]
+    for name, plan in plans.items():
+        before = written["profiles"][plan.key]["speeds"]
+        assert [row[:8] + row[9:] for row in now[name]["decode"]] == [
+            row[:8] + row[9:] for row in before["decode"]
+        ]
+        assert all(now[name][part] == before[part] for part in ("table", "prefill", "load", "use"))
+    # What that release predicted.
+    for depth, seconds in ((300, (4.98, 7.63)), (6000, (25.4, 16.0))):
+        predicted = router.decide(ask(depth), pool()).predicted
+        assert (predicted["draft"], predicted["off"]) == pytest.approx(seconds, rel=0.1)
 
 
 def test_a_changed_profile_alone_starts_afresh(learned):

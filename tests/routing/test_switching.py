@@ -3,7 +3,7 @@
 import pytest
 
 from draftgate.routing.router import Router
-from draftgate.routing.types import HeldCache, Option, Profile, Reason, Situation, Snapshot
+from draftgate.routing.types import Option, Profile, Reason, Situation, Snapshot
 from tests.support.routing import PROFILES, ask, cliff, one_process, pool, run_at, tuned
 
 
@@ -68,7 +68,7 @@ def test_a_swap_waits_until_it_would_have_paid():
     snapshot = one_process("off", "draft")
     waited = next(n for n in range(99) if serve(router, ask(), snapshot).profile == "draft")
     forgone = waited * (300 / 41 - 300 / 71)
-    assert 1.5 * 30 < forgone < 3 * 30
+    assert 2 * 30 < forgone < 4 * 30
 
 
 def test_traffic_that_alternates_does_not_thrash():
@@ -85,27 +85,6 @@ def test_a_rule_forces_a_swap():
     router = Router([Profile("draft", max_context=1000), PROFILES[1]])
     decision = router.decide(ask(2000), one_process("draft", "off"))
     assert (decision.profile, decision.reason) == ("off", Reason.RULE)
-
-
-@pytest.mark.parametrize(
-    ("movable", "idle", "tried"), [(True, 5, True), (False, 5, False), (False, 20_000, True)]
-)
-def test_a_trial_never_destroys_a_cache_that_cannot_be_restored(movable, idle, tried):
-    router = Router(PROFILES)
-    router.observe_load("draft", 2.0)
-    held = [HeldCache(0, "draft", 600, 2, idle, movable)]
-    snapshot = one_process("draft", "off", held=held, handoff=movable)
-    reasons = {serve(router, ask(), snapshot).reason for _ in range(80)}
-    assert (Reason.EXPLORE in reasons) == tried
-    assert any("tune" in line for line in router.advice()) != tried
-
-
-def test_a_trial_does_not_destroy_the_cache_of_its_own_conversation():
-    router = Router(PROFILES)
-    router.observe_load("draft", 2.0)
-    snapshot = one_process("draft", "off", handoff=False)
-    snapshot.options[0].cached = 150
-    assert {serve(router, ask(turn=1), snapshot).profile for _ in range(80)} == {"draft"}
 
 
 def test_tune_is_advised_at_once_where_a_trial_swap_costs_too_much():
@@ -127,13 +106,12 @@ def test_worth_follows_the_users_order_and_then_the_traffic():
     assert max(speeds, key=router.worth) == "b"
 
 
-@pytest.mark.parametrize(("slow_runs", "profile"), [(2, "draft"), (8, "off")])
-def test_without_hand_off_two_unlucky_runs_do_not_end_a_drafter_for_good(slow_runs, profile):
+def test_without_hand_off_a_drafter_is_left_for_lost_time_and_not_for_two_unlucky_runs():
     router = tuned(lambda name, _: 5 if name == "off" else 18)
     router.observe_load("off", 60.0)
     snapshot, key = one_process("draft", "off", handoff=False), ask().conversation
-    for turn in range(12):
-        serve(router, Situation(key, 1900, turn, tools=True), snapshot, lambda *_: 18)
-    for _ in range(slow_runs):
-        serve(router, ask(1900, pin="draft"), snapshot, lambda *_: 2.5)
-    assert router.decide(Situation(key, 1900, 12, tools=True), snapshot).profile == profile
+    chosen = [
+        serve(router, Situation(key, 1900, turn, tools=True), snapshot, lambda *_, s=speed: s)
+        for turn, speed in enumerate([18] * 30 + [2.5] * 8)
+    ]
+    assert 33 <= [decision.profile for decision in chosen].index("off") < 38

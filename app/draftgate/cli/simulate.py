@@ -9,9 +9,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from draftgate.bench.simulator.compare import compare
+from draftgate.bench.simulator.compare import LONG_WAIT, compare
 from draftgate.bench.simulator.load import load_scenario, shipped_names
 from draftgate.bench.simulator.scenario import OFF
+from draftgate.errors import ConfigError
 
 
 def command(
@@ -33,18 +34,32 @@ def command(
     tuned: Annotated[
         bool | None, typer.Option(help="Start with speeds known, as after `draftgate tune`.")
     ] = None,
+    typed: Annotated[
+        str | None,
+        typer.Option(help="The user's command: a profile, or a head's config such as n4-p0.85."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
     """Run the policy on a table of speeds, beside fixed profiles and the ideal."""
     asked = {"seeds": seeds, "processes": processes, "handoff": handoff, "tuned": tuned}
     scenario = load_scenario(file).varied(**{k: v for k, v in asked.items() if v is not None})
-    resident = min(scenario.processes or len(scenario.profiles), len(scenario.profiles))
+    if typed is not None:
+        try:
+            scenario.check_name(typed)
+        except ValueError as error:
+            raise ConfigError(f"--typed: {error}.") from None
+        scenario = scenario.varied(typed=typed)
+    resident = min(scenario.processes or len(scenario.listed), len(scenario.listed))
     console = Console(highlight=False)
     if not as_json:
         switching = f"{resident} resident, hand-off {'works' if scenario.handoff else 'fails'}"
         console.print(Text(_printable(scenario.about or file)), soft_wrap=True)
+        sizes = dict.fromkeys(
+            f"{workload.days} days" if workload.days else f"{scenario.requests} requests"
+            for workload in scenario.workloads.values()
+        )
         console.print(
-            f"Simulated: {scenario.requests} requests, mean of {scenario.seeds} seeds, "
+            f"Simulated: {' or '.join(sizes)}, mean of {scenario.seeds} seeds, "
             f"{'one process with the toggle' if scenario.toggle else switching}.",
             soft_wrap=True,
         )
@@ -55,7 +70,8 @@ def command(
             _show(console, name, results[name])
     if as_json:
         settings = scenario.model_dump(include={"requests", "seeds", "handoff", "toggle", "tuned"})
-        report = {"simulated": True, **settings, "processes": resident, "workloads": results}
+        settings |= {"typed": scenario.listed[0], "processes": resident}
+        report = {"simulated": True, **settings, "workloads": results}
         typer.echo(json.dumps(report, indent=2))
 
 
@@ -83,6 +99,14 @@ def _show(console: Console, workload: str, result: dict[str, Any]) -> None:
         f"{result['worst_seed_over_off'] - 1:+.1%} time.",
         soft_wrap=True,
     )
+    against = f"  Against the typed command: {result['over_typed'] - 1:+.1%} time."
+    if result["second_day_decode"] is not None:
+        against += (
+            f" The second day's decode takes {result['second_day_decode'] - 1:+.1%} over the best "
+            f"fixed config's. Idle work makes {result['visits']:.0f} visits, and holds up "
+            f"{result['long_waits']:.2%} of requests for over {LONG_WAIT:.0f} s."
+        )
+    console.print(against, soft_wrap=True)
     for line in result["advice"]:
         console.print(Text(f"  {_printable(line)}"), soft_wrap=True)
 

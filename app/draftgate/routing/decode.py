@@ -2,20 +2,28 @@
 
 import math
 from collections import Counter
-from typing import Any, Self
+from copy import copy
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 from draftgate.routing import features as f
 from draftgate.routing import stored
 from draftgate.routing.regression import Features
-from draftgate.routing.structure import Sample, explain
+from draftgate.routing.structure import Sample, Structure, explain
 
 KEPT_SAMPLES = 72
 LONGEST_REFIT_INTERVAL = 64
 SURPRISE = 2.7  # standard deviations
 STREAK = 4.5  # the same, for a fading sum of them
+STREAK_KEPT = 0.8
+ODD_RUN_WEIGHT = 0.3  # in predictions, until the next run tells whether it was alone
 REVISION = 0.4  # in log speed
-CONFIRMATION = 6  # runs
-HALF_WEIGHT_AGE = 150  # requests
+EPISODE = 12  # runs; the earlier fit is one to two of these old
+SETBACK = 0.25  # in log time; less may be noise
+RECOVERY = 3  # runs as fast as before a setback, that show it to have passed
+LONG_RUN = 256  # runs
+SHALLOW = 1024  # tokens
+UNUSED = 0.0  # a column that the stored format has, and nothing reads
 # A refit takes milliseconds, so a backend that surprises all the time cannot have one each time.
 REFITS_SAVED = 12.0
 REFITS_PER_SAMPLE = 0.1
@@ -23,8 +31,16 @@ REFITS_PER_SAMPLE = 0.1
 # and the length of a run that is twice as noisy as a long one.
 RUN_NOISE = {False: 0.25**2, True: 0.12**2}
 SHORT_RUN = {False: 40, True: 14}
-UNSEEN = 0.1  # variance, for each doubling of depth beyond those measured
+REPEAT_NOISE = 1 / 3  # more, for each earlier run of its conversation, which shares its text
 LEAST_NOISE = 0.04**2
+
+_Kind = tuple[int, bool, int]
+
+
+class _Copy(NamedTuple):
+    samples: list[Sample]
+    structure: Structure
+    noise: float
 
 
 class DecodeModel:
@@ -37,9 +53,12 @@ class DecodeModel:
         self._structure = explain([], [], baseline)
         self._doubt = 0.0  # by how much the latest run was odd: the next tells whether it was alone
         self._streak = 0.0
-        self._shallowest, self._deepest = math.inf, 2048.0
-        self._ran_first_turn = False
-        self._unconfirmed = 0  # runs still needed to be sure of the latest drift
+        self._long_run: dict[_Kind, tuple[int, float]] = {}  # runs, and their plain mean
+        # The fit as it was a while ago, and the one that will take its place.
+        self._earlier: _Copy | None = None
+        self._latest: _Copy | None = None
+        self._until_copy = EPISODE
+        self._recovered: list[Sample] = []
         self._until_refit = 0
         self._refits = REFITS_SAVED
 
@@ -47,11 +66,6 @@ class DecodeModel:
     def token_noise(self) -> float:
         """What a run of n tokens adds to `noise`, times n."""
         return self.noise * SHORT_RUN[self.baseline]
-
-    @property
-    def is_unsettled(self) -> bool:
-        """It seems to have drifted, but a few unlucky runs would look the same."""
-        return self._unconfirmed > 0
 
     @property
     def handoff_effect(self) -> float:
@@ -62,24 +76,19 @@ class DecodeModel:
         """Of a second stream, on another backend."""
         return self._structure.fit.mean[f.PAIR] + self._structure.fit.mean[f.APART]
 
+    def long_run(self, point: f.Point) -> float | None:
+        """Log seconds per token in such situations, with no drift erasing the past."""
+        found = self._long_run.get(_kind(point))
+        return found[1] if found else None
+
     def typical(self, point: f.Point, features: Features | None = None) -> float:
         """Log seconds per token. `features` spares encoding the point again."""
-        fit = self._structure.fit
-        value = fit.value(features or f.encode(point))
-        for index, cliff in enumerate(self._structure.cliffs, f.COUNT):
-            value += fit.mean[index] * cliff.share(point.depth)
-        return value
+        return self._structure.value(point, features or f.encode(point))
 
     def predict(self, point: f.Point, features: Features) -> tuple[float, float]:
         """Log seconds per token, and the variance of that belief. Features come from `encode`."""
         fit, depth = self._structure.fit, point.depth
         unsure = self._doubt**2 / 4
-        if not self.baseline:
-            # All that is known may lie past a cliff, or on the wrong kind of turn.
-            if depth < self._shallowest:
-                unsure += UNSEEN * min(3.0, math.log2(self._shallowest / max(depth, f.KNOTS[0])))
-            if not (point.follow_up or self._ran_first_turn):
-                unsure += UNSEEN
         for index, cliff in enumerate(self._structure.cliffs, f.COUNT):
             share = cliff.share(depth)
             if share:
@@ -87,23 +96,28 @@ class DecodeModel:
             thin = share / cliff.above**3 + (1 - share) / cliff.below**3
             unsure += fit.mean[index] ** 2 * (share * (1 - share) + thin / 6)
         value, variance = fit.predict(features)
-        return value + 0.3 * self._doubt, min(1.0, variance + unsure)
-
-    def risk_at(self, depth: float) -> float:
-        """Log slowness to allow for a cliff at depths that have not been measured."""
-        if self.baseline or depth <= self._deepest:
-            return 0.0
-        return UNSEEN * min(5.0, math.log2(depth / self._deepest))
+        return value + ODD_RUN_WEIGHT * self._doubt, min(1.0, variance + unsure)
 
     def add(self, sample: Sample) -> None:
+        if setback := self.setback(sample.point):
+            as_before = sample.value < self.typical(sample.point) - setback / 2
+            self._recovered = [*self._recovered, replace(sample)] if as_before else []
+        if len(self._recovered) < RECOVERY:
+            self._add(sample)
+            return
+        recovered = self._recovered
+        self.go_back()
+        for run in recovered:
+            self._add(run)
+
+    def _add(self, sample: Sample) -> None:
         self._keep(sample)
         structure = self._structure
         features = structure.encode(sample.point)
         expected, variance = structure.fit.predict(features)
         error = (sample.value - expected) / math.sqrt(variance + self._noise_of(sample))
-        self._streak = 0.8 * self._streak + error
+        self._streak = STREAK_KEPT * self._streak + error
         self._until_refit -= 1
-        self._unconfirmed = max(0, self._unconfirmed - 1)
         self._refits = min(REFITS_SAVED, self._refits + REFITS_PER_SAMPLE)
         news = (
             abs(error) > SURPRISE
@@ -119,29 +133,53 @@ class DecodeModel:
             self._refit()
         else:
             damping = max(1.0, (error / SURPRISE) ** 4)
-            structure.fit.add(features, sample.value, self._weighed(sample, sample.tick) * damping)
+            structure.fit.add(features, sample.value, self._weighed(sample) * damping)
         self._moved += abs(self.typical(sample.point) - expected)
+        self._until_copy -= 1
+        if not self._until_copy:
+            self._earlier, self._latest = self._latest, self._copy()
+            self._until_copy = EPISODE
         if self._moved > REVISION:
             self.revision, self._moved = self.revision + 1, 0.0
 
+    def setback(self, point: f.Point) -> float:
+        """How much slower, in the log, its latest runs have made it seem. That may pass."""
+        if self._earlier is None:
+            return 0.0
+        features = f.encode(point)
+        slower = self.typical(point, features) - self._earlier.structure.value(point, features)
+        return slower if slower > SETBACK else 0.0
+
+    def go_back(self) -> None:
+        """Forget the latest runs, as an episode."""
+        if self._earlier:
+            self.samples = [replace(sample) for sample in self._earlier.samples]
+            self._latest, self._until_copy = self._earlier, EPISODE
+            self.revision, self._doubt, self._recovered = self.revision + 1, 0.0, []
+            self.noise = self._earlier.noise
+            self._refit()
+
+    def _copy(self) -> _Copy:
+        structure = Structure(copy(self._structure.fit), self._structure.cliffs)
+        structure.fit.mean = list(structure.fit.mean)
+        return _Copy([replace(sample) for sample in self.samples], structure, self.noise)
+
     def _keep(self, sample: Sample) -> None:
         self.samples.append(sample)
-        self._shallowest = min(self._shallowest, max(sample.point.depth, f.KNOTS[0]))
-        self._deepest = max(self._deepest, sample.point.depth)
-        self._ran_first_turn |= not sample.point.follow_up
+        runs, mean = self._long_run.get(kind := _kind(sample.point), (0, 0.0))
+        runs = min(runs + 1, LONG_RUN)
+        self._long_run[kind] = runs, mean + (sample.value - mean) / runs
 
     def _noise_of(self, sample: Sample) -> float:
         return self.noise + self.token_noise / sample.tokens + sample.extra_variance
 
-    def _weighed(self, sample: Sample, now: int) -> float:
-        fading = min(4.0, 1 + (now - sample.tick) / HALF_WEIGHT_AGE)
-        return (self._noise_of(sample) + self.noise * sample.repeats / 3) * fading
+    def _weighed(self, sample: Sample) -> float:
+        return self._noise_of(sample) + self.noise * REPEAT_NOISE * sample.repeats
 
     def _refit(self) -> None:
         self._thin()
         self._explain(drift=True)
         if self._structure.drift:
-            self._unconfirmed = CONFIRMATION - (len(self.samples) - self._structure.drift)
             self._demote(self._structure.drift, self._structure.drift_size)
             self._explain(drift=False)
         structure, samples = self._structure, self.samples
@@ -153,7 +191,7 @@ class DecodeModel:
         self._until_refit = min(len(samples), LONGEST_REFIT_INTERVAL)
 
     def _explain(self, *, drift: bool) -> None:
-        noises = [self._weighed(sample, self.samples[-1].tick) for sample in self.samples]
+        noises = [self._weighed(sample) for sample in self.samples]
         self._structure = explain(self.samples, noises, self.baseline, drift=drift)
 
     def _learn_noise(self, errors: list[float]) -> None:
@@ -197,10 +235,8 @@ class DecodeModel:
     def export(self, now: int) -> dict[str, Any]:
         return {
             "noise": [[self.noise]],
-            "decode": [
-                [*map(float, s.point), s.value, s.tokens, now - s.tick, s.repeats, s.extra_variance]
-                for s in self.samples
-            ],
+            "decode": _rows(self.samples, now),
+            "earlier": _rows(self._earlier.samples if self._earlier else [], now),
         }
 
     @classmethod
@@ -209,27 +245,44 @@ class DecodeModel:
         for (noise,) in stored.rows(data, "noise", 1, limit=1):
             stored.require(LEAST_NOISE <= noise <= 1e4, "noise")
             model.noise = noise
-        for row in stored.rows(data, "decode", 14, limit=KEPT_SAMPLES + LONGEST_REFIT_INTERVAL):
-            value, tokens, age, repeats, extra_variance = row[9:]
-            stored.require(
-                tokens >= 1 and min(age, repeats, extra_variance) >= 0 and abs(value) < 99, "decode"
-            )
-            sample = Sample(
-                _stored_point(row[:9]), value, tokens, now - int(age), repeats, extra_variance
-            )
+        # Older releases stored no earlier fit.
+        if "earlier" in data and (earlier := _samples(data, "earlier", now)):
+            model.samples = earlier
+            model._explain(drift=False)
+            model._earlier = model._latest = model._copy()
+            model.samples, model._structure = [], explain([], [], baseline)
+        for sample in _samples(data, "decode", now):
             model._keep(sample)
-        model.samples.sort(key=lambda sample: sample.tick)
         if model.samples:
             model._refit()
         return model
 
 
+def _rows(samples: list[Sample], now: int) -> list[list[float]]:
+    return [
+        [*map(float, s.point), UNUSED, s.value, s.tokens, now - s.tick, s.repeats, s.extra_variance]
+        for s in samples
+    ]
+
+
+def _samples(data: Any, key: str, now: int) -> list[Sample]:
+    samples = []
+    for row in stored.rows(data, key, 14, limit=KEPT_SAMPLES + LONGEST_REFIT_INTERVAL):
+        value, tokens, age, repeats, extra_variance = row[9:]
+        sound = tokens >= 1 and min(age, repeats, extra_variance) >= 0 and abs(value) < 99
+        stored.require(sound, key)
+        point = _stored_point(row[:8])
+        samples.append(Sample(point, value, tokens, now - int(age), repeats, extra_variance))
+    return sorted(samples, key=lambda sample: sample.tick)
+
+
+def _kind(point: f.Point) -> _Kind:
+    """Situations that are alike: each band of depth is four times the last."""
+    return int(max(point.depth, SHALLOW)).bit_length() // 2, point.follow_up, point.content
+
+
 def _stored_point(row: list[float]) -> f.Point:
-    depth, follow_up, content, heat, images, load, apart, moved, mixed = row
+    depth, follow_up, content, heat, images, load, apart, moved = row
     sound = min(depth, load) >= 1 and 0 <= apart <= 1 and heat == f.temperature_of(heat)
-    sound &= content in range(len(f.CONTENTS))
-    sound &= 0 <= mixed <= (0.5 if content in (f.PROSE, f.CODE) else 0)
-    stored.require(sound, "decode")
-    return f.Point(
-        depth, follow_up > 0, int(content), heat, images > 0, load, apart, moved > 0, mixed
-    )
+    stored.require(sound and content in range(len(f.CONTENTS)), "decode")
+    return f.Point(depth, follow_up > 0, int(content), heat, images > 0, load, apart, moved > 0)

@@ -10,7 +10,7 @@ from draftgate.routing.types import Content
 
 DEFAULT_TEMPERATURE = 0.8  # llama-server's
 CONTENTS = tuple(Content)
-PROSE, CODE = CONTENTS.index(Content.PROSE), CONTENTS.index(Content.CODE)
+TOOL = CONTENTS.index(Content.TOOL)
 # Between two knots, speed changes evenly with the log of depth. The last ramp has no end.
 KNOTS = (512, 2048, 8192, 32_768, 65_536)
 
@@ -39,9 +39,9 @@ _PRIORS = (
     ((0.05, 0.2), (0.0, 0.02)),  # temperature
     ((0.0, 0.25), (0.0, 0.05)),  # images
     ((0.03, 0.15), (0.0, 0.01)),  # handed off
-    ((0.35, 0.4), (0.2, 0.3)),  # from one stream to two
-    ((0.35, 0.3), (0.25, 0.25)),  # each doubling after that
-    ((0.0, 0.25), (0.0, 0.25)),  # the other streams are on another backend
+    ((0.35, 0.4), (0.15, 0.15)),  # from one stream to two: without drafts, a batch is cheap
+    ((0.35, 0.3), (0.2, 0.15)),  # each doubling after that
+    ((0.0, 0.5), (0.0, 0.5)),  # the other streams are on another backend
     ((0.01, 0.05), (0.01, 0.03)),  # depth ramps
     ((0.02, 0.07), (0.02, 0.05)),
     ((0.04, 0.1), (0.04, 0.1)),
@@ -65,7 +65,6 @@ class Point(NamedTuple):
     load: float = 1.0  # requests running on the box
     apart: float = 0.0  # share of the others that run on another backend
     handed_off: bool = False
-    mixed: float = 0.0  # prose that may be code, or code that may be prose: the chance of that
 
 
 def priors(baseline: bool) -> tuple[list[float], list[float]]:
@@ -80,10 +79,8 @@ def temperature_of(asked: float | None) -> float:
 
 
 def encode(point: Point) -> list[tuple[int, float]]:
-    depth, follow_up, content, temperature, images, load, apart, handed_off, mixed = point
-    features = [(LEVEL, 1.0), (CONTENT + content, 1.0 - mixed)]
-    if mixed:
-        features.append((CONTENT + PROSE + CODE - content, mixed))
+    depth, follow_up, content, temperature, images, load, apart, handed_off = point
+    features = [(LEVEL, 1.0), (CONTENT + content, 1.0)]
     if follow_up:
         features += (FOLLOW_UP, 1.0), (FOLLOW_UP_CONTENT + content, 1.0)
     if temperature != DEFAULT_TEMPERATURE:

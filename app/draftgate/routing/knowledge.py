@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from draftgate.routing import features as f
 from draftgate.routing.decode import DecodeModel
 from draftgate.routing.prefill import PrefillModel
+from draftgate.routing.slowdowns import Slowdowns
 from draftgate.routing.table import Table
 from draftgate.routing.traffic import Traffic
 from draftgate.routing.types import Profile, Situation
@@ -14,6 +15,8 @@ from draftgate.routing.types import Profile, Situation
 USUAL_LOAD = 10.0
 USUAL_HANDOFF = 0.02  # low, so that one is tried and measured even where requests are very quick
 HANDOFF_TOKENS = 2000  # take as long to move as the hand-off's fixed part
+NEWEST = 0.3  # the weight of the latest load or hand-off
+WORTH_KEPT = 0.995  # at each request
 CONTENT_INDEX = {content: index for index, content in enumerate(f.CONTENTS)}
 
 
@@ -27,7 +30,6 @@ class Record:
     served: bool = False  # measured by more than a probe
     load_seconds: float | None = None
     worth: float = 0.0  # fading sum of the seconds that it saves over the next best
-    recent_lag: float = 0.0  # fading mean of what recent requests would take on it, over the best
 
 
 class Knowledge:
@@ -35,7 +37,9 @@ class Knowledge:
         self.records = {p.name: Record(p, DecodeModel(p.baseline)) for p in profiles}
         self.prefill = PrefillModel(list(self.records))
         self.traffic = Traffic()
+        self.slowdowns = Slowdowns()
         self.handoff_scale: float | None = None
+        self.preferred: str | None = None  # the search's winner
 
     def point(
         self,
@@ -45,15 +49,10 @@ class Knowledge:
         apart: float = 0.0,
         handed_off: bool = False,
     ) -> f.Point:
-        content, mixed = CONTENT_INDEX[situation.content], 0.0
-        if situation.turn and content in (f.PROSE, f.CODE):
-            code = round(self.traffic.code_share(situation), 1)
-            content, mixed = (f.CODE, 1 - code) if code > 0.5 else (f.PROSE, code)
+        content = CONTENT_INDEX[situation.content]
         heat, load = f.temperature_of(situation.temperature), max(1.0, load)
         follow_up, images = situation.turn > 0, situation.images
-        return f.Point(
-            max(1.0, depth), follow_up, content, heat, images, load, apart, handed_off, mixed
-        )
+        return f.Point(max(1.0, depth), follow_up, content, heat, images, load, apart, handed_off)
 
     def load_seconds(self, profile: str) -> float:
         if (own := self.records[profile].load_seconds) is not None:
@@ -78,20 +77,19 @@ class Knowledge:
         record = self.records[profile]
         before = seconds if record.load_seconds is None else record.load_seconds
         # A first load from a cold disk says little of the next, so a quicker one counts for more.
-        record.load_seconds = before + (0.7 if seconds < before else 0.3) * (seconds - before)
+        weight = 1 - NEWEST if seconds < before else NEWEST
+        record.load_seconds = before + weight * (seconds - before)
 
     def add_handoff(self, tokens: int, seconds: float) -> None:
         scale = seconds / (1 + tokens / HANDOFF_TOKENS)
         before = scale if self.handoff_scale is None else self.handoff_scale
-        self.handoff_scale = before + 0.3 * (min(scale, 4 * before + 1e-3) - before)
+        self.handoff_scale = before + NEWEST * (min(scale, 4 * before + 1e-3) - before)
 
     def count_worth(self, seconds: list[tuple[float, Record]]) -> None:
         """`seconds` is what one request would take on each profile that could have run it."""
         seconds.sort(key=lambda pair: pair[0])
         least, best = seconds[0]
         for record in self.records.values():
-            record.worth *= 0.995
-        for own, record in seconds:
-            record.recent_lag += 0.1 * (own - least - record.recent_lag)
+            record.worth *= WORTH_KEPT
         runner_up = seconds[1][0] if len(seconds) > 1 else 2 * least
         best.worth += min(runner_up - least, least, 3600.0)

@@ -3,16 +3,14 @@
 import math
 
 from draftgate.routing import patience
-from draftgate.routing.decode import DecodeModel
 from draftgate.routing.features import Point
 from draftgate.routing.knowledge import Knowledge, Record
 from draftgate.routing.notes import Notes
 from draftgate.routing.structure import Sample
-from draftgate.routing.traffic import Conversation
 from draftgate.routing.types import Observation, Situation
 
 FEWEST_STEPS = 4
-PROBE_VARIANCE = 0.5**2  # a probe's prompt may flatter a drafter
+PROBE_VARIANCE = 0.5**2  # a probe may run cold, or its prompt may flatter a drafter
 LONG_RUN = 512  # tokens
 MOST_REPEATS = 4
 
@@ -30,7 +28,7 @@ def from_attempt(
     answer = seen.generated + (notes.generated if notes else 0)
     if conversation:
         conversation.answer = answer
-        conversation.blind = notes.chosen.option.backend if notes and seen.handed_off else None
+        conversation.moved_to = notes.chosen.option.backend if notes and seen.handed_off else None
     if notes and (stalled := notes.stalled) and not (seen.teaches and seen.generated):
         read, load = patience.most_read(stalled), notes.snapshot.running + 1
         cached = max(0, notes.quotes.context - stalled.to_prefill)
@@ -42,21 +40,24 @@ def from_attempt(
         knowledge.traffic.add_answer(situation.content, answer)
     record.table.add(situation, seen)
     point = _point(knowledge, situation, seen, notes)
-    knowledge.prefill.add(
-        name, seen.prompt_tokens, seen.cached_tokens, point.load, seen.prefill_seconds
-    )
-    runs = [(point, seen)]
-    if notes and notes.tail and not seen.finished:
-        runs = _split(point, seen, *notes.tail)
-    rival_pace = notes.rival_pace if notes else math.inf
-    samples = [_sample(*run, knowledge.traffic.tick, rival_pace) for run in runs]
-    for sample in filter(None, samples):
-        record.served = True
-        if conversation:
-            _add_turn(record, sample, conversation)
-        else:
-            record.decode.add(sample)
-    return any(samples)
+    sample = _sample(point, seen, knowledge.traffic.tick, notes.rival_pace if notes else math.inf)
+    slowdowns, slower, spread = knowledge.slowdowns, 0.0, math.sqrt(record.decode.noise)
+    alone = point.load == 1  # others' batches make a prefill slow too
+    if sample and record.served and alone:
+        slower = sample.value - record.decode.typical(point)
+        slowdowns.add(knowledge.prefill.slower_by(name, seen), slower, spread)
+    if not (alone and slowdowns.is_under_way):
+        knowledge.prefill.add(
+            name, seen.prompt_tokens, seen.cached_tokens, point.load, seen.prefill_seconds
+        )
+    if sample is None or (record.served and alone and slowdowns.explains(slower, spread)):
+        return False
+    if conversation:
+        sample.repeats = min(MOST_REPEATS, conversation.runs.get(name, 0))
+        conversation.runs[name] = conversation.runs.get(name, 0) + 1
+    record.served = True
+    record.decode.add(sample)
+    return True
 
 
 def from_test(
@@ -67,7 +68,7 @@ def from_test(
         return
     if not probe:
         record.table.add(situation, seen)
-    point = _point(knowledge, situation, seen, None)._replace(mixed=0.0)
+    point = _point(knowledge, situation, seen, None)
     knowledge.prefill.add(
         record.profile.name,
         seen.prompt_tokens,
@@ -78,7 +79,7 @@ def from_test(
     # One that was given up had been given a fair time, however few its tokens.
     pace = math.inf if seen.finished else seen.decode_seconds / patience.TRIAL_TOKENS
     if sample := _sample(point, seen, knowledge.traffic.tick, pace):
-        sample.extra_variance = PROBE_VARIANCE if probe and not record.profile.baseline else 0.0
+        sample.extra_variance = PROBE_VARIANCE if probe else 0.0
         record.decode.add(sample)
         record.served |= not probe
 
@@ -95,24 +96,6 @@ def _point(
     return knowledge.point(situation, depth, seen.concurrency, apart, seen.handed_off)
 
 
-def _split(
-    point: Point, seen: Observation, tokens: int, share: float
-) -> list[tuple[Point, Observation]]:
-    """An answer that slowed midway may have crossed a cliff, so its two parts are two runs."""
-    start = point.depth - _extra_depth(seen)
-    seconds = seen.decode_seconds * share
-    head = Observation(
-        generated=seen.generated - tokens, decode_seconds=seen.decode_seconds - seconds
-    )
-    return [
-        (point._replace(depth=max(1.0, start) + _extra_depth(head)), head),
-        (
-            point._replace(depth=start + seen.generated),
-            Observation(generated=tokens, decode_seconds=seconds),
-        ),
-    ]
-
-
 def _extra_depth(seen: Observation) -> float:
     """A run counts at its starting depth unless it is long, or aborted ones would look a cliff."""
     return max(0, seen.generated - LONG_RUN) / 2
@@ -127,25 +110,3 @@ def _sample(point: Point, seen: Observation, tick: int, rival_pace: float) -> Sa
         return None
     pace = seen.decode_seconds / max(1, seen.generated - 1)
     return Sample(point, math.log(min(3600.0, max(1e-7, pace))), steps, tick)
-
-
-def _add_turn(record: Record, sample: Sample, conversation: Conversation) -> None:
-    name, model = record.profile.name, record.decode
-    sample.repeats = min(MOST_REPEATS, conversation.runs.get(name, 0))
-    conversation.runs[name] = conversation.runs.get(name, 0) + 1
-    if model.baseline:
-        model.add(sample)
-        return
-    # What other drafters showed of this text is not to be held against this one.
-    own = conversation.text_effects.get(name, 0.0)
-    sample.value -= conversation.text_effect_on(name) - own
-    model.add(sample)
-    conversation.text_effects[name] = _text_effect(model, sample, own)
-
-
-def _text_effect(model: DecodeModel, sample: Sample, before: float) -> float:
-    """Text that drafts well on one turn tends to on the next."""
-    error = sample.value - model.typical(sample.point) - before
-    limit = 3 * math.sqrt(model.noise)
-    trust = model.noise / (model.noise + model.token_noise / sample.tokens)
-    return before + max(-limit, min(limit, error)) * trust / (2.5 + sample.repeats / 2)

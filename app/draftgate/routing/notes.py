@@ -20,7 +20,6 @@ class Notes:
     left: dict[str, float] = field(default_factory=dict)  # the pace seen on each profile it left
     window: Window = field(default_factory=Window)
     stalled: Progress | None = None  # the prefill that was given up
-    tail: tuple[int, float] | None = None  # of an answer that slowed: tokens, share of its time
     rival_pace: float = math.inf  # the fewest seconds a token that another profile might take
 
     def __post_init__(self) -> None:

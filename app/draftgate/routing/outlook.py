@@ -9,15 +9,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from draftgate.routing import rules
-from draftgate.routing.features import CODE, CONTENTS, PROSE, Point, encode
+from draftgate.routing.features import CONTENTS, Point, encode
 from draftgate.routing.knowledge import Knowledge
 from draftgate.routing.traffic import BANDS, Stage
 from draftgate.routing.types import SMALLEST_BAND, Option
 
 KEPT_PLANS = 32
 PLAN_LIFE = 128  # requests
-TOPIC_CHANGE = 0.2  # share of later turns that go from prose to code, or back
-COMMITMENT = 0.08  # by how much a drafter must lead, where leaving it would mean a re-read
 FORBIDDEN = 1e9
 
 Layout = tuple[tuple[str, str, bool, bool], ...]  # profile, backend, hand-off, needs a swap
@@ -132,15 +130,12 @@ class _Plan:
         """Seconds of one follow-up at this depth, by profile."""
         traffic, prefill = self._knowledge.traffic, self._knowledge.prefill
         tokens = traffic.answer(CONTENTS[self._content])
-        mixed = TOPIC_CHANGE if self._content in (PROSE, CODE) else 0.0
-        point = Point(depth, True, self._content, load=self._load, mixed=mixed)
+        point = Point(depth, True, self._content, load=self._load)
         features, reading = encode(point), prefill.curve(traffic.growth(band), depth, self._load)
         seconds = []
-        for name, _, handoff, swap in self._layout:
+        for name in self._names:
             record = self._knowledge.records[name]
-            risk = 1.5 * record.decode.risk_at(depth) if swap else 0.0
-            risk += 0.0 if handoff or record.profile.baseline else COMMITMENT
-            pace = math.exp(record.decode.typical(point, features) + record.decode.noise / 2 + risk)
+            pace = math.exp(record.decode.typical(point, features) + record.decode.noise / 2)
             forbidden = rules.forbids(record.profile, depth, 1)
             seconds.append(
                 FORBIDDEN if forbidden else tokens * pace + reading * prefill.factors[name]

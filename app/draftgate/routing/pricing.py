@@ -8,15 +8,15 @@ from draftgate.routing import features as f
 from draftgate.routing.knowledge import Knowledge, Record
 from draftgate.routing.outlook import Outlook, Prospect
 from draftgate.routing.traffic import stage_of
-from draftgate.routing.types import Content, Option, Situation, Snapshot
+from draftgate.routing.types import Option, Situation, Snapshot
 
 UNKNOWN_PACE = math.log(1 / 30)  # log seconds per token
 UNKNOWN_VARIANCE = 0.6**2
 SLOWEST_USUAL = math.log(1 / 10)  # under this, another profile is likely to be quicker
 MOST_GAIN = math.log(2.0)  # of a drafter over speculation off, as a first guess
 TURNS_SPLIT = 0.25  # share of later turns taken to run apart too, where the cache cannot move
-CAUTION = 0.5  # surcharge on a re-read for a drafter: it is certain, and the gain a forecast
-TEXT_EFFECT_TURNS = 3.0  # for which a conversation's text is counted on
+REREAD_SURCHARGE = 0.5  # for a drafter: the re-read is certain, and the gain a forecast
+PREFERENCE = 1.15  # by how much live speeds must beat the search's winner
 
 
 @dataclass(slots=True)
@@ -34,10 +34,14 @@ class Quote:
     seconds: float = 0.0  # to finish
     future: float = 0.0  # seconds of the conversation's later turns
     surcharge: float = 0.0  # for risk, and for what it would take from other requests
+    credit: float = 0.0  # for being the search's winner
     score: float = 0.0  # all that counts in the choice
-    bias: float = 0.0  # the part of `log_pace` that is down to this conversation
     handed_off: bool = False
     reread: bool = False
+
+    def saving(self, over: "Quote") -> float:
+        """Seconds on this request, were both loaded and its cache on both."""
+        return (over.steady - over.credit) - (self.steady - self.credit)
 
 
 @dataclass(slots=True)
@@ -50,8 +54,11 @@ class Quotes:
     prospect: Prospect
     prefill_measured: bool
 
-    def find(self, profile: str) -> Quote | None:
+    def find(self, profile: str | None) -> Quote | None:
         return next((quote for quote in self.all if quote.option.profile == profile), None)
+
+    def setback(self, quote: Quote) -> float:
+        return quote.record.decode.setback(self.point)
 
 
 def guess_baseline(log_pace: float) -> float:
@@ -85,7 +92,7 @@ class Pricing:
         if load > 1:
             _charge_for_crowding(quotes, snapshot)
             _charge_for_splitting(quotes, prospect.turns)
-        self._futures(quotes, prospect, context + tokens, tokens)
+        self._futures(quotes, prospect, context + tokens)
         measured = self._knowledge.prefill.measured
         return Quotes(situation, quotes, tokens, context, point, prospect, measured)
 
@@ -98,7 +105,7 @@ class Pricing:
         self, situation: Situation, options: Sequence[Option], point: f.Point, tokens: float
     ) -> list[Quote]:
         conversation = self._knowledge.traffic.conversation(situation.conversation)
-        common, edit = f.encode(point), situation.content is Content.EDIT
+        common = f.encode(point)
         quotes = []
         for option in options:
             record = self._knowledge.records[option.profile]
@@ -107,24 +114,17 @@ class Pricing:
             quotes.append(quote)
             quote.reread = option.movable > option.cached and self._rereads(quote, point, tokens)
             quote.handed_off = (option.movable > option.cached and not quote.reread) or bool(
-                conversation and option.cached and conversation.blind == option.backend
+                conversation and option.cached and conversation.moved_to == option.backend
             )
             if not quote.known:
                 continue
             features = common if point.load == 1 else f.encode(_crowded(point, option))
             if quote.handed_off:
                 features = [*features, (f.HANDED_OFF, 1.0)]
-                quote.bias = model.handoff_effect
             quote.log_pace, quote.variance = model.predict(point, features)
-            if option.evicts:  # a cliff further down would be costly to come back from
-                quote.log_pace += (risk := model.risk_at(point.depth))
-                quote.variance += risk
-            if conversation and not model.baseline:
-                effect = conversation.text_effect_on(option.profile)
-                effect /= 2 if (conversation.content is Content.EDIT) != edit else 1
-                quote.log_pace += effect
-                quote.bias += effect
-            quote.pace = math.exp(quote.log_pace + (quote.variance + model.noise) / 2)
+            # Doubt counts against a drafter only: a probe of off errs on the slow side.
+            doubt = 0.0 if model.baseline else quote.variance
+            quote.pace = math.exp(quote.log_pace + (doubt + model.noise) / 2)
         for quote in quotes:
             if not quote.known:
                 self._guess(quote, quotes, point)
@@ -158,11 +158,13 @@ class Pricing:
         decode = tokens * quote.pace
         quote.prefill = fresh * knowledge.prefill.factors[name]
         quote.steady = quote.prefill + decode
+        if name == knowledge.preferred:
+            quote.credit = quote.steady * (1 - 1 / PREFERENCE)
         moves = option.movable > option.cached and not quote.reread
         if (cached := option.movable if moves else option.cached) < held:
             quote.prefill = knowledge.prefill.seconds(name, context - cached, cached, load)
-            caution = 0.0 if quote.record.profile.baseline else CAUTION
-            quote.surcharge = caution * (quote.prefill + decode - quote.steady)
+            if not quote.record.profile.baseline:
+                quote.surcharge = REREAD_SURCHARGE * (quote.prefill + decode - quote.steady)
         if moves:
             quote.prefill += knowledge.handoff_seconds(cached)
         if not option.resident:
@@ -172,12 +174,10 @@ class Pricing:
             quote.wait = (ahead + 0.8) / slots * quote.steady
         quote.seconds = quote.wait + quote.load + quote.prefill + decode
 
-    def _futures(self, quotes: list[Quote], prospect: Prospect, end: float, tokens: float) -> None:
+    def _futures(self, quotes: list[Quote], prospect: Prospect, end: float) -> None:
         unknown = min(prospect.seconds.values(), default=0.0)
-        lasting = min(TEXT_EFFECT_TURNS, prospect.turns) * tokens
         for quote in quotes:
             quote.future = prospect.seconds.get(quote.option.profile, unknown)
-            quote.future += lasting * quote.pace * (1 - math.exp(-quote.bias))
         # The way back to the best place is short where that still holds most of the cache.
         home = min(quotes, key=lambda quote: quote.future)
         if home.option.resident and len(quotes) > 1:
@@ -186,7 +186,7 @@ class Pricing:
                 if not quote.option.evicts:
                     quote.future = min(quote.future, home.future + back)
         for quote in quotes:
-            quote.score = quote.seconds + quote.future + quote.surcharge
+            quote.score = quote.seconds + quote.future + quote.surcharge - quote.credit
 
 
 def _crowded(point: f.Point, option: Option) -> f.Point:

@@ -8,12 +8,15 @@ from draftgate.routing.notes import Notes
 from draftgate.routing.pricing import Pricing, Quote, Quotes, guess_baseline
 from draftgate.routing.rules import Rules
 from draftgate.routing.swaps import Swaps
-from draftgate.routing.types import Content, Progress, Situation, Snapshot
+from draftgate.routing.types import Progress, Situation, Snapshot
 
 MOST_MOVES = 2
-STEADY = 0.12  # spread of log speed that speculation off has on a quiet machine
-EDIT_MARGIN = 2.5  # at its start, before the copying that a drafter gains from
+PAYBACK, SWAP_PAYBACK = 1.5, 2.5  # times its cost that a move must gain
 LONG_TRIAL = 128  # tokens, after which an attempt that is only a little behind has shown enough
+# What is left of an answer: a share of the usual length, or of what it has run to so far.
+REST_OF_USUAL, REST_OF_LONG = 0.85, 0.6
+BURST = 3  # tokens of a drafter's step that is under way
+OUTLIER = 6.0  # in variances: an answer so far off is taken at its word
 
 
 class Rescue:
@@ -53,11 +56,10 @@ class Rescue:
         if not rivals:
             return None
         if progress.generated:
-            stretch = notes.window.advance(progress, notes.rival_pace)
-            pace = stretch[1] / max(1, stretch[0])
+            tokens, seconds = notes.window.advance(progress, notes.rival_pace)
+            stretch = tokens, seconds / self._knowledge.slowdowns.factor
+            pace = stretch[1] / max(1, tokens)
             target = self._from_decode(quotes, rivals, snapshot, stretch, notes.trial is not None)
-            if target and stretch[0] < progress.generated - patience.WINDOW_TOKENS:
-                notes.tail = stretch[0], stretch[1] / progress.decode_seconds
         else:
             pace, target = math.inf, self._from_prefill(quotes, rivals, snapshot, progress)
             notes.stalled = progress if target else None
@@ -71,8 +73,7 @@ class Rescue:
     ) -> Quotes | None:
         """For the rest of the answer: on its own profile first, then wherever it may go."""
         traffic = self._knowledge.traffic
-        # Lengths are heavy-tailed: an answer that has run long is likely to run longer.
-        tokens = max(0.85 * traffic.answer(situation.content), 0.6 * generated)
+        tokens = max(REST_OF_USUAL * traffic.answer(situation.content), REST_OF_LONG * generated)
         if situation.max_tokens is not None and situation.max_tokens > 0:
             tokens = min(tokens, situation.max_tokens - generated)
         here = [option for option in snapshot.options if option.profile == own]
@@ -96,8 +97,6 @@ class Rescue:
         error = _slower_by(own, tokens, seconds, min(rival.pace for rival in rivals))
         pace = math.exp(own.log_pace + error)
         margin = patience.margin(trial, snapshot.running)
-        if quotes.situation.content is Content.EDIT and tokens < LONG_TRIAL * 0.75:
-            margin = max(margin, EDIT_MARGIN)
         allowance = patience.allowance(quotes.tokens)
         chosen, most = None, 0.0
         for rival in rivals:
@@ -105,21 +104,18 @@ class Rescue:
             if not rival.known:
                 guess = rival.log_pace if own.known else guess_baseline(math.log(pace))
                 rival_pace = math.exp(guess)
-            elif own.known and not rival.record.profile.baseline:
-                rival_pace *= math.exp(min(0.3, max(0.0, error / 2)))  # hard text is hard for all
-            elif error > 0:
-                # Where even speculation off varies, a neighbour may be slowing every profile.
-                unsteady = math.sqrt(rival.record.decode.noise) - STEADY
-                rival_pace *= math.exp(min(error, 2 * max(0.0, unsteady)))
             behind = seconds / rival_pace - tokens
             if pace < margin * rival_pace or (behind < allowance and tokens < LONG_TRIAL):
                 continue
+            saving = quotes.tokens * (pace - rival_pace)
+            payback = PAYBACK if rival.option.resident else SWAP_PAYBACK
+            if saving < (payback - 1) * (rival.prefill + rival.load):
+                continue  # whatever the rest, which is slow to work out
             cost = self._moving(rival, snapshot)
             later = own.future - rival.future
             if pace > 2 * own.pace or not own.known:  # the outlook does not know of this yet
                 later = max(later, min(1.0, quotes.prospect.turns) * cost)
-            gain = quotes.tokens * (pace - rival_pace) + min(later, cost)
-            if (net := gain - cost * (1.5 if rival.option.resident else 2.5)) > most:
+            if (net := saving + min(later, cost) - payback * cost) > most:
                 chosen, most = rival, net
         return chosen
 
@@ -133,13 +129,15 @@ class Rescue:
         cached = max(0, quotes.context - done.to_prefill)
         chosen, most = None, 0.0
         for rival in rivals:
-            usual = prefill.seconds(rival.option.profile, read, cached, snapshot.running + 1)
+            # The search's winner may be a slow reader that makes up for it.
+            expected = (own if own.credit else rival).option.profile
+            usual = prefill.seconds(expected, read, cached, snapshot.running + 1)
             if done.prefill_seconds < patience.for_prefill(
                 usual, prefill.measured, snapshot.running
             ):
                 continue
             slower = max(0.0, quotes.tokens * (rival.pace - own.pace)) if own.known else 0.0
-            if (net := left - 1.5 * self._moving(rival, snapshot) - slower) > most:
+            if (net := left - PAYBACK * self._moving(rival, snapshot) - slower) > most:
                 chosen, most = rival, net
         return chosen
 
@@ -152,9 +150,9 @@ def _slower_by(own: Quote, tokens: int, seconds: float, rival_pace: float) -> fl
     """In the log, how much slower than was expected the rest of this answer is likely to be."""
     model = own.record.decode
     # Tokens come in bursts, so the step under way is given credit.
-    error = math.log(seconds / (tokens + (1 if model.baseline else 3))) - own.log_pace
+    error = math.log(seconds / (tokens + (1 if model.baseline else BURST))) - own.log_pace
     prior = own.variance + model.noise
     noise = model.token_noise / max(tokens, seconds / rival_pace)
-    if own.known and error * error < 6 * (prior + noise):
+    if own.known and error * error < OUTLIER * (prior + noise):
         return error * prior / (prior + noise)
     return error

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from draftgate.routing import learning, saved
-from draftgate.routing.exploration import Explorer, Trial, region_of
+from draftgate.routing.chances import Chances
+from draftgate.routing.exploration import Explorer
 from draftgate.routing.knowledge import Knowledge
 from draftgate.routing.notes import Notes, notes_of
 from draftgate.routing.pricing import Pricing, Quote, Quotes
@@ -24,6 +25,7 @@ from draftgate.routing.types import (
 )
 
 BROKEN = math.log(2)  # slower than speculation off in the start-up probe
+PREFERRED_WORTH = 1e9  # more than any profile can earn
 ADVISE_AFTER = 50  # requests with no occasion for a trial
 
 
@@ -36,7 +38,8 @@ class Router:
         self._knowledge = Knowledge(profiles)
         self._pricing = Pricing(self._knowledge)
         self._swaps = Swaps(self._knowledge, self._pricing.outlook)
-        self._explorer = Explorer(self._knowledge, self._pricing, self._swaps)
+        self._chances = Chances(self._knowledge, self._swaps)
+        self._explorer = Explorer(self._knowledge, self._pricing)
         self._rescue = Rescue(self._knowledge, self._rules, self._pricing, self._swaps)
 
     def decide(self, situation: Situation, snapshot: Snapshot) -> Decision:
@@ -49,20 +52,23 @@ class Router:
         quotes = self._pricing.quote(situation, snapshot, options, tokens)
         if len(options) == 1:
             return Notes(quotes, quotes.all[0], snapshot).decision(reason)
-        chosen, trial = self._choose(quotes, snapshot)
-        reason = Reason.EXPLORE if trial else Reason.BEST
-        return Notes(quotes, chosen, snapshot, trial).decision(reason)
+        return self._choose(quotes, snapshot)
 
-    def _choose(self, quotes: Quotes, snapshot: Snapshot) -> tuple[Quote, Trial | None]:
+    def _choose(self, quotes: Quotes, snapshot: Snapshot) -> Decision:
         resident = [quote for quote in quotes.all if quote.option.resident]
         best = _best(resident or quotes.all)
+        preferred = quotes.find(self._knowledge.preferred)
+        if preferred and (not resident or (preferred in resident and not preferred.record.served)):
+            return Notes(quotes, preferred, snapshot).decision(Reason.BEST)
         may_swap = 0 < len(resident) < len(quotes.all) and best.known
         if may_swap and (swap := self._swaps.choose(quotes, best, snapshot, self._explore)):
-            return swap, None
-        if not (self._explore and resident and best.record.served):
-            return best, None
-        trial = self._explorer.choose(quotes, best, snapshot)
-        return (trial.quote if trial else best), trial
+            return Notes(quotes, swap, snapshot).decision(Reason.BEST)
+        if self._explore and resident and best.record.served:
+            if may_swap and (look := self._chances.choose(quotes, best, snapshot)):
+                return Notes(quotes, look, snapshot).decision(Reason.EXPLORE)
+            if trial := self._explorer.choose(quotes, best):
+                return Notes(quotes, trial.quote, snapshot, trial).decision(Reason.EXPLORE)
+        return Notes(quotes, best, snapshot).decision(Reason.BEST)
 
     def begin(self, situation: Situation, decision: Decision, now: float) -> None:
         """The decision has been acted on."""
@@ -75,7 +81,9 @@ class Router:
         if notes.trial:
             self._explorer.begin(notes.trial)
         if first_attempt or not notes.chosen.option.resident:
-            self._swaps.begin(notes.quotes, notes.chosen, notes.snapshot, bool(notes.trial))
+            on_trial = decision.reason is Reason.EXPLORE
+            self._swaps.begin(notes.quotes, notes.chosen, notes.snapshot, on_trial)
+            self._chances.begin(notes.quotes, notes.chosen, notes.snapshot, on_trial)
             if known := [(quote.steady, quote.record) for quote in notes.quotes.all if quote.known]:
                 self._knowledge.count_worth(known)
 
@@ -105,8 +113,7 @@ class Router:
             return
         stalled = notes.stalled.prefill_seconds if notes.stalled else 0.0
         seconds = max(stalled, seen.prefill_seconds + seen.decode_seconds)
-        region = region_of(notes.quotes, notes.snapshot.running + 1)
-        self._explorer.ran(decision.profile, region, seconds, seen.finished)
+        self._explorer.ran(decision.profile, seconds, seen.finished)
         if notes.trial:
             self._explorer.end(notes.trial, seconds, seen.generated, measured)
 
@@ -150,9 +157,15 @@ class Router:
     def worth(self, profile: str) -> float:
         """Higher for a profile that is better kept resident. Ties go by the user's order."""
         record = self._knowledge.records[profile]
+        if profile == self._knowledge.preferred:
+            return PREFERRED_WORTH
         order = list(self._knowledge.records).index(profile)
         # Speculation off is the way out of a collapse, so it comes second at the least.
         return record.worth + 1e-6 / (1 + (min(order, 0.5) if record.profile.baseline else order))
+
+    def prefer(self, profile: str | None) -> None:
+        """The search's winner. Call it again when that changes, and on every new Router."""
+        self._knowledge.preferred = profile
 
     def advice(self) -> list[str]:
         knowledge = self._knowledge

@@ -17,6 +17,14 @@ def rows(data: Any, key: str, width: int, limit: int = 20_000) -> list[list[floa
     return found
 
 
+def mapping(data: Any, key: str, limit: int = 1000) -> dict[str, Any]:
+    """`data[key]` as a mapping. Raises ValueError for anything else."""
+    found = data.get(key) if isinstance(data, dict) else None
+    if not isinstance(found, dict) or len(found) > limit:
+        raise ValueError(f"{key!r} is missing or is not a mapping of at most {limit} entries")
+    return found
+
+
 def require(holds: bool, key: str) -> None:
     if not holds:
         raise ValueError(f"{key!r} holds a value out of range")

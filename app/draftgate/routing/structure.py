@@ -11,7 +11,7 @@ from operator import mul
 from typing import NamedTuple
 
 from draftgate.routing import features as f
-from draftgate.routing.regression import Fit, Row, evidence
+from draftgate.routing.regression import Features, Fit, Row, evidence
 
 JUMP = 1.2**2  # prior variance of any of these effects
 MOST_ROUNDS = 6
@@ -34,7 +34,6 @@ STRONG_ODDS = {
 # A cliff or strong effect is taken at worse than even odds. A false one is soon refuted by a
 # trial, while a missed one can hide a winner for good.
 BENEFIT_OF_DOUBT = 1.0
-ROUND_SHARE = 0.75  # of cliffs, which lie at a power of two
 
 
 @dataclass(slots=True)
@@ -61,11 +60,7 @@ class Cliff(NamedTuple):
             return 0.0
         if depth >= self.high:
             return 1.0
-        even = math.log(depth / self.low) / math.log(self.high / self.low)
-        low, here, high = (int(edge).bit_length() for edge in (self.low, depth, self.high))
-        if low == high:
-            return even
-        return even + ROUND_SHARE * ((here - low) / (high - low) - even)
+        return math.log(depth / self.low) / math.log(self.high / self.low)
 
 
 @dataclass(slots=True)
@@ -80,6 +75,13 @@ class Structure:
     def drift_size(self) -> float:
         """How much slower it has become."""
         return -self.fit.mean[-1] if self.drift else 0.0
+
+    def value(self, point: f.Point, features: Features) -> float:
+        """`features` are the point's own, without those of the cliffs."""
+        value = self.fit.value(features)
+        for index, cliff in enumerate(self.cliffs, f.COUNT):
+            value += self.fit.mean[index] * cliff.share(point.depth)
+        return value
 
     def encode(self, point: f.Point) -> list[tuple[int, float]]:
         features = f.encode(point)

@@ -11,7 +11,9 @@ from draftgate.routing.types import SMALLEST_BAND, Content, HeldCache, Situation
 REMEMBERED = 4096
 BANDS = 12  # of context, each twice as deep as the one before
 USUAL_ANSWER = 300.0
-NEWEST_TURN = 0.35  # its least weight in the guess of a conversation's content
+# Until it has been counted: the chance of another turn, for contexts up to each size.
+GOES_ON = ((2048, 0.5), (8192, 0.7))
+AGENT_GOES_ON = 0.85  # with tools, or deeper than those
 PRIOR_VISITS = 3.0
 MOST_VISITS = 200.0  # then the counts are halved, so that they follow the traffic
 LONG_PAUSE = 600.0  # seconds after which half of the conversations that go on have done so
@@ -32,20 +34,11 @@ class Conversation:
     stage: Stage
     turn: int
     context: int
-    content: Content
     tick: int
-    code: float = 0.0  # how much of it has lately looked like code
     answer: int = 0
     counted: bool = False  # its latest turn has been counted as a visit to its stage
-    blind: str | None = None  # the profile whose drafter has not seen the start of it
-    text_effects: dict[str, float] = field(default_factory=dict)  # log slowness beyond the estimate
-    runs: dict[str, int] = field(default_factory=dict)
-
-    def text_effect_on(self, drafter: str) -> float:
-        """Its own, and a share of the others': easy text is easy for all."""
-        own = self.text_effects.get(drafter, 0.0)
-        others = len(self.text_effects) - (drafter in self.text_effects)
-        return own + (sum(self.text_effects.values()) - own) / (others + 1)
+    moved_to: str | None = None  # the backend that got its cache by hand-off
+    runs: dict[str, int] = field(default_factory=dict)  # by profile
 
 
 @dataclass(slots=True)
@@ -74,34 +67,23 @@ class Traffic:
         """Mean length in tokens."""
         return self._usual[content]
 
-    def code_share(self, situation: Situation) -> float:
-        """One message tells prose from code poorly, so the turns before it count too."""
-        seems = float(situation.content is not Content.PROSE)
-        known = self._conversations.get(situation.conversation)
-        if known is None or situation.turn < known.turn:
-            return seems
-        if situation.turn == known.turn:
-            return known.code
-        return known.code + max(NEWEST_TURN, 1 / (situation.turn + 0.7)) * (seems - known.code)
-
     def growth(self, band: int) -> float:
         return self._growth.get(band, min(1500.0, SMALLEST_BAND * 2**band / 8))
 
     def begin(self, situation: Situation, load: int) -> None:
         self.tick += 1
         self.load += (load - self.load) / min(self.tick, 100)
-        stage, code = stage_of(situation), self.code_share(situation)
+        stage = stage_of(situation)
         self.deepest = max(self.deepest, stage[2])
         known = self._conversations.pop(situation.conversation, None)
         if known is None:
-            known = Conversation(stage, 0, 0, situation.content, self.tick)
+            known = Conversation(stage, 0, 0, self.tick)
         elif situation.turn > known.turn:
             self._went_on(known, situation, stage[2])
         else:
             self._count(known)
         known.stage, known.turn, known.context = stage, situation.turn, situation.context
-        known.content, known.tick, known.counted = situation.content, self.tick, False
-        known.code = code
+        known.tick, known.counted = self.tick, False
         self._conversations[situation.conversation] = known
         if len(self._conversations) > REMEMBERED:
             self._conversations.popitem(last=False)
@@ -143,7 +125,8 @@ class Traffic:
     def onward(self, stage: Stage) -> dict[int, float]:
         """The chance that the next turn comes in each band. The rest is the chance of none."""
         tools, follow_up, band = stage
-        goes_on = 0.85 if tools or band > 4 else 0.7 if band > 2 else 0.5
+        chat = [chance for size, chance in GOES_ON if band <= band_index(size) and not tools]
+        goes_on = chat[0] if chat else AGENT_GOES_ON
         if not follow_up:  # where first turns seldom go on, neither will one of a new size
             firsts = [c for (t, later, _), c in self._counts.items() if t == tools and not later]
             followed = sum([sum(counts.onward.values()) for counts in firsts])

@@ -6,8 +6,7 @@ import pytest
 
 from draftgate.bench.simulator.engine import serve
 from draftgate.bench.simulator.load import load_scenario
-from draftgate.bench.simulator.machine import SLOWING
-from draftgate.bench.simulator.scenario import WORKLOADS, Workload
+from draftgate.bench.simulator.scenario import SLOWING, WORKLOADS, Workload
 from draftgate.bench.simulator.strategies import HandRule, Ideal, Policy, Strategy
 from draftgate.bench.simulator.workload import LONGEST_CONTEXT, STRETCH, Request, generate
 from draftgate.routing.types import Situation

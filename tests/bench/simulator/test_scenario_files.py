@@ -79,7 +79,7 @@ def test_a_fault_is_named_with_its_line(tmp_path, old, new, message):
 
 @pytest.mark.parametrize("name", shipped_names())
 def test_shipped_scenarios_load_by_name(name):
-    assert len(load_scenario(name).profiles) >= 2
+    assert len(load_scenario(name).listed) >= 2
 
 
 def simulate(capsys, *args):

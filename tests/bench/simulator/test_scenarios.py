@@ -50,6 +50,23 @@ def test_with_one_process_swaps_are_few_and_pay():
     assert 2 <= result.most_swaps <= 30
 
 
+@pytest.mark.parametrize(
+    ("name", "workload"),
+    [
+        ("neighbour", "agents"),
+        ("hard-text", "chats"),
+        ("slow-reader", "short-answers"),
+        ("cold-probe", "mixed"),
+        ("throttling", "mixed"),
+        ("second-model", "agents"),
+    ],
+)
+def test_with_no_idle_time_and_no_hand_off_a_second_chance_comes(name, workload):
+    scenario = load_scenario(name).varied(seeds=1, handoff=False)
+    result = compare(scenario, scenario.workloads[workload], switching=False)
+    assert result.over_typed_or_off <= 1.07
+
+
 def test_where_trial_swaps_cost_too_much_tune_is_advised_and_then_enough():
     assert "tune" in simulate("two-drafters", "chats", processes=1, requests=40).advice[0][0]
     result = simulate("two-drafters", "chats", processes=1, tuned=True)

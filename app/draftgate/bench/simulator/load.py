@@ -5,7 +5,14 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from draftgate.bench.simulator.scenario import ProfileSpeeds, Scenario, SpeedRow, Workload
+from draftgate.bench.simulator.scenario import (
+    Episode,
+    Head,
+    ProfileSpeeds,
+    Scenario,
+    SpeedRow,
+    Workload,
+)
 from draftgate.config.load import MAX_FAULTS_SHOWN, dotted
 from draftgate.config.text import nearest
 from draftgate.config.yaml_file import YamlFile, read_yaml
@@ -69,6 +76,11 @@ def _describe(fault: ErrorDetails, file: YamlFile) -> str:
 def _section(at: tuple[str | int, ...]) -> type[BaseModel]:
     if len(at) == 1:
         return Scenario
-    if at[0] == "workloads":
-        return Workload
+    sections: dict[str | int, type[BaseModel]] = {
+        "workloads": Workload,
+        "head": Head,
+        "episodes": Episode,
+    }
+    if at[0] in sections:
+        return sections[at[0]]
     return ProfileSpeeds if len(at) == 3 else SpeedRow

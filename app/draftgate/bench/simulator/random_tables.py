@@ -4,7 +4,14 @@ import math
 from itertools import product
 from random import Random
 
-from draftgate.bench.simulator.scenario import OFF, WORKLOADS, ProfileSpeeds, Scenario, SpeedRow
+from draftgate.bench.simulator.scenario import (
+    OFF,
+    WORKLOADS,
+    Episode,
+    ProfileSpeeds,
+    Scenario,
+    SpeedRow,
+)
 
 DEPTHS = (0, 1500, 3000, 6000, 12_000, 24_000, 48_000, 96_000)  # of a gradual decline
 
@@ -28,6 +35,28 @@ def random_scenario(seed: int) -> Scenario:
         workloads={workload: WORKLOADS[workload]},
         seeds=1,
     )
+
+
+def with_episodes(scenario: Scenario, seed: int) -> Scenario:
+    """One or two of: a neighbour, hard text, throttling, and a probe that ran cold."""
+    random, episodes, probe_speed = Random(f"episodes {seed}"), [], 1.0
+    for kind in random.sample(("neighbour", "text", "throttle", "probe"), random.randint(1, 2)):
+        start, length = random.randint(20, 300), random.randint(3, 12)
+        speed = random.uniform(0.25, 0.5)
+        if kind == "neighbour":
+            episodes.append(Episode(start=start, requests=length, speed=speed))
+        elif kind == "text":
+            episodes += [
+                Episode(start=start, requests=length, speed=speed, profile=name)
+                for name in scenario.profiles
+                if name != OFF
+            ]
+        elif kind == "throttle":
+            length = random.randint(30, 90)
+            episodes.append(Episode(start=length, requests=length, speed=0.6, every=2 * length))
+        else:
+            probe_speed = random.uniform(0.4, 0.7)
+    return scenario.varied(episodes=tuple(episodes), probe_speed=probe_speed)
 
 
 def _drafter(random: Random, off: float, prefill: float, slowing: float) -> ProfileSpeeds:

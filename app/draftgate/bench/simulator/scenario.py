@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from draftgate.bench.simulator.head import LONGEST, config_named
 from draftgate.config import values
 
 OFF = "off"
@@ -30,6 +31,10 @@ Share = Annotated[float, BeforeValidator(values.parse_share), Field(ge=0, le=1)]
 Seconds = Annotated[float, BeforeValidator(values.parse_seconds), Field(le=86_400)]
 Tokens = Annotated[int, BeforeValidator(values.parse_context), Field(le=1 << 20)]
 Streams = Annotated[int, Field(ge=1, le=64)]
+Length = Annotated[int, Field(ge=1, le=LONGEST)]
+Factor = Annotated[Share, Field(ge=0.01)]
+Never = BeforeValidator(lambda value: None if _word(value) == "never" else value)
+SLOWING = (39.8 / 32.8 - 1) / (254 * 1024)  # more time for each token of depth, as one report has
 
 
 class _Strict(BaseModel):
@@ -87,11 +92,43 @@ class ProfileSpeeds(_Strict):
         return row.speed / streams
 
 
+class Head(_Strict):
+    """An MTP head, as reported. What is left out here is filled in."""
+
+    lengths: Annotated[dict[Length, Speed], Field(min_length=1)]
+    prose: dict[Length, Speed] = {}  # if given, `lengths` is for code
+    accepted: dict[Length, Share] = {}
+    p_min: dict[Share, Speed] = {}  # at any one length, and in any unit
+    prefill: Speed | None = None
+
+    @model_validator(mode="after")
+    def _has_plain_p_min(self) -> Self:
+        if self.p_min and 0 not in self.p_min:
+            raise ValueError("`p_min` needs the speed at 0, to compare the others with")
+        return self
+
+
+class Episode(_Strict):
+    """A stretch of requests in which the whole machine, or one profile's decode, is slower."""
+
+    start: int = Field(ge=0)
+    requests: int = Field(ge=1)
+    speed: Factor
+    every: int | None = Field(default=None, ge=1)
+    profile: str | None = None
+
+    def covers(self, request: int) -> bool:
+        since = request - self.start
+        return since >= 0 and (since % self.every if self.every else since) < self.requests
+
+
 class Workload(_Strict):
     agents: Share = 0.0  # of conversations; the rest are chats
     interleaved: Streams = 1  # conversations open at a time
     prompt: Tokens | None = None  # single turns of this size, in place of conversations
     answer: Annotated[Tokens, Field(le=8000)] | None = None  # in place of log-normal lengths
+    days: int | None = Field(default=None, ge=1, le=60)  # of an agent's work, in place of the above
+    thinking: Switch = False  # on those days
 
 
 WORKLOADS = {
@@ -99,15 +136,17 @@ WORKLOADS = {
     "mixed": Workload(agents=0.1, interleaved=4),
     "agents": Workload(agents=0.5),
 }
+WORKDAYS = {"workday": Workload(days=3), "workday-thinking": Workload(days=3, thinking=True)}
 
 
 def _named_workloads(value: Any) -> Any:
     if isinstance(value, dict):
         return value
     names = [str(_word(name)) for name in _listed(value)]
-    if not set(names) <= set(WORKLOADS):
-        raise ValueError(f"expected some of {', '.join(WORKLOADS)}, or a mapping of your own")
-    return {name: WORKLOADS[name] for name in names}
+    known = WORKLOADS | WORKDAYS
+    if not set(names) <= set(known):
+        raise ValueError(f"expected some of {', '.join(known)}, or a mapping of your own")
+    return {name: known[name] for name in names}
 
 
 def _off_in_any_case(value: Any) -> Any:
@@ -124,16 +163,24 @@ class Scenario(_Strict):
     profiles: Annotated[
         dict[str, ProfileSpeeds], BeforeValidator(_off_in_any_case), Field(max_length=16)
     ]
+    head: Head | None = None  # the search derives configs from it
+    typed: str | None = None  # the user's command; by default, the first profile
     prefill: Speed  # tokens a second, where a profile gives none
+    overhead: Seconds = 0.0  # of every prefill
+    slowing: Share = SLOWING * 100_000  # more time a token, for 100,000 tokens of context
+    episodes: Annotated[tuple[Episode, ...], BeforeValidator(_listed), Field(max_length=64)] = ()
+    slots: Streams | None = None  # of each process; by default, enough
+    idle_after: Annotated[Seconds | None, Never] = 120.0
     processes: int | None = Field(default=None, ge=1)  # that fit at once; by default, all
     toggle: Switch = False  # one process serves every profile
     load: Seconds = 8.0
     handoff: Switch = True
-    after_handoff: Annotated[Share, Field(ge=0.01)] = 1.0  # of its speed that a drafter keeps
+    after_handoff: Factor = 1.0  # of its speed that a drafter keeps
     unrescuable: Share = 0.0  # of agents' turns
     guess: Share = 0.85  # how often the policy is told the true content
     tools: Switch = False  # agents send tools, and so their content looks the same to the policy
     probe: Switch = True  # `off` is measured briefly at start-up
+    probe_speed: Factor = 1.0  # of its true speed that the probe sees
     tuned: Switch = False  # `draftgate tune` has been run
     clients: Annotated[
         tuple[Streams, ...], BeforeValidator(_listed), Field(min_length=1, max_length=64)
@@ -153,6 +200,23 @@ class Scenario(_Strict):
         if off.max_context is not None or off.turns != "any":
             raise ValueError("`off` must be able to serve every request. Remove its rules")
         return self
+
+    @model_validator(mode="after")
+    def _names_exist(self) -> Self:
+        for name in (self.typed, *(episode.profile for episode in self.episodes)):
+            if name is not None:
+                self.check_name(name)
+        return self
+
+    def check_name(self, name: str) -> None:
+        if name not in self.profiles and not (self.head and config_named(name)):
+            configs = ", or a config of the head such as n4 or n4-p0.85" if self.head else ""
+            raise ValueError(f"{name!r} is not one of {', '.join(self.profiles)}{configs}")
+
+    @property
+    def listed(self) -> list[str]:
+        """The profiles that the user has, the typed command first."""
+        return list(dict.fromkeys([*filter(None, [self.typed]), *self.profiles]))
 
     def varied(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from random import Random
 
 from draftgate.bench.simulator.attempt import Attempt
+from draftgate.bench.simulator.head import name_of
+from draftgate.bench.simulator.idle import IdleWork
 from draftgate.bench.simulator.machine import Machine
 from draftgate.bench.simulator.scenario import OFF, Scenario
 from draftgate.bench.simulator.workload import DRAFT_NOISE, OFF_NOISE, Request
@@ -13,7 +16,7 @@ from draftgate.routing.router import Router
 from draftgate.routing.types import Content, Decision, Observation, Profile, Reason, Situation
 
 HAND_RULE_CONTEXT = 4096
-PROBE_PROMPT, PROBE_ANSWER = 40, 32
+PROBE_PROMPT, PROBE_ANSWER = 512, 32
 TUNE_DEPTHS, TUNE_ANSWER = (512, 2048, 8192, 32_768), 128
 
 
@@ -41,6 +44,10 @@ class Strategy:
 
     def end(self, attempt: Attempt, now: float) -> None:
         pass
+
+    def rest(self, machine: Machine, now: float, until: float) -> float:
+        """No request comes until then. Returns the seconds of that time that it uses."""
+        return 0.0
 
 
 class HandRule(Strategy):
@@ -75,14 +82,21 @@ class Policy(Strategy):
     watches = True
 
     def __init__(self, scenario: Scenario, seed: int) -> None:
-        super().__init__(list(scenario.profiles))
-        self.router = Router(
+        super().__init__(scenario.listed)
+        self._scenario, self._random = scenario, Random(f"start {seed}")
+        self.router = self._router_of(self.order)
+        self.idle = IdleWork(scenario, seed)
+
+    def _router_of(self, names: list[str]) -> Router:
+        tables = [self._scenario.profiles.get(name) for name in names]
+        return Router(
             [
-                Profile(name, name == OFF, speeds.max_context, speeds.turns)
-                for name, speeds in scenario.profiles.items()
+                Profile(name, name == OFF, table.max_context, table.turns)
+                if table
+                else Profile(name)
+                for name, table in zip(names, tables, strict=True)
             ]
         )
-        self._random = Random(f"start {seed}")
 
     def prepare(self, machine: Machine) -> float:
         scenario = machine.scenario
@@ -103,7 +117,8 @@ class Policy(Strategy):
         situation = Situation(0, prompt, content=Content.CODE if code else Content.PROSE)
         pace = machine.pace(profile, Request(situation, prompt, answer, code, {}, []), 0, streams)
         pace *= math.exp(self._random.gauss(0, OFF_NOISE if profile == OFF else DRAFT_NOISE))
-        prefill = prompt * machine.prefill_pace(profile, streams)
+        pace /= 1.0 if machine.scenario.tuned else machine.scenario.probe_speed
+        prefill = streams * machine.reading_seconds(profile, prompt, self._random.gauss())
         seen = Observation(prompt, 0, prefill, answer, (answer - 1) * pace, concurrency=streams)
         self.router.seed(profile, situation, seen, probe=not machine.scenario.tuned)
         return prefill + answer * pace
@@ -128,7 +143,33 @@ class Policy(Strategy):
         return self.router.review(request.situation, decision, progress, snapshot)
 
     def end(self, attempt: Attempt, now: float) -> None:
-        self.router.observe(attempt.request.situation, attempt.decision, attempt.observation(), now)
+        seen = attempt.observation()
+        self.router.observe(attempt.request.situation, attempt.decision, seen, now)
+        self.idle.saw(attempt.request, attempt.decision.profile, seen)
+
+    def rest(self, machine: Machine, now: float, until: float) -> float:
+        before = self.idle.seconds
+        self.idle.use(machine, now, until, partial(self.router.reading_seconds, self.order[0]))
+        if self.idle.seconds > before:
+            self._take_findings(machine)
+        return self.idle.seconds - before
+
+    def _take_findings(self, machine: Machine) -> None:
+        search = self.idle.search
+        names = [name_of(candidate) for candidate in search.routable()]
+        if names != machine.profiles:  # as the pool does it
+            before, self.router = self.router, self._router_of(names)
+            self.router.restore_traffic(before.export_traffic())
+            for name in names:
+                if name in machine.profiles:
+                    self.router.restore_profile(name, before.export_profile(name))
+            machine.profiles = names
+        machine.stop_all_but(*names)
+        for name, situation, seen in self.idle.replayed:
+            if name in names:
+                self.router.seed(name, situation, seen)
+        self.idle.replayed.clear()
+        self.router.prefer(name_of(search.proven) if search.proven else None)
 
 
 def _tune_grid(scenario: Scenario) -> Iterator[tuple[int, bool, int]]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, count
 from random import Random
+from typing import NamedTuple
 
 from draftgate.bench.simulator.scenario import OFF, Scenario, Workload
 from draftgate.routing.types import Content, Situation
@@ -18,6 +19,7 @@ TOPIC_CHANGE = 0.1  # the chance that a turn's content is drawn anew
 DRAFT_NOISE, OFF_NOISE = 0.25, 0.05
 SHARED = 0.5  # of that variance, within a conversation
 COMMON = 0.5  # of that variance, among drafters
+SHARED_HARDNESS = 0.35  # of the variance of a text's hardness, within a conversation
 STRETCH = 32  # tokens of an answer that are equally hard to draft
 STRETCH_NOISE = 0.25
 
@@ -34,6 +36,13 @@ CHAT = Kind((1, 4), 150, (20, 200), 0.3)
 AGENT = Kind((5, 40), 3000, (200, 4000), 0.8)
 
 
+class Dice(NamedTuple):
+    """Standard normals that are drawn for each run."""
+
+    step: float = 0.0
+    sampling: float = 0.0
+
+
 @dataclass(slots=True)
 class Request:
     situation: Situation  # all that the policy is told
@@ -44,6 +53,11 @@ class Request:
     efforts: list[float]  # of a drafter, up to the start of each stretch; `answer` in all
     index: int = 0
     clients: int = 1
+    hardness: float = 0.0  # of its answer for a head, as a standard normal
+    dice: Dice = Dice()  # noqa: RUF009
+    pause: float = 0.0  # seconds from the last answer until it is sent
+    aside: bool = False  # its client does not wait for it
+    day: int = 0
 
     def effort(self, tokens: float) -> float:
         stretch = min(int(tokens // STRETCH), len(self.efforts) - 2)
@@ -56,6 +70,25 @@ class Request:
         start, end = self.efforts[stretch : stretch + 2]
         length = min(STRETCH, self.answer - stretch * STRETCH)
         return stretch * STRETCH + length * (effort - start) / (end - start)
+
+
+class Text:
+    """One conversation's luck, part of which all its turns share."""
+
+    def __init__(self, scenario: Scenario, seed: int, key: int) -> None:
+        self._scenario, self._random = scenario, Random(f"noise {seed} {key}")
+        self._shared = _draws(scenario, self._random)
+        self._hardness = self._random.gauss(0, math.sqrt(SHARED_HARDNESS)) if scenario.head else 0.0
+
+    def request(
+        self, situation: Situation, fresh: int, answer: int, code: bool, random: Random
+    ) -> Request:
+        luck, gauss = _luck(self._shared, _draws(self._scenario, self._random)), self._random.gauss
+        request = Request(situation, fresh, answer, code, luck, _efforts(answer, random))
+        if self._scenario.head:
+            request.hardness = gauss(self._hardness, math.sqrt(1 - SHARED_HARDNESS))
+            request.dice = Dice(gauss(), gauss())
+        return request
 
 
 def generate(scenario: Scenario, workload: Workload, seed: int) -> list[Request]:
@@ -77,13 +110,12 @@ def generate(scenario: Scenario, workload: Workload, seed: int) -> list[Request]
 
 
 def _conversation(scenario: Scenario, workload: Workload, key: int, seed: int) -> Iterator[Request]:
-    random, noise = Random(f"{seed} {key}"), Random(f"noise {seed} {key}")
+    random, text = Random(f"{seed} {key}"), Text(scenario, seed, key)
     agent = random.random() < workload.agents
     kind = AGENT if agent else CHAT
     turns = 1 if workload.prompt else random.randint(*kind.turns)
     fresh = workload.prompt or round(kind.first_prompt * random.lognormvariate(0, 0.5)) + 1
     context, code = fresh, random.random() < kind.code
-    shared = _draws(scenario, noise)
     for turn in range(turns):
         drawn = round(MEDIAN_ANSWER * random.lognormvariate(0, 1))
         answer = workload.answer or max(1, min(LONGEST_ANSWER, drawn))
@@ -94,8 +126,7 @@ def _conversation(scenario: Scenario, workload: Workload, key: int, seed: int) -
         content = Content.TOOL if tools else Content.CODE if seems_code else Content.PROSE
         rescuable = not (random.random() < scenario.unrescuable and agent)
         situation = Situation(key, context, turn, content, tools=tools, rescuable=rescuable)
-        luck = _luck(shared, _draws(scenario, noise))
-        yield Request(situation, fresh, answer, code, luck, _efforts(answer, random))
+        yield text.request(situation, fresh, answer, code, random)
         fresh = random.randint(*kind.growth)
         context += answer + fresh
         if random.random() < TOPIC_CHANGE:

@@ -1,0 +1,186 @@
+"""What each term of the policy is worth: total time without it, over that with it. Simulated.
+
+python -m benchmarks.ablation [TERM...] [--seeds N] [--first-seed N]
+
+A term is run on the group of cases that it is for.
+"""
+
+import argparse
+import math
+from collections.abc import Iterator
+from functools import cache
+from statistics import fmean, stdev
+from unittest.mock import patch
+
+from draftgate.bench.simulator.compare import long_waits, traffic
+from draftgate.bench.simulator.engine import Run, serve
+from draftgate.bench.simulator.load import load_scenario
+from draftgate.bench.simulator.random_tables import random_scenario
+from draftgate.bench.simulator.scenario import WORKDAYS, Episode, ProfileSpeeds, Scenario
+from draftgate.bench.simulator.strategies import Policy
+from draftgate.routing.decode import DecodeModel
+
+RESIDENT, ONE, CHANCES, CROWD, DAYS = "resident", "one", "chances", "crowd", "workday"
+THROTTLED, HICCUPS, PLACES, CHANGED = "throttled", "hiccups", "places", "changed"
+NEVER = -1e9  # log odds
+ONE_SLOT = {"processes": 1, "slots": 1, "handoff": False, "workloads": WORKDAYS}
+# Group -> what it changes in a scenario, and its cases: scenario, workload, hand-off.
+CASES = {
+    RESIDENT: (
+        {"probe": False},
+        "cliff mixed yes, cliff-16k mixed no, follow-up chats yes, follow-up agents no, "
+        "two-drafters mixed no, depth-of-draft chats yes, drift chats yes, recovery mixed no",
+    ),
+    ONE: (
+        {"processes": 1},
+        "cliff agents no, cliff mixed yes, cliff-32k agents yes, cliff-32k agents no, "
+        "follow-up chats no, collapse agents no, two-drafters chats no, depth-of-draft mixed no",
+    ),
+    CHANCES: ({}, "neighbour agents no, hard-text chats yes, cold-probe mixed no"),
+    THROTTLED: ({}, "throttling agents no, throttling mixed no"),
+    HICCUPS: (
+        {"processes": 1, "episodes": (Episode(start=11, requests=1, every=23, speed=0.15),)},
+        "cliff-32k agents yes, neighbour mixed no",
+    ),
+    # The drafter loses where every conversation starts, and wins deeper down.
+    PLACES: (
+        {
+            "episodes": (),
+            "profiles": {
+                "drafter": ProfileSpeeds(decode=[25, {"above": 16_000, "speed": 80}]),
+                "off": ProfileSpeeds(decode=41),
+            },
+        },
+        "hard-text agents yes, hard-text agents no",
+    ),
+    CROWD: (
+        {"probe": False, "time_sliced": True, "requests": 300},
+        "concurrency chats yes, concurrency mixed no",
+    ),
+    # On the second day, the winner and a loser change places.
+    CHANGED: (
+        {
+            **ONE_SLOT,
+            "episodes": (),
+            "profiles": {
+                "off": ProfileSpeeds(decode=41),
+                "first": ProfileSpeeds(decode=[110, {"from_request": 250, "speed": 45}]),
+                "second": ProfileSpeeds(decode=[45, {"from_request": 250, "speed": 80}]),
+            },
+        },
+        "hard-text workday no",
+    ),
+}
+RIGS = {"rtx5090-a": "n3", "rtx5090-b": "n16", "rtx-pro-6000": "n2", "dgx-spark": "off"}
+
+
+def nothing(*_):
+    return 0.0
+
+
+def no_future(plan, *_):
+    return [0.0] * len(plan._names)
+
+
+def unhopeful(model, point, long_run=DecodeModel.long_run):
+    return long_run(model, point) and math.inf
+
+
+# Term -> what switches it off, under `draftgate.routing`, and the group that it is for.
+TERMS = {
+    "cliffs": ("structure.MOST_CLIFFS", 0, ONE),
+    "drift": ("structure.DRIFT_ODDS", NEVER, RESIDENT),
+    "strong-effects": ("structure.STRONG_ODDS", {}, RESIDENT),
+    "odd-runs": ("structure.ODD_RUN_ODDS", NEVER, HICCUPS),
+    "repeats": ("learning.MOST_REPEATS", 0, ONE),
+    "setbacks": ("decode.SETBACK", math.inf, CHANCES),
+    "long-run": ("decode.DecodeModel.long_run", unhopeful, THROTTLED),
+    "slowdowns": ("slowdowns.LONGEST", 0, THROTTLED),
+    "shared-prefill": ("prefill.MILD", 0.0, THROTTLED),
+    "rescue": ("rescue.MOST_MOVES", 0, RESIDENT),
+    "later-turns": ("outlook._Plan._expected", no_future, RESIDENT),
+    "rechecks": ("exploration.Explorer._recheck", nothing, RESIDENT),
+    "re-read-risk": ("pricing.REREAD_SURCHARGE", 0.0, RESIDENT),
+    "crowding": ("pricing._charge_for_crowding", nothing, CROWD),
+    "splitting": ("pricing._charge_for_splitting", nothing, CROWD),
+    "foresight": ("swaps.FORESIGHT", 0.0, ONE),
+    "swap-interval": ("swaps.INTERVAL", 0, ONE),
+    "second-chances": ("chances.PAYBACK", math.inf, CHANCES),
+    "growing-waits": ("chances.GROWTH", 1.0, ONE),
+    "untried-places": ("chances.UNTRIED_HOPE", 0.0, PLACES),
+    "first-looks": ("chances.UNMEASURED_HOPE", 0.0, ONE),
+    "preference": ("pricing.PREFERENCE", 1.0, DAYS),
+    "other-lengths": ("search.proposals.LENGTHS_A_ROUND", 0, DAYS),
+    "p-mins": ("search.proposals.P_MINS", (), DAYS),
+    "later-rounds": ("search.planner.MOST_ROUNDS", 1, DAYS),
+    "early-ends": ("search.standings.HOPELESS", math.inf, DAYS),
+    "starting-again": ("search.watch.Watch.is_resting", True, CHANGED),
+    "waiting": ("search.pacing.SECONDS_A_WAIT", math.inf, DAYS),
+    "backing-off": ("search.pacing.AFTER_AN_INTERRUPTION", 1.0, DAYS),
+}
+
+
+def cases(group: str, seed: int) -> Iterator[tuple[Scenario, str]]:
+    if group == DAYS:
+        for rig, typed in RIGS.items():
+            yield load_scenario(rig).varied(typed=typed), "workday"
+        for table, workload in enumerate(WORKDAYS, 2 * seed):
+            yield random_scenario(table).varied(**ONE_SLOT), workload
+        return
+    changes, listed = CASES[group]
+    for name, workload, handoff in map(str.split, listed.split(",")):
+        for slots in (1, None) if group == CROWD else (None,):
+            own = {"handoff": handoff == "yes", "slots": slots}
+            yield load_scenario(name).varied(**own | changes), workload
+
+
+@cache
+def prepared(group: str, seed: int) -> list[tuple]:
+    pairs = [(scenario, scenario.workloads[name]) for scenario, name in cases(group, seed)]
+    return [(*pair, traffic(*pair, seed)) for pair in pairs]
+
+
+def runs(group: str, seeds: range) -> list[Run]:
+    return [
+        serve(scenario, workload, requests, Policy(scenario, seed), seed)
+        for seed in seeds
+        for scenario, workload, requests in prepared(group, seed)
+    ]
+
+
+def verdict(group: str, with_it: list[Run], without: list[Run]) -> str:
+    more = [own.seconds / base.seconds - 1 for own, base in zip(without, with_it, strict=True)]
+    text = f"{group:>10}{fmean(more):+7.1%} ±{stdev(more) / len(more) ** 0.5:.1%}{max(more):+8.1%}"
+    if group == ONE:
+        before, after = (max(run.swaps for run in each) for each in (with_it, without))
+        text += f"  most swaps {before} -> {after}"
+    if group == DAYS:
+        before, after = (fmean(map(long_waits, each)) for each in (with_it, without))
+        text += f"  long waits {before:.2%} -> {after:.2%}"
+        before, after = (sum(run.idle_work for run in each) for each in (with_it, without))
+        text += f"  idle work {after / before - 1:+.0%}"
+    return text
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("terms", nargs="*", metavar="TERM", help=f"of {', '.join(TERMS)}")
+    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--first-seed", type=int, default=0)
+    args = parser.parse_args()
+    if unknown := set(args.terms) - set(TERMS):
+        parser.error(f"no such term: {', '.join(unknown)}")
+    if args.seeds < 2:
+        parser.error("--seeds: an error bar needs two")
+    seeds = range(args.first_seed, args.first_seed + args.seeds)
+    whole = cache(lambda group: runs(group, seeds))
+    print("Simulated. More time without each term: a group's mean, its error, and the worst run.")
+    for term in args.terms or TERMS:
+        target, value, group = TERMS[term]
+        with_it = whole(group)
+        with patch(f"draftgate.routing.{target}", value):
+            print(f"{term:16}{verdict(group, with_it, runs(group, seeds))}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
