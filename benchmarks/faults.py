@@ -1,6 +1,8 @@
 """Requests from many clients while fake backends are killed, frozen, swapped and reconfigured.
 
-python -m benchmarks.faults [--requests N] [--seed N]
+python -m benchmarks.faults [--requests N] [--seed N] [--search]
+
+With --search the model has an MTP head, and the clients pause, so the faults strike idle work too.
 """
 
 import argparse
@@ -10,6 +12,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -21,18 +24,23 @@ import psutil
 from tests.support.fake_llama import answer
 from tests.support.gateway import serve, user, wait_until
 from tests.support.scenes import events_of, filler, scene, text_of
+from tests.support.searches import headed_model
 
 CLIENTS = 16
+BETWEEN_PAUSES = 5  # requests of each client
 APIS = ("chat", "chat", "chat", "completions", "messages", "responses")
 FAULTS = ("kill", "kill", "freeze", "reload")
 
 
-def set_up(folder):
+def set_up(folder, search):
     """Three profiles, of which two fit, so that pins force swaps."""
     speeds = ("--fake-speed", 200, "--fake-draft-speed", 300, "--fake-prefill-speed", 5000)
     setup = scene(folder, *speeds, alone=True, stall_timeout=2)
     setup.config["memory"] = "5GiB"
     setup.model["profiles"]["ngram"] = {"args": "--spec-type ngram-simple", "memory": "2GiB"}
+    if search:
+        headed_model(folder)
+        setup.config["idle_after"], setup.model["search"] = 0.02, True
     return setup
 
 
@@ -98,7 +106,7 @@ def judge(api, reply, stream, expected):
     return "whole" if ending == "whole" else "CUT WITHOUT AN ERROR"
 
 
-def converse(url, seed, requests):
+def converse(url, seed, requests, pause):
     rng, verdicts, messages, api = random.Random(seed), Counter(), [], "chat"
     with httpx.Client(base_url=url, timeout=180, trust_env=False, verify=False) as http:
         for number in range(requests):
@@ -117,6 +125,8 @@ def converse(url, seed, requests):
             except httpx.HTTPError as error:
                 verdicts[f"NO ENDING: {type(error).__name__}"] += 1
             messages.append({"role": "assistant", "content": answer(tokens, word)})
+            if pause and (number + 1) % BETWEEN_PAUSES == 0:
+                pause.wait()
     return verdicts
 
 
@@ -133,18 +143,25 @@ def leftovers(gateway, setup):
     )
 
 
-def run(folder, requests, seed):
+def run(folder, requests, seed, search=False):
     """Returns the requests' verdicts, what was done to the pool, and what was left over."""
-    setup, faults, done = set_up(folder), Counter(), threading.Event()
+    setup, faults, done = set_up(folder, search), Counter(), threading.Event()
+    lengths = random.Random(seed)
+    pause = search and threading.Barrier(CLIENTS, lambda: time.sleep(lengths.uniform(0.5, 8)), 600)
     with serve(folder, setup.config) as gateway, ThreadPoolExecutor(CLIENTS + 1) as threads:
         chaos = threads.submit(cause_faults, gateway, setup, random.Random(seed), done, faults)
         try:
             seeds = range(100 * seed, 100 * seed + CLIENTS)
-            clients = [threads.submit(converse, gateway.url, s, requests // CLIENTS) for s in seeds]
+            each = requests // CLIENTS
+            clients = [threads.submit(converse, gateway.url, s, each, pause) for s in seeds]
             verdicts = sum((client.result() for client in clients), Counter())
         finally:
             done.set()
         chaos.result()
+        if search:
+            faults["visit"] = gateway.output().count("search: measuring")
+            faults["visit cut short"] = gateway.output().count("search: paused")
+            gateway.reload(setup.config | {"idle_after": "never"})
         try:
             wait_until(lambda: not leftovers(gateway, setup), timeout=20)
             left = Counter()
@@ -167,9 +184,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--search", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        verdicts, faults, left = run(Path(folder), options.requests, options.seed)
+        verdicts, faults, left = run(Path(folder), options.requests, options.seed, options.search)
     print("Done to the pool:", ", ".join(f"{name} {count}" for name, count in faults.items()))
     for verdict, count in verdicts.most_common():
         print(f"{count:6}  {verdict}")

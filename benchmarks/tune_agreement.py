@@ -17,8 +17,8 @@ from statistics import median
 
 from huggingface_hub import hf_hub_download
 
-from draftgate.bench.tune.filler import Filler, passage
 from draftgate.demo.models import MODELS
+from draftgate.prompts.filler import Filler, passage
 from tests.support import real
 
 MODEL = "135m-q8"

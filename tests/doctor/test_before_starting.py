@@ -265,3 +265,15 @@ def test_the_gateways_own_settings(doctor, with_gpu, tmp_path, monkeypatch):
     assert report.problems == ["llama-config", "no-key", "state-dir"]
     assert len(report["llama-config"].splitlines()) == 2
     assert "--port is ignored" in report["notice"]
+
+
+def test_a_head_and_a_drafter_that_the_command_leaves_unused(doctor, model, drafter, tmp_path):
+    binary = fake_binary(tmp_path)
+    model("model.gguf", head=True)
+    drafter()
+    said = doctor(binary, TARGET, ngram=NGRAM)["unused-drafter"]
+    assert "an MTP head that no profile uses" in said
+    assert "d.gguf, beside the model" in said
+    assert "--spec-type draft-mtp" in said
+    used = doctor(binary, TARGET, head="--spec-type draft-mtp", file="-md d.gguf")
+    assert used["unused-drafter"] == ""

@@ -160,3 +160,17 @@ def test_a_full_queue_refuses_at_once(tmp_path):
         refused = gateway.chat("Hi", pin="off")
         assert refused.status_code == 429 and refused.headers["retry-after"]
         assert [future.result().status_code for future in running] == [200] * 3
+
+
+def test_off_is_timed_with_its_prefill_for_a_model_that_loads_on_demand(tmp_path):
+    speeds = ("--fake-speed", 40, "--fake-prefill-speed", 900, "--fake-time-scale", 0)
+    setup = scene(tmp_path, *speeds, drafting=["--fake-draft-speed", 10], alone=True)
+    second = setup.model | {"args": ["-m", str(fake_model(tmp_path, "second.gguf"))]}
+    setup.config["models"]["second"] = second
+    with serve(tmp_path, setup.config) as gateway:
+        assert set(states(gateway, "second").values()) == {"stopped"}
+        replies = [gateway.chat(f"{n} [fake tokens=300]", model="second") for n in range(6)]
+        assert route_of(replies[-1])[0] == "off"
+        scouted = next(each for each in setup.launches() if "second.gguf" in each.argv[1])
+        assert "-md" not in scouted.argv
+        assert max(r["timings"]["prompt_n"] for r in scouted.requests if r.get("timings")) > 500

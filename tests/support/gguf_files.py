@@ -45,7 +45,15 @@ def write_gguf(path, metadata, tensors=()):
 
 
 def write_model(
-    path, *, architecture="llama", layers=32, layer_mib=256, expert_mib=0, tokens=1000, keys=None
+    path,
+    *,
+    architecture="llama",
+    layers=32,
+    layer_mib=256,
+    expert_mib=0,
+    tokens=1000,
+    keys=None,
+    head=False,
 ):
     """A model whose KV cache takes 4 KiB a token in each layer. `keys` lack the prefix."""
     settings = {
@@ -66,4 +74,6 @@ def write_model(
         tensors.append((f"blk.{layer}.attn_q.weight", (2**19, layer_mib), F16))
         if expert_mib:
             tensors.append((f"blk.{layer}.ffn_up_exps.weight", (2**19, expert_mib), F16))
+    if head:
+        tensors.append((f"blk.{layers - 1}.nextn.eh_proj.weight", (4096, 8), F16))
     return write_gguf(path, metadata, tensors)

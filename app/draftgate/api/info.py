@@ -12,6 +12,7 @@ from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
 from draftgate import __version__
+from draftgate.api import searching
 from draftgate.api.errors import error_reply, no_route
 from draftgate.api.gateway import Gateway
 from draftgate.errors import RequestError
@@ -80,6 +81,10 @@ def create_info_app(gateway: Gateway) -> FastAPI:
         if not (limit.isascii() and limit.isdecimal() and len(limit) < 10):
             raise RequestError(400, "invalid_request", "`limit` must be a whole number.")
         return _json({"requests": gateway.requests.newest(int(limit))})
+
+    @app.post(searching.PATH)
+    async def search(request: Request) -> Response:
+        return await searching.search(gateway, request)
 
     @app.get("/draftgate")
     async def to_the_page() -> Response:

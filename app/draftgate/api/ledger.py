@@ -6,6 +6,7 @@ from draftgate.api.attempt import Attempt
 from draftgate.api.call import Call
 from draftgate.api.client import Client
 from draftgate.api.gateway import Gateway
+from draftgate.api.replay import Replayed
 from draftgate.pool.lease import Lease
 from draftgate.pool.outcome import count_drafts, settle
 from draftgate.routing.types import Observation
@@ -41,6 +42,9 @@ class Ledger:
         settle(lease, seen, call.recall() if can_move else None, meter.now)
         if meter.timings:
             count_drafts(lease, seen)
+        if model.searcher and ticket.match and pool.config.idle_after_of(model.name):
+            situation, request = ticket.situation, Replayed(call)
+            model.searcher.saw(lease.profile, situation, ticket.match, seen, request, meter.now)
         plan = model.plans.get(lease.profile, lease.backend.plan)
         metrics.attempt_ended(
             model.name, lease.profile, ticket.situation, seen, baseline_speed, not plan.baseline

@@ -113,6 +113,7 @@ def _report(status: dict[str, Any]) -> Iterator[RenderableType]:
         yield _text(name, "bold") + waiting
         yield from _profile_lines(model)
         yield _speed_table(model["profiles"])
+        yield from _search_lines(model.get("search"))
         for advice in model["advice"]:
             yield _text(advice, "yellow")
 
@@ -130,6 +131,18 @@ def _profile_lines(model: dict[str, Any]) -> Iterator[Text]:
             _text(profile["warning"] or "", "yellow"),
         ]
         yield Text("  ").join(part for part in parts if part)
+
+
+def _search_lines(search: dict[str, Any] | None) -> Iterator[Text]:
+    if not search:
+        return
+    ratios = [f"{m['profile']} {m['ratio']:.2f}x" for m in search["measured"] if m["ratio"]]
+    if ratios:
+        yield _text(
+            f"Search: {search['winner']} won. Against {search['command']}: {', '.join(ratios)}."
+        )
+    if search["upcoming"]:
+        yield _text(f"To be measured when idle: {', '.join(search['upcoming'])}.")
 
 
 def _speed_table(profiles: dict[str, Any]) -> RenderableType:

@@ -15,6 +15,7 @@ from draftgate.bench.tune.formats import as_json, print_report
 from draftgate.bench.tune.grid import CONTENTS, Settings
 from draftgate.bench.tune.progress import Progress
 from draftgate.bench.tune.report import Report
+from draftgate.bench.tune.searching import can_search, search
 from draftgate.bench.tune.session import prepare_folder, tune, write_report
 from draftgate.config.command import config_from_command
 from draftgate.config.load import DEFAULT_PATH, load_config
@@ -59,15 +60,24 @@ def command(
     draft_length: Annotated[
         Listed, _list("--draft-length", "4,8", "Also try each drafter with these lengths.")
     ] = None,
-    tokens: Annotated[int, typer.Option(min=8, max=8192, help="Length of each answer.")] = 128,
-    runs: Annotated[int, typer.Option(min=1, max=25, help="Runs of each cell.")] = 3,
+    tokens: Annotated[
+        int | None, typer.Option(min=8, max=8192, help="Length of each answer.")
+    ] = None,
+    runs: Annotated[int | None, typer.Option(min=1, max=25, help="Runs of each cell; 3.")] = None,
+    sweep: Annotated[
+        bool,
+        typer.Option(
+            "--sweep",
+            help="Measure the profiles across a grid, as any option of that grid implies.",
+        ),
+    ] = False,
     filler: Annotated[
         Path | None, typer.Option(help="Fill the context from this text file.")
     ] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume.")] = False,
     seed: Annotated[bool, typer.Option(help="Give the results to the router.")] = True,
 ) -> None:
-    """Measure every profile across depth, content and concurrency, and say what to use."""
+    """Search for the fastest speculative config, and print its command."""
     settings = Settings(
         depths=_parsed("--depth", depth, parse_context),
         max_depth=None if max_depth is None else _one("--max-depth", max_depth, parse_context),
@@ -75,14 +85,16 @@ def command(
         concurrency=_parsed("--concurrency", concurrency, _count),
         temperatures=_parsed("--temperature", temperature, _temperature),
         draft_lengths=_parsed("--draft-length", draft_length, _count),
-        tokens=tokens,
-        runs=runs,
+        tokens=tokens or Settings().tokens,
+        runs=runs or Settings().runs,
         budget=_one("--budget", budget, _budget),
         filler=filler,
         fresh=fresh,
         seed=seed,
     )
+    of_the_grid = (depth, max_depth, content, concurrency, temperature, draft_length, runs, filler)
     config = _only(_read_config(words, config_path), model)
+    sweeps = sweep or any(of_the_grid) or not can_search(config)
     if out:
         prepare_folder(out)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -90,7 +102,10 @@ def command(
     with Progress(Console(stderr=True)) as progress:
         for notice in config.notices:
             progress.say(notice)
-        report = asyncio.run(tune(config, settings, progress))
+        if sweeps:
+            report = asyncio.run(tune(config, settings, progress))
+        else:
+            report = search(config, settings, tokens, progress)
     if as_data:
         typer.echo(as_json(report), nl=False)
     else:
@@ -104,10 +119,11 @@ def _conclude(report: Report, folder: Path, progress: Progress) -> None:
             raise DraftgateError("interrupted before anything was measured.")
         fix = "`draftgate doctor --start` may say why" if report.complete else "Raise --budget"
         raise DraftgateError(f"nothing was measured. {fix}.")
+    prepare_folder(folder)
     write_report(report, folder)
     progress.say(f"\nThe report is {folder / 'tune.html'}, with .md, .csv and .json beside it.")
     if report.seeded:
-        progress.say("A gateway with these profiles and this state_dir starts from these speeds.")
+        progress.say("A gateway with this command or config, and this state_dir, starts from it.")
     if report.interrupted:
         raise DraftgateError("interrupted. Run the same command again to resume.")
     if not report.complete:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from draftgate.config.environment import read_overrides
+from draftgate.config.environment import SEARCH, read_overrides
 from draftgate.config.fields import as_list
 from draftgate.config.files import find_program
 from draftgate.config.load import dotted, validate
@@ -51,8 +51,11 @@ def config_from_command(
     )
     if "api_keys" in settings:
         settings["api_keys"] += more_keys if isinstance(more_keys, list) else [more_keys]
+    if SEARCH in overrides.values:
+        next(iter(settings["models"].values()))[SEARCH] = overrides.values.pop(SEARCH)
 
     def locate(at: KeyPath) -> str:
+        at = at[-1:] if at[-1:] == (SEARCH,) else at
         from_variable = at and at[0] in overrides.origins and at[0] not in settings
         return overrides.origins[str(at[0])] if from_variable else dotted(at)
 

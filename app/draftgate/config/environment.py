@@ -17,7 +17,8 @@ from draftgate.config.yaml_file import parse_yaml
 from draftgate.errors import ConfigError
 
 PREFIX = "DRAFTGATE_"
-KEYS = [key for key in Config.model_fields if key not in ("models", "base_dir")]
+SEARCH = "search"  # a model's key, which only a command takes from a variable
+KEYS = [key for key in (*Config.model_fields, SEARCH) if key not in ("models", "base_dir")]
 _COLLECTIONS = ("api_keys", "allowed_hosts", "cors_origins", "memory")
 
 # Text only: the config's own fields do the reading, so that a value means the same everywhere.

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from draftgate.config.environment import read_overrides
+from draftgate.config.environment import SEARCH, read_overrides
 from draftgate.config.schema import Config, Invalid, ModelConfig, ProfileConfig
 from draftgate.config.text import nearest
 from draftgate.config.yaml_file import KeyPath, read_yaml
@@ -54,6 +54,9 @@ def load_config(
         raise ConfigError(f"{file.where(['base_dir'])}: base_dir: unknown key. Remove it.")
     base_dir = path.absolute().parent
     overrides = read_overrides(os.environ if environ is None else environ, [Path.cwd(), base_dir])
+    if overrides.values.pop(SEARCH, None):
+        hint = "In a config, set search on the model."
+        overrides.notices.append(f"{overrides.origins[SEARCH]} is for `draftgate run`. {hint}")
     if listen is not None:
         overrides.set("listen", listen, "--listen")
 

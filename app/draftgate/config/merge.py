@@ -9,11 +9,11 @@ from draftgate.config.schema import OFF, Address, name_for
 from draftgate.config.server_command import ServerCommand
 from draftgate.engine import flags, variables
 from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.speculation import NGRAM
 
 Settings = dict[str, Any]
 
-# Not ngram-mod, which is reported to freeze a slot.
-NGRAM_TO_TRY = LlamaArgs(["--spec-type", "ngram-simple"])
+NGRAM_TO_TRY = LlamaArgs(["--spec-type", NGRAM])
 
 
 def settings_for(
@@ -132,7 +132,7 @@ def _model(
     disputed = [flag for flag in plain[0] if flag not in shared and all(flag in p for p in plain)]
     profiles.setdefault(OFF, _filled(args=group[0].args.only(*disputed)))
     own_binary = binaries[0] != (default_binary or "llama-server") and binaries[0]
-    return _filled(llama_server=own_binary, args=args, env=env, profiles=profiles)
+    return _filled(llama_server=own_binary, args=args, env=env, search=generates, profiles=profiles)
 
 
 def _differences(model: str, profiles: Mapping[str, Settings]) -> list[str]:

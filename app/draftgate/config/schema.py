@@ -99,6 +99,7 @@ def name_for(args: LlamaArgs) -> str:
 class ModelConfig(_Launch):
     aliases: fields.Aliases = Field(default_factory=list)
     ttl: fields.Ttl = None
+    search: bool = False
     profiles: dict[fields.ProfileName, ProfileConfig] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -159,6 +160,7 @@ class Config(_Section):
     handoff: bool = True
     explore: bool = True
     probe: bool = True
+    idle_after: fields.Ttl = 120.0
     max_body_size: fields.PositiveSize = 64 * 2**20
     max_queue: int = Field(default=512, ge=0)
     upload_timeout: fields.PositiveSeconds = 30.0
@@ -185,6 +187,11 @@ class Config(_Section):
 
     def add_notices(self, notices: list[str]) -> None:
         self._notices += notices
+
+    def idle_after_of(self, model: str) -> float | None:
+        """None where the model gets no idle work."""
+        asked = self.models[model].search or "idle_after" in self.model_fields_set
+        return self.idle_after if asked and self.explore else None
 
     def launched(self) -> list[tuple[str, str]]:
         """Model and profile names of each enabled profile that the gateway starts itself."""

@@ -31,6 +31,7 @@ def demo_config(file: Path, llama_server: Path, cache: Path, listen: str | None)
     ngram = "--spec-type ngram-simple --spec-ngram-simple-size-n 6 --spec-ngram-simple-size-m 48"
     model = {
         "args": ["-m", str(TARGET.path_in(cache)), "-c", "4096", "-np", "1", "-t", str(_threads())],
+        "search": True,
         "profiles": {
             "draft": {"args": ["-md", str(DRAFTER.path_in(cache)), *draft.split()]},
             "ngram": {"args": ngram},

@@ -1,14 +1,17 @@
 """Whether a drafter suits its model and its flags."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from draftgate.doctor.findings import Finding, error, gib, note, warning
 from draftgate.doctor.speed import bytes_per_token
 from draftgate.doctor.subject import Subject
 from draftgate.engine import flags
-from draftgate.engine.drafters import PLAIN, drafter_type, has_mtp_head
+from draftgate.engine.discovery import drafters_for, longest_draft
+from draftgate.engine.drafters import MTP, PLAIN, drafter_type, has_mtp_head
 from draftgate.engine.gguf import Gguf
 from draftgate.engine.hub import COMPANIONS, with_cached_files
+from draftgate.engine.translation import translate
 
 _KINDS = {
     PLAIN: "a plain draft model",
@@ -47,6 +50,28 @@ def check_drafter(subject: Subject) -> Iterator[Finding]:
         yield from _vocabulary(subject, subject.target, subject.drafter)
         yield from _shape(subject.target, subject.drafter, kind)
         yield from _trained_context(subject, subject.target, subject.drafter)
+
+
+def check_unused(subjects: Sequence[Subject], *, searches: bool) -> Iterator[Finding]:
+    """`subjects` are one model's."""
+    first = subjects[0] if subjects else None
+    if first is None or first.target is None or first.args.has("--embeddings", "--reranking"):
+        return
+    in_use = {s.drafter.files[0].resolve() for s in subjects if s.drafter}
+    uses_head = any(MTP in s.args.draft_kinds() and not s.drafter for s in subjects)
+    for drafter in drafters_for(first.target, first.info):
+        file = drafter.args.value("-md")
+        if Path(file).resolve() in in_use if file else uses_head:
+            continue
+        spelled = translate(drafter.spelled(None, 0, chained=False), first.info)[0]
+        found = f"{Path(file).name}, beside the model, is" if file else "The model's file has"
+        yield note(
+            "unused-drafter",
+            f"{found} {_KINDS[drafter.kind]} that no profile uses.",
+            f"draftgate will try it when idle. To use it from the start, add {spelled}."
+            if searches
+            else f"Set search: true on the model, or add a profile with {spelled}.",
+        )
 
 
 def _without_a_drafter(subject: Subject, named: list[str]) -> Iterator[Finding]:
@@ -94,18 +119,15 @@ def _wrong_type(drafter: Gguf, kind: str, named: list[str]) -> Iterator[Finding]
 
 
 def _draft_length(subject: Subject, drafter: Gguf, kind: str) -> Iterator[Finding]:
-    sizes = (v for k, v in drafter.metadata.items() if k.endswith(".block_size"))
-    block = next((size for size in sizes if isinstance(size, int)), 0)
     flag = "--spec-draft-n-max" if subject.args.has("--spec-draft-n-max") else "--draft-max"
     length = subject.args.integer(flag) or 0
-    # A DFlash block starts with the last accepted token.
-    is_dspark = "draft-dspark" in (kind, *subject.args.draft_kinds())
-    most = block if is_dspark else block - 1
-    if kind != PLAIN and 0 < most < length:
+    is_dspark = kind != PLAIN and "draft-dspark" in subject.args.draft_kinds()
+    most = longest_draft(drafter, "draft-dspark" if is_dspark else kind)
+    if most and most < length:
         yield warning(
             "draft-length",
-            f"The draft length is {length}, but the drafter's block size of {block} allows "
-            f"{most}. Builds cut a longer one short, or abort.",
+            f"The draft length is {length}, but the drafter's block size allows {most}. "
+            "Builds cut a longer one short, or abort.",
             f"Write {flag} {most}, or less.",
         )
 

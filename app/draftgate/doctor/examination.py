@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from draftgate.config.schema import Config
 from draftgate.doctor.arguments import check_arguments
-from draftgate.doctor.drafter import check_drafter
+from draftgate.doctor.drafter import check_drafter, check_unused
 from draftgate.doctor.findings import Finding, collated, from_message
 from draftgate.doctor.machine import (
     Machine,
@@ -37,7 +37,8 @@ def examine(
         findings += [finding.at(subject.label) for finding in _of_profile(subject, machine)]
     for model in config.models:
         own = [subject for subject in subjects if subject.model == model]
-        findings += [finding.at(model) for finding in check_profiles(own, config.handoff)]
+        unused = check_unused(own, searches=config.models[model].search)
+        findings += [f.at(model) for f in (*check_profiles(own, config.handoff), *unused)]
     findings += _of_memory(config, subjects, machine)
     if start:
         try:

@@ -22,7 +22,7 @@ _ENTRY = re.compile(
     r"(?P<placeholder>(?: \S+)*)(?P<text>.*(?:\n {10}.*)*)",
     re.MULTILINE,
 )
-_DEFAULT = re.compile(r"\(default: ([\w,-]+)")
+_DEFAULT = re.compile(r"\(default: ([\w,.-]+)")
 _VARIABLE = re.compile(r"\(env: (\w+)\)")
 _CONFIG_FILE = re.compile(r"using config file: (.+)")
 SUBCOMMANDS = ("serve", "server")  # of the program `llama`

@@ -113,6 +113,12 @@ class ChildLog:
         """Whether the load failed for a reason that lasts until the binary or a file changes."""
         return _find(self.startup, _UNKNOWN_FORMAT + _BAD_ARGUMENT) is not None
 
+    def gpu_layers(self) -> int:
+        """The model's, which are logged before a drafter's."""
+        return next(
+            (int(found[1]) for line in self.startup if (found := _OFFLOADED.search(line))), 0
+        )
+
     def left_layers_on_cpu(self) -> bool:
         counts = (found for line in self.startup if (found := _OFFLOADED.search(line)))
         return any(0 < int(found[1]) < int(found[2]) for found in list(counts)[-1:])

@@ -54,6 +54,14 @@ class Launch:
     def saves_slots(self) -> bool:
         return self.info.knows("--slot-save-path")
 
+    @property
+    def logs_prompts(self) -> bool:
+        return self.args.has("--log-prompts-dir")
+
+    @property
+    def generates(self) -> bool:
+        return not self.args.has("--embeddings", "--reranking")
+
     def takes(self, flag: str) -> bool:
         return self.info.knows(flag) or flag in self.dialect.unlisted_flags
 

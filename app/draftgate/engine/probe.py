@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from random import Random
 from typing import Any
 
 from draftgate import loose
@@ -19,6 +20,8 @@ _VERSE = (
 )
 _REPETITIVE = _VERSE * 3 + "one red fox, two"
 _PROSE = "The road to the harbour ran downhill past the old mill, and on the morning of the fair"
+_PROMPT_WORDS = (100, 600)
+_SLOW_READING = 0.4  # seconds for the shorter prompt, after which the longer one is left out
 
 
 async def complete(server: Server, body: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,7 +76,20 @@ async def probe_toggle(server: Server) -> bool | None:
     return None
 
 
+async def warm_up(server: Server) -> None:
+    """A process's first run has costs of its own, which no measurement should include."""
+    await complete(server, {"prompt": _PROSE, "n_predict": 2, "cache_prompt": False})
+
+
 async def probe_speed(server: Server, fields: Mapping[str, float]) -> Observation | None:
-    """A few words of prose: `off`'s speed, or the sign of a drafter that is broken outright."""
-    request = {"prompt": _PROSE, "n_predict": 24, "cache_prompt": False, **fields}
-    return await _complete(server, request)
+    """Prose after a prompt long enough to time: `off`'s speeds, or a drafter broken outright."""
+    await warm_up(server)
+    seen = None
+    for length in _PROMPT_WORDS:
+        words = min(length, (server.facts.context or length) // 3)
+        prompt = " ".join(Random(length).choices(_PROSE.split()[1:], k=words))
+        request = {"prompt": f"{prompt}.\n\n{_PROSE}", "n_predict": 24, "cache_prompt": False}
+        seen = await _complete(server, {**request, **fields}) or seen
+        if seen is None or seen.prefill_seconds > _SLOW_READING:
+            break
+    return seen

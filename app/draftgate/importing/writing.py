@@ -20,7 +20,10 @@ _COMMENTS = {
 _HEADER = """\
 # Written by `draftgate import`. Check it with `draftgate doctor`; serve it with `draftgate serve`.
 # Relative paths start at this file's folder."""
-_MODEL_ARGS = "Shared by every profile."
+_MODEL_COMMENTS = {
+    "args": "Shared by every profile.",
+    "search": "Derive more profiles, and try them while the gateway is idle.",
+}
 _PROFILES = "The first serves until there is evidence; then whichever is fastest for a request."
 _RULES = """\
 # Rules are optional, and most set-ups are faster without them:
@@ -52,7 +55,7 @@ def write_config(settings: Mapping[str, Any], notices: Sequence[str]) -> str:
 def _model(model: Mapping[str, Any]) -> Iterator[str]:
     for key, value in model.items():
         if key != "profiles":
-            yield from _entry(key, value, _MODEL_ARGS if key == "args" else None)
+            yield from _entry(key, value, _MODEL_COMMENTS.get(key))
     yield from (f"# {_PROFILES}", "profiles:")
     rules = _RULES.split("\n")
     for name, profile in model["profiles"].items():

@@ -1,14 +1,18 @@
 """A backend's memory before it has ever been loaded."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from draftgate.engine import loading
+from draftgate.engine.binary import BinaryInfo
+from draftgate.engine.drafters import MTP
 from draftgate.engine.gguf import Gguf, GgufError, read_gguf
 from draftgate.engine.hub import with_cached_files
 from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.speculation import read_speculation
 from draftgate.memory.caches import (
     AUTO_SLOTS,
     CacheShape,
@@ -23,6 +27,7 @@ from draftgate.memory.placement import Placement, is_repacked
 PROCESS = 64 * MIB  # the server's heap and tokenizer
 CUDA_CONTEXT = 512 * MIB  # on each GPU; the log does not show it
 FIT_CONTEXT = 4096
+CONTEXT_STEP = 1024
 
 
 @dataclass(slots=True)
@@ -53,6 +58,9 @@ def estimate(args: LlamaArgs, env: Mapping[str, str], cwd: Path, devices: Device
             value_type=args.value("--cache-type-v-draft"),
         )
         _add_model(tally, cwd / drafter, args, placements[-1], draft_shape, devices)
+    elif MTP in args.draft_kinds() and model:
+        device = memory_of(target.shares[-1][0]) if target.shares else HOST
+        tally.private[device] += _head(model, args, shape)
     on_gpu = target.shares and loading.offloads_projector(args)
     tally.private[memory_of(target.shares[0][0]) if on_gpu else HOST] += projector_size(args, cwd)
     used = {gpu for placement in placements for gpu, _ in placement.shares}
@@ -64,6 +72,26 @@ def estimate(args: LlamaArgs, env: Mapping[str, str], cwd: Path, devices: Device
     tally.private[HOST] += prompt_cache(args, tally.kv.total(), tally.weights)
     gpus = tuple(map(memory_of, visible))
     return Footprint(dict(tally.private + tally.kv), dict(+tally.shared), gpus=gpus)
+
+
+def context_with_room(
+    args: LlamaArgs,
+    fitting: LlamaArgs,
+    context: int,
+    env: Mapping[str, str],
+    cwd: Path,
+    devices: Devices,
+) -> int | None:
+    """The `-c` at which `args` need no more than `fitting` do at `context`. None: there is none."""
+
+    def need(of: LlamaArgs, tokens: int) -> int:
+        fixed = of + LlamaArgs(["-c", str(tokens), "--fit", "off", "--cache-ram", "0"])
+        sizes = estimate(fixed, env, cwd, devices).by_device()
+        return sum(size for name, size in sizes.items() if name != HOST) or sizes[HOST]
+
+    steps = range(CONTEXT_STEP, context, CONTEXT_STEP)
+    fit = bisect_right(steps, need(fitting, context), key=lambda tokens: need(args, tokens))
+    return steps[fit - 1] if fit else None
 
 
 def projector_size(args: LlamaArgs, cwd: Path) -> int:
@@ -130,6 +158,16 @@ def _add_model(
         tally.shared[file_key(path)] = max(tally.shared[file_key(path)], mapped)
     else:
         tally.private[HOST] += mapped
+
+
+def _head(model: Gguf, args: LlamaArgs, shape: CacheShape) -> int:
+    """A built-in MTP head has a context of one layer, and keeps a recurrent state a draft token."""
+    drafted = read_speculation(args, BinaryInfo())
+    states = sum(kv_by_layer(model, replace(shape, context=0))) // shape.slots
+    layer = max(kv_by_layer(model, replace(shape, key_type=None, value_type=None)), default=0)
+    return (
+        layer + _compute_buffer(model, args, shape) + states * ((drafted and drafted.length) or 0)
+    )
 
 
 def _compute_buffer(model: Gguf, args: LlamaArgs, shape: CacheShape) -> int:

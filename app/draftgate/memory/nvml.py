@@ -51,6 +51,13 @@ def read_processes() -> dict[int, dict[int, int | None]]:
     return processes
 
 
+def read_utilisation() -> dict[int, int]:
+    """By GPU index: the percentage of the last second or less in which a kernel ran."""
+    with _handles() as handles:
+        rates = {n: _answer(pynvml.nvmlDeviceGetUtilizationRates, h) for n, h in handles.items()}
+    return {index: found.gpu for index, found in rates.items() if found is not None}
+
+
 @contextmanager
 def _handles() -> Iterator[dict[int, Any]]:
     try:

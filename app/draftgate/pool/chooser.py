@@ -109,14 +109,15 @@ class Chooser:
         prefer: Backend | None = None,
     ) -> dict[str, _Offer]:
         model, match = ticket.model, ticket.match
-        any_open = any(backend.is_open_to(ticket.number) for backend in model.backends.values())
+        routed = [b for b in model.backends.values() if b.name not in model.bench]
+        any_open = any(backend.is_open_to(ticket.number) for backend in routed)
         for backend in model.backends.values():
             backend.note_time(now)
-        any_awake = any(
-            b.is_open_to(ticket.number) and not b.is_asleep(now) for b in model.backends.values()
-        )
+        any_awake = any(b.is_open_to(ticket.number) and not b.is_asleep(now) for b in routed)
         offers: dict[str, _Offer] = {}
         for profile, hosts in model.hosts.items():
+            if profile in model.bench and profile != ticket.situation.pin:
+                continue
             host = hosts[0] if len(hosts) == 1 else self._best_host(ticket, hosts, prefer, now)
             backend = host.backend
             if backend.state is State.FAILED:

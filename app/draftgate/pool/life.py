@@ -83,6 +83,7 @@ class Life:
     restarts: int = 0
     not_before: float = 0.0  # the earliest next load
     loads_alone: bool = False
+    lacks_memory: bool = False  # as its last load showed
     ready_since: float | None = None  # None: it has never loaded
 
     @property
@@ -96,7 +97,8 @@ class Life:
         if event is Event.DIED:
             life = replace(life, deaths=1 + (0 if self._had_settled(now, answers) else self.deaths))
             event = Event.CRASH_LOOP if life.deaths >= CRASH_LOOP else event
-        life = replace(life, state=TRANSITIONS[self.state][event])
+        state = TRANSITIONS[self.state][event]
+        life = replace(life, state=state, lacks_memory=event is Event.NO_MEMORY)
         match event:
             case Event.LOADED:
                 return replace(life, error=None, failures=0, loads_alone=False, ready_since=now)

@@ -4,12 +4,14 @@ import asyncio
 import logging
 import time
 
+from draftgate.engine.process import STOP_GRACE
 from draftgate.engine.server import LoadError, Server
 from draftgate.memory import after_out_of_memory, is_released, measure
 from draftgate.pool.backend import Backend
 from draftgate.pool.life import Event, State
 from draftgate.pool.placement import Placement
 from draftgate.pool.probing import Prober
+from draftgate.pool.room import Room
 from draftgate.pool.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -40,8 +42,11 @@ class Loader:
         if server.child:
             self._departed.append(server.child.pid)
 
-    async def load(self, backend: Backend) -> None:
-        """Leaves a starting backend ready, failed, or stopped for another try."""
+    async def load(self, backend: Backend, *, is_a_use: bool) -> None:
+        """Leaves a starting backend ready, failed, or stopped for another try.
+
+        `is_a_use`: the model's ttl starts anew.
+        """
         model, began = self._placement.models[backend], time.monotonic()
         await self._wait_for_memory()
         neighbours = [b for b in self._placement.holders() if b is not backend]
@@ -58,9 +63,10 @@ class Loader:
             return
         for profile in backend.profiles:
             model.router.observe_load(profile, server.load_seconds)
-        model.last_used, model.unsaved = time.monotonic(), True
-        backend.on(Event.LOADED, model.last_used)
-        seconds, serves = model.last_used - began, ", ".join(backend.profiles)
+        now, model.unsaved = time.monotonic(), True
+        model.last_used = now if is_a_use else model.last_used
+        backend.on(Event.LOADED, now)
+        seconds, serves = now - began, ", ".join(backend.profiles)
         log.info("%s: ready after %.1f s, serving %s", backend.label, seconds, serves)
         for fault in filter(None, (server.warning, backend.error)):
             log.warning("%s: %s.", backend.label, fault)
@@ -83,9 +89,9 @@ class Loader:
         await self._prober.time_profiles(self._placement.models[backend], backend, server)
         await self.stop(backend, "now that its speed is known")
 
-    async def stop(self, backend: Backend, why: str) -> None:
+    async def stop(self, backend: Backend, why: str, grace: float = STOP_GRACE) -> None:
         log.info("%s: stopping, %s", backend.label, why)
-        await self._end_process(backend)
+        await self._end_process(backend, grace)
         backend.on(Event.STOPPED, time.monotonic())
 
     async def give_up(self, backend: Backend, cause: str) -> None:
@@ -94,14 +100,15 @@ class Loader:
             backend.on(Event.FAILED, time.monotonic(), cause)
 
     async def _start(self, backend: Backend) -> Server:
-        server = await self._workspace.start(backend.plan, self._placement.models[backend].defaults)
+        defaults = self._placement.models[backend].defaults_for(backend)
+        server = await self._workspace.start(backend.plan, defaults)
         backend.connect(server)
         return server
 
-    async def _end_process(self, backend: Backend) -> None:
+    async def _end_process(self, backend: Backend, grace: float = STOP_GRACE) -> None:
         backend.on(Event.STOP, time.monotonic())
         if server := backend.server:
-            await server.stop()
+            await server.stop(grace)
             self.note_departure(server)
 
     async def measure(self, backend: Backend) -> None:
@@ -131,18 +138,23 @@ class Loader:
     ) -> None:
         model, child = self._placement.models[backend], server.child
         assert child
+        loss = model.room.lost_in(server) if model.room and backend.plan.parent else None
         if neighbours and not server.args.has("-ngl") and child.log.left_layers_on_cpu():
+            loss = "--fit left some of its layers on the CPU"
+        if loss:
             await server.stop()
             self.note_departure(server)
-            raise LoadError("--fit left some of its layers on the CPU", out_of_memory=True)
+            raise LoadError(loss, out_of_memory=True)
         await self.measure(backend)
         if backend.footprint.source == "measured":
             stored = backend.footprint.to_json()
             self._workspace.store.put("profiles", backend.plan.key, footprint=stored)
         if model.backends.get(backend.name) is backend:  # a reload may have replaced it
-            model.defaults = (
-                server.resolved_defaults() if model.defaults is None else model.defaults
-            )
+            if model.defaults is None:
+                model.defaults = model.defaults_for(backend) + server.resolved_defaults()
+                model.room = model.room if backend.plan.parent else None
+            if model.room is None and not backend.plan.parent:
+                model.room = Room.of(server, model.defaults)
             model.describe(server.facts)
 
     def _load_failed(self, backend: Backend, error: LoadError, neighbours: list[Backend]) -> None:

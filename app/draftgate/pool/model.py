@@ -9,8 +9,10 @@ from draftgate.config.schema import ModelConfig
 from draftgate.engine.llama_args import LlamaArgs
 from draftgate.engine.server import Facts
 from draftgate.pool.backend import Backend
+from draftgate.pool.idle.searcher import Searcher
 from draftgate.pool.life import State
 from draftgate.pool.plan import ProfilePlan
+from draftgate.pool.room import Room
 from draftgate.pool.trust import Trust
 from draftgate.routing.conversations import REMEMBERED, Conversations
 from draftgate.routing.router import Router
@@ -34,13 +36,18 @@ class ServedModel:
         self.plans: dict[str, ProfilePlan] = {}
         self.backends: dict[str, Backend] = {}  # one for each profile, named after it
         self.hosts: dict[str, list[Host]] = {}
+        self.searcher: Searcher | None = None
+        self.preferred: str | None = None  # the search's winner
+        self.bench: set[str] = set()  # derived profiles that serve only a request that pins them
         self.conversations = Conversations()
         self.trust = Trust()
         self.defaults: LlamaArgs | None = None  # what the first load resolved
+        self.room: Room | None = None
         self.context: int | None = None
         self.meta: dict[str, Any] = {}  # as llama-server lists it
         self.last_used = now
         self.wanted = True  # False once its ttl has run out
+        self._sleeps_after: float | None = None
         self.waiting = 0
         self.unsaved = False
         self._last_ran: OrderedDict[int, tuple[str, str]] = OrderedDict()
@@ -51,10 +58,40 @@ class ServedModel:
         return any(
             b.state is State.READY or (not b.life.is_in_doubt and self._has_run(b))
             for b in self.backends.values()
+            if b.name not in self.bench
         )
 
     def _has_run(self, backend: Backend) -> bool:
         return not backend.attached and (self.defaults is not None or not backend.life.deaths)
+
+    @property
+    def ttl(self) -> float | None:
+        return min(filter(None, (self.config.ttl, self._sleeps_after)), default=None)
+
+    def note_use(self, now: float) -> None:
+        self.last_used, self.wanted, self._sleeps_after = now, True, None
+
+    def sleep_no_later(self) -> None:
+        """Idle work restarts a server's own clock, so it is stopped when it would have slept."""
+        servers = (backend.server for backend in self.backends.values() if backend.server)
+        self._sleeps_after = min(filter(None, (s.sleeps_after for s in servers)), default=None)
+
+    def defaults_for(self, backend: Backend) -> LlamaArgs:
+        """The search's winner may load first, and then gets what the command had the last time."""
+        stands_in = backend.name == self.preferred != next(iter(self.plans), None)
+        if self.defaults is None and self.room and (stands_in or backend.plan.parent):
+            return self.room.defaults
+        return self.defaults or LlamaArgs()
+
+    def favour_the_winner(self) -> None:
+        self.bench = {name for name, plan in self.plans.items() if plan.parent}
+        self.preferred = None
+        if self.searcher:
+            search, name_of = self.searcher.search, self.searcher.catalogue.name_of
+            self.bench.discard(winner := name_of(search.winner))
+            self.preferred = winner if search.proven and winner in self.plans else None
+        self.router.prefer(self.preferred)
+        self.assign_hosts()
 
     def describe(self, facts: Facts) -> None:
         self.context, self.meta = facts.context or self.context, facts.meta or self.meta
@@ -65,13 +102,17 @@ class ServedModel:
             if backends.get(name) is not backend:
                 backend.host(())
         self.plans, self.backends = plans, backends
-        self.assign_hosts()
+        self.favour_the_winner()
 
     def assign_hosts(self) -> None:
         """A backend with the toggle takes over the profiles that it can stand in for."""
         togglers: list[Backend] = []
         hosts: dict[str, list[Host]] = {}
-        for name, own in sorted(self.backends.items(), key=lambda item: item[1].plan.baseline):
+        # The bench comes last, so that it hosts nothing that is routed to.
+        in_order = sorted(
+            self.backends.values(), key=lambda b: (b.name in self.bench, b.plan.baseline)
+        )
+        for name, own in ((backend.name, backend) for backend in in_order):
             hosts[name] = [host for toggler in togglers if (host := _hosting(toggler, own))]
             if not hosts[name]:
                 hosts[name] = [Host(own, {})]
@@ -83,7 +124,7 @@ class ServedModel:
             backend.host(tuple(hosted))
 
     def worth(self, backend: Backend) -> float:
-        return sum(map(self.router.worth, backend.profiles))
+        return sum(self.router.worth(name) for name in backend.profiles if name not in self.bench)
 
     def profile_like(self, backend: Backend) -> str:
         """The profile whose speeds stand for a backend's, which a reload may have retired."""

@@ -1,8 +1,9 @@
-"""Carry a model's router to and from the store."""
+"""Carry what is known of a model to and from the store."""
 
 from collections.abc import Mapping
 from functools import partial
 
+from draftgate.pool.model import ServedModel
 from draftgate.pool.plan import ProfilePlan, digest
 from draftgate.routing.router import Router
 from draftgate.telemetry.store import Store
@@ -32,3 +33,20 @@ def store_router(
     store.put("models", digest(model), traffic=router.export_traffic())
     for name, plan in plans.items():
         store.put("profiles", plan.key, speeds=router.export_profile(name))
+
+
+def store_model(store: Store, model: ServedModel) -> None:
+    store_router(store, model.name, model.plans, model.router)
+    store.put("models", handoff_key(model.plans), handoff=model.trust.state)
+    if model.room:
+        store.put("models", room_key(model.plans), room=model.room.to_json())
+    if model.searcher and model.searcher.search.proven:
+        store.put("models", model.searcher.catalogue.key, search=model.searcher.search.export())
+
+
+def handoff_key(plans: Mapping[str, ProfilePlan]) -> str:
+    return digest(sorted({plan.launch.cache_layout for plan in plans.values() if plan.launch}))
+
+
+def room_key(plans: Mapping[str, ProfilePlan]) -> str:
+    return digest("room", next((plan.key for plan in plans.values() if plan.launch), None))

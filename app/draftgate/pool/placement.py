@@ -14,6 +14,7 @@ class Placement:
         # Each backend's model. A retired backend stays until it has stopped.
         self.models: dict[Backend, ServedModel] = {}
         self.incoming: Backend | None = None  # loads once its victims have drained
+        self.holds_back = False  # idle work decides what loads
 
     @property
     def backends(self) -> list[Backend]:
@@ -82,7 +83,11 @@ class Placement:
 
     def next_to_preload(self, now: float) -> Backend | None:
         """The most useful backend that can load without stopping any other."""
-        due = [b for b in self.backends if _is_idle(b) and self.models[b].wanted]
+        if self.holds_back:
+            return None
+        due = [
+            b for b, m in self.models.items() if _is_idle(b) and m.wanted and b.name not in m.bench
+        ]
         holders = self.holders()
         # One that is about to restart keeps its place.
         reserved = [b for b in due if b.life.deaths and not b.may_load(now)]
@@ -93,6 +98,7 @@ class Placement:
             launch = backend.plan.launch
             # With -c unset the first load decides the context, so it must be the user's own.
             decides = model.defaults is None and not (launch and launch.args.has("-c"))
+            decides = decides and not (model.preferred and model.room)
             return (
                 not backend.life.deaths,
                 model in served,

@@ -26,6 +26,7 @@ class ProfilePlan:
     key: str  # names its stored speeds; changes with the binary, files, arguments or device
     binary_key: str = ""
     fault: str | None = None  # why its binary cannot run
+    parent: str | None = None  # the profile that the search derived it from
 
     @property
     def label(self) -> str:

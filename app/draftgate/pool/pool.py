@@ -9,22 +9,23 @@ from contextlib import suppress
 
 from draftgate.config.schema import Config
 from draftgate.errors import ConfigError, RequestError
-from draftgate.memory import Budget, Footprint, estimate, stated
-from draftgate.pool.backend import Backend
+from draftgate.memory import Budget
 from draftgate.pool.chooser import Chooser
 from draftgate.pool.handoff import Handoffs
+from draftgate.pool.idle.session import Rig
+from draftgate.pool.idle.worker import AsRequest, IdleWork
 from draftgate.pool.life import State
 from draftgate.pool.loader import Loader
 from draftgate.pool.model import ServedModel
-from draftgate.pool.persistence import restore_router, store_router
+from draftgate.pool.persistence import restore_router, store_model
 from draftgate.pool.placement import Placement
-from draftgate.pool.plan import Plans, ProfilePlan, digest, make_plans
+from draftgate.pool.plan import Plans, ProfilePlan, make_plans
 from draftgate.pool.probing import Prober
 from draftgate.pool.residency import Residency
 from draftgate.pool.scheduler import Scheduler
 from draftgate.pool.slot_files import SlotFiles
+from draftgate.pool.staffing import Roster, Staffing
 from draftgate.pool.suspects import Suspects
-from draftgate.pool.trust import Trust
 from draftgate.pool.watchdog import Watchdog
 from draftgate.pool.workspace import Workspace
 from draftgate.telemetry.metrics import Metrics
@@ -38,7 +39,7 @@ START_UP_PATIENCE = 30.0
 
 
 class Pool:
-    def __init__(self, workspace: Workspace, metrics: Metrics) -> None:
+    def __init__(self, workspace: Workspace, metrics: Metrics, as_request: AsRequest) -> None:
         config = workspace.config
         self.models: dict[str, ServedModel] = {}
         self.placement = Placement(Budget.create(config.memory, workspace.devices))
@@ -52,7 +53,9 @@ class Pool:
         self.watchdog = Watchdog(workspace, self.scheduler, metrics, loader.note_departure)
         self._residency = Residency(self.placement, self.scheduler, loader, self.handoffs)
         self._workspace = workspace
-        self._metrics = metrics
+        self._staffing = Staffing(workspace, self.placement, self.scheduler, self.watchdog, metrics)
+        rig = Rig(workspace, self.placement, self._residency, self._staffing)
+        self.idle = IdleWork(rig, self.scheduler, lambda: self.models, as_request)
         self.names: dict[str, ServedModel] = {}
         self._saving = asyncio.Lock()
 
@@ -89,6 +92,7 @@ class Pool:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._residency.run())
                 group.create_task(self._tidy())
+                group.create_task(self.idle.run())
         finally:
             self.watchdog.close()
 
@@ -120,16 +124,10 @@ class Pool:
             async with self._saving:
                 await self._workspace.save()
 
-    def _backend_changed(self, backend: Backend, setback: bool) -> None:
-        self.watchdog.watch(backend)
-        self.scheduler.backend_changed(backend, setback)
-
     def _collect(self) -> None:
-        store = self._workspace.store
         for model in self.models.values():
             model.unsaved = False
-            store_router(store, model.name, model.plans, model.router)
-            store.put("models", _handoff_key(model.plans), handoff=model.trust.state)
+            store_model(self._workspace.store, model)
 
     async def _tidy(self) -> None:
         for second in itertools.count(1):
@@ -145,10 +143,15 @@ class Pool:
     async def _apply(self, config: Config, plans: Plans) -> None:
         workspace = self._workspace
         budget = Budget.create(config.memory, workspace.devices)
-        footprints = await asyncio.to_thread(
-            lambda: {p.label: self._footprint(p) for each in plans.values() for p in each.values()}
-        )
+        self._collect()
+        rosters = {
+            name: await asyncio.to_thread(
+                self._staffing.draw_up, config, own, self.models.get(name)
+            )
+            for name, own in plans.items()
+        }
         # Nothing below waits or fails, so no request sees half a config.
+        self.idle.interrupt()
         self._collect()
         explore_changed = config.explore != workspace.config.explore
         workspace.config, workspace.plans, self.placement.budget = config, plans, budget
@@ -158,9 +161,9 @@ class Pool:
         before, self.models = self.models, {}
         for name, model in before.items():
             if name not in plans:
-                self._replace_backends(model, {}, footprints)
-        for name, profiles in plans.items():
-            served = before.get(name)
+                self._staffing.staff(model, Roster({}, {}, None))
+        for name, roster in rosters.items():
+            served, profiles = before.get(name), roster.plans
             if (
                 served is None
                 or explore_changed
@@ -171,67 +174,15 @@ class Pool:
                 router = served.router
             served = served or ServedModel(name, config.models[name], router, time.monotonic())
             served.config, served.router = config.models[name], router
-            self._replace_backends(served, profiles, footprints)
+            self._staffing.staff(served, roster)
             served.context = served.context or _stated_context(profiles)
             self.models[name] = served
-            self._metrics.declare(name, list(profiles), list(profiles))
         self.names = {
             name: model
             for model in self.models.values()
             for name in (model.name, *model.config.aliases)
         }
         self.scheduler.reroute(self.placement.backends)
-
-    def _replace_backends(
-        self, model: ServedModel, plans: dict[str, ProfilePlan], footprints: Mapping[str, Footprint]
-    ) -> None:
-        store, old = self._workspace.store, model.backends
-        # A failed backend gets a new start too: its cause may have been mended outside the config.
-        kept = {
-            name: backend
-            for name, backend in old.items()
-            if name in plans
-            and backend.plan.runs_like(plans[name])
-            and (backend.attached or backend.state is not State.FAILED)
-        }
-        if not kept:
-            model.defaults, model.context, model.trust = None, None, Trust()
-            if store.get("models", _handoff_key(plans), "handoff") == "unavailable":
-                model.trust.doubt()
-        backends = {}
-        for name, plan in plans.items():
-            backend = kept.get(name) or self._new_backend(model, plan, footprints[plan.label])
-            if backend.plan.config.memory != plan.config.memory:
-                backend.note_footprint(footprints[plan.label])
-            backend.replan(plan)
-            backends[name] = backend
-        model.staff(plans, backends)
-
-    def _new_backend(self, model: ServedModel, plan: ProfilePlan, footprint: Footprint) -> Backend:
-        known = self._workspace.store.get("binaries", plan.binary_key, "toggle") is True
-        toggles = known and not plan.baseline
-        backend = Backend(plan, footprint, self._backend_changed, toggles=toggles)
-        self.placement.models[backend] = model
-        if backend.attached:
-            self.watchdog.attach(backend, model)
-        return backend
-
-    def _footprint(self, plan: ProfilePlan) -> Footprint:
-        launch = plan.launch
-        if launch is None:
-            return Footprint({})
-        try:
-            known = Footprint.from_json(
-                self._workspace.store.get("profiles", plan.key, "footprint")
-            )
-        except ValueError:
-            known = estimate(
-                launch.dialect.with_implied(launch.args),
-                launch.env,
-                launch.cwd,
-                self._workspace.devices,
-            )
-        return stated(plan.config.memory, known)
 
 
 def _stated_context(plans: Mapping[str, ProfilePlan]) -> int | None:
@@ -241,7 +192,3 @@ def _stated_context(plans: Mapping[str, ProfilePlan]) -> int | None:
 
 def _policy_of(plans: Mapping[str, ProfilePlan]) -> list[object]:
     return [(plan.key, plan.profile) for plan in plans.values()]
-
-
-def _handoff_key(plans: Mapping[str, ProfilePlan]) -> str:
-    return digest(sorted({plan.launch.cache_layout for plan in plans.values() if plan.launch}))

@@ -50,6 +50,8 @@ def rule_warnings(pool: Pool, model: ServedModel) -> list[str]:
     """What a rule costs where the profile that it sends requests to is not loaded beside it."""
     warnings = []
     for name, plan in model.plans.items():
+        if plan.parent:
+            continue
         rules = {"max_context": plan.config.max_context, "turns": plan.config.turns != "any"}
         own = model.hosts[name][0].backend
         others = [host.backend for p, hosts in model.hosts.items() if p != name for host in hosts]
@@ -92,7 +94,8 @@ def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
         "aliases": model.config.aliases,
         "context_length": model.context,
         "waiting": model.waiting,
-        "advice": [*rule_warnings(pool, model), *model.router.advice()],
+        "advice": [*rule_warnings(pool, model), *_search_advice(pool, model)],
+        "search": model.searcher.describe() if model.searcher and _searches(pool, model) else None,
         "handoff": model.trust.state if can_hand_off else "unavailable",
         "backends": {
             backend.name: {
@@ -112,8 +115,21 @@ def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
     }
 
 
+def _searches(pool: Pool, model: ServedModel) -> bool:
+    return bool(model.preferred or model.config.search or pool.config.idle_after_of(model.name))
+
+
+def _search_advice(pool: Pool, model: ServedModel) -> list[str]:
+    searcher = model.searcher
+    if searcher is None or pool.config.idle_after_of(model.name) is None:
+        return [*model.router.advice(), *(searcher.advice.values() if searcher else ())]
+    if searcher.catalogue.launch.logs_prompts:
+        return ["Nothing is replayed while prompts are logged, so only `draftgate tune` searches."]
+    return list(searcher.advice.values())
+
+
 def _profile(model: ServedModel, name: str) -> dict[str, Any]:
-    hosts = [host.backend for host in model.hosts[name]]
+    plan, hosts = model.plans[name], [host.backend for host in model.hosts[name]]
     backend = max(hosts, key=lambda b: (b.state is State.READY, b.state is State.STARTING))
     is_guest = backend.name != name and backend.state is State.READY
     return {
@@ -122,6 +138,10 @@ def _profile(model: ServedModel, name: str) -> dict[str, Any]:
         "error": None if is_guest else backend.error,
         "warning": backend.server.warning if backend.server else None,
         "backend": backend.name,
-        "baseline": model.plans[name].baseline,
+        "baseline": plan.baseline,
+        "args": str(
+            plan.launch.args.speculative() if plan.launch and plan.parent else plan.config.args
+        ),
+        "derived_from": plan.parent,
         "speeds": [asdict(row) for row in model.router.speeds(name)],
     }

@@ -16,6 +16,7 @@ from draftgate.pool.scheduler import Scheduler
 log = logging.getLogger(__name__)
 
 TICK = 0.25
+KEPT_FOR_A_PIN = 120.0  # seconds, for a derived profile that is not routed to
 
 
 class Residency:
@@ -33,7 +34,24 @@ class Residency:
         self._handoffs = handoffs
         self._woken = asyncio.Event()
         self._displaced: list[Backend] = []
+        self._wished: Backend | None = None
+        self._loading: dict[Backend, asyncio.Task[None]] = {}
         scheduler.on_demand = self._woken.set
+
+    def wish_for(self, backend: Backend | None) -> None:
+        """Idle work's way to have a backend loaded, and kept."""
+        if backend is not self._wished:
+            self._wished = backend
+            self._woken.set()
+
+    def dismiss(self, backend: Backend) -> None:
+        """Take a backend that serves nobody out of use at once, even in its load."""
+        if backend is self._placement.incoming:
+            self._placement.incoming = None
+        if loading := self._loading.get(backend):
+            loading.cancel()
+        if backend.holds_memory and not backend.leases:
+            backend.on(Event.STOP, time.monotonic())
 
     async def run(self) -> None:
         while True:
@@ -53,10 +71,13 @@ class Residency:
             if failed and now >= backend.life.not_before:
                 backend.on(Event.RESTED, now)
                 self._scheduler.reroute(list(self._placement.models[backend].backends.values()))
+            if backend.state is State.STOPPING:
+                await self._loader.stop(backend, "as the search is done with it", grace=0)
+                return True
         surplus = self._placement.surplus()
         if await self._stop_one_unneeded(surplus, now):
             return True
-        target = self._placement.incoming = self._longest_awaited(now)
+        target = self._placement.incoming = self._longest_awaited(now) or self._open_wish(now)
         victims = self._placement.victims(target) if target else []
         self._close_only(victims + surplus)
         if target:
@@ -70,17 +91,23 @@ class Residency:
         target = self._coming_back(now) or self._placement.next_to_preload(now)
         if target is None:
             return False
-        unknown = None if self._scheduler.is_open else self._loader.needs_scouting(target)
-        if unknown and not self._placement.victims(unknown):
-            await self._loader.scout(unknown)
-        else:
-            await self._load(target, spare=True)
+        if not await self._scout_before(target):
+            is_first = self._placement.models[target].defaults is None
+            await self._load(target, spare=True, is_a_use=is_first)
+        return True
+
+    async def _scout_before(self, target: Backend) -> bool:
+        unknown = self._loader.needs_scouting(target)
+        if unknown is None or set(self._placement.victims(unknown)) - {target}:
+            return False
+        await self._loader.scout(unknown)
+        self._scheduler.reroute([unknown])  # they took its load for one that would last
         return True
 
     async def _stop_one_unneeded(self, surplus: list[Backend], now: float) -> bool:
         self._placement.forget_the_replaced()
         for backend, model in list(self._placement.models.items()):
-            ttl = model.config.ttl
+            ttl = model.ttl
             busy = model.waiting or any(b.leases for b in model.backends.values())
             if ttl and not busy and self.settled.is_set() and now - model.last_used > ttl:
                 model.wanted = False
@@ -92,8 +119,12 @@ class Residency:
             if backend in surplus:
                 await self._stop(backend, "as the backends have outgrown the memory budget")
                 return True
+            is_unused = backend is not self._wished and now - backend.last_used > KEPT_FOR_A_PIN
+            if backend.name in model.bench and is_unused:
+                await self._loader.stop(backend, "as it is not the search's winner", grace=0)
+                return True
             if not model.wanted:
-                await self._loader.stop(backend, "as its ttl has run out")
+                await self._loader.stop(backend, "as it has been idle for long enough")
                 return True
         return False
 
@@ -104,6 +135,10 @@ class Residency:
 
     def _longest_awaited(self, now: float) -> Backend | None:
         return next(self._awaited(now), None)
+
+    def _open_wish(self, now: float) -> Backend | None:
+        model = self._placement.models.get(wished) if (wished := self._wished) else None
+        return wished if wished and model and model.wanted and wished.may_load(now) else None
 
     def _close_only(self, victims: list[Backend]) -> None:
         """A victim still serves those who wait for it now, so that one swap serves many."""
@@ -118,6 +153,7 @@ class Residency:
             self._scheduler.dispatch()
 
     async def _swap(self, target: Backend, victims: list[Backend]) -> None:
+        for_idle_work = not target.waiting
         for victim in victims:
             victim.on(Event.STOP, time.monotonic())
         for victim in victims:
@@ -125,10 +161,12 @@ class Residency:
         measured = [ticket for ticket in self._scheduler.waiting_for(target) if ticket.match]
         if measured and any(not victim.retired for victim in victims):
             min(measured, key=lambda ticket: ticket.number).swapped = True
-        if not target.retired:
-            await self._load(target)
+        if not for_idle_work:
+            await self._scout_before(target)
+        if not target.retired and (target.waiting or target is self._wished or not for_idle_work):
+            await self._load(target, is_a_use=not for_idle_work)
         self._placement.incoming = None
-        self._displaced = [] if target.state is State.READY else victims
+        self._displaced = [] if target.state is State.READY or for_idle_work else victims
 
     def _coming_back(self, now: float) -> Backend | None:
         """What was stopped for a backend that then failed to load."""
@@ -150,10 +188,11 @@ class Residency:
             await self._handoffs.save_before_stop(model, backend, awaited)
         await self._loader.stop(backend, why)
 
-    async def _load(self, backend: Backend, *, spare: bool = False) -> None:
+    async def _load(self, backend: Backend, *, spare: bool = False, is_a_use: bool = True) -> None:
         """A load may take minutes, so a `spare` one gives way to one that a request needs."""
         backend.on(Event.LOAD, time.monotonic())
-        loading = asyncio.create_task(self._loader.load(backend))
+        loading = asyncio.create_task(self._loader.load(backend, is_a_use=is_a_use))
+        self._loading[backend] = loading
         try:
             while not (await asyncio.wait([loading], timeout=TICK))[0]:
                 outranked = (
@@ -164,8 +203,9 @@ class Residency:
         finally:
             loading.cancel()
             await asyncio.wait([loading])
+            del self._loading[backend]
         if loading.cancelled():
-            await self._loader.stop(backend, "as its load is not needed now")
+            await self._loader.stop(backend, "as its load is not needed now", grace=0)
         elif error := loading.exception():
             log.error("%s: a fault in draftgate, please report it: %r", backend.label, error)
             await self._loader.give_up(backend, f"a fault in draftgate: {type(error).__name__}")

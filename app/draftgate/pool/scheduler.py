@@ -34,17 +34,21 @@ class Scheduler:
         self.last_number = 0
         self.queue: list[Ticket] = []
         self.on_demand: Callable[[], None] = lambda: None  # a backend must load, or has drained
+        self.on_arrival: Callable[[], None] = lambda: None
         self.leases: set[Lease] = set()
         self._clock = clock
         self._chooser = chooser
         self._handoffs = handoffs
+        self._last_active = 0.0
         self._load = 0.0  # requests running, integrated over time
         self._load_at = 0.0
 
     async def acquire(self, ticket: Ticket) -> Lease:
         """Wait for a backend, with the conversation's cache in place. Raises RequestError."""
         now = self._clock()
-        ticket.model.last_used, ticket.model.wanted = now, True
+        self._last_active = now
+        self.on_arrival()
+        ticket.model.note_use(now)
         ticket.route = None
         is_new = not ticket.number
         if is_new:
@@ -70,13 +74,17 @@ class Scheduler:
             return
         self.leases.remove(lease)
         backend.return_lease(now, light=lease.ticket.light)
-        lease.ticket.model.last_used = now
+        lease.ticket.model.last_used = self._last_active = now
         if not lease.ticket.light:
             self._count_running(-1, now)
         self._unpause_source(lease)
         self.dispatch()
         if backend.cutoff is not None or backend.retired:
             self.on_demand()
+
+    def idle_seconds(self, now: float) -> float:
+        is_idle = self.is_open and not (self.leases or self.queue)
+        return now - self._last_active if is_idle else 0.0
 
     def leases_on(self, backend: Backend) -> list[Lease]:
         return (
@@ -116,7 +124,7 @@ class Scheduler:
         return max(1.0, load / (now - lease.started)) if now > lease.started else 1.0
 
     def open(self) -> None:
-        self.is_open = True
+        self.is_open, self._last_active = True, self._clock()
         self.dispatch()
 
     def backend_changed(self, backend: Backend, setback: bool) -> None:

@@ -63,6 +63,9 @@ class Workspace:
             stack.push_async_callback(starter.stop_all)
             yield cls(config, plans, devices, store, lock, starter)
 
+    async def publish(self, url: str) -> None:
+        await asyncio.to_thread(self._lock.publish, url)
+
     async def save(self) -> None:
         await self.repair()
         await asyncio.to_thread(self.store.write, self.store.dump())

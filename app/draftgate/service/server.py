@@ -14,6 +14,7 @@ from typing import Any
 from draftgate.api.app import App
 from draftgate.api.errors import shutting_down
 from draftgate.api.gateway import Gateway
+from draftgate.api.replay import Replayed
 from draftgate.config.schema import Config
 from draftgate.errors import DraftgateError
 from draftgate.pool.pool import Pool
@@ -57,8 +58,9 @@ async def serve(
         allow_many_connections()
         async with Workspace.open(config, purpose) as workspace:
             with listening(config.listen) as sockets:
+                await workspace.publish(url_of(sockets[0]))
                 metrics = Metrics()
-                pool = Pool(workspace, metrics)
+                pool = Pool(workspace, metrics, Replayed.of_chat)
                 await pool.start()
                 gateway = Gateway(pool, metrics, RequestLog(printed=report_requests))
                 service = _Service(gateway, url_of(sockets[0]), on_ready, reread)
@@ -130,6 +132,7 @@ class _Service:
     async def _drain(self) -> None:
         gateway = self._gateway
         gateway.draining = True
+        gateway.pool.idle.interrupt()
         if not gateway.pool.scheduler.is_open:
             return
         limit = gateway.pool.config.drain_timeout

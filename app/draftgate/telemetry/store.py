@@ -16,8 +16,9 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 FILE_NAME = "speeds.json"
+HOLDER = "holder"  # apart from the lock, which Windows would not let us read
 MAX_FILE_SIZE = 64 * 2**20
-ENTRIES_KEPT = 200  # in each section; those unused for longest go first
+ENTRIES_KEPT = 400  # in each section; those unused for longest go first
 
 Section = Literal["profiles", "models", "binaries"]
 
@@ -27,7 +28,7 @@ class StateLock:
 
     def __init__(self, state_dir: Path, purpose: str) -> None:
         self._folder = state_dir
-        self._purpose = purpose
+        self._name = f"draftgate {purpose} (pid {os.getpid()})"
         self._lock = FileLock(state_dir / "lock", thread_local=False)
 
     def __enter__(self) -> Self:
@@ -37,22 +38,36 @@ class StateLock:
     def __exit__(self, *_: object) -> None:
         self._lock.release(force=True)
 
+    def publish(self, url: str) -> None:
+        """Where `tune` finds the gateway that holds the folder. Blocks."""
+        self._name += f" at {url}"
+        with suppress(DraftgateError):
+            self._acquire()
+
+    def gateway_url(self) -> str | None:
+        """Of the gateway that holds the folder now, if one does. Blocks."""
+        with suppress(DraftgateError), self:
+            return None
+        return self._holder().partition(") at ")[2] or None
+
     def renew(self) -> None:
         """A lock on a file that was deleted keeps nobody out. Blocks; raises DraftgateError."""
         if not (self._lock.is_locked and Path(self._lock.lock_file).exists()):
             self._lock.release(force=True)
             self._acquire()
 
+    def _holder(self) -> str:
+        with suppress(OSError, ValueError):
+            return (self._folder / HOLDER).read_text(encoding="utf-8")
+        return ""
+
     def _acquire(self) -> None:
-        holder = self._folder / "holder"  # apart from the lock, which Windows would not let us read
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock.acquire(timeout=0)
-            holder.write_text(f"draftgate {self._purpose} (pid {os.getpid()})", encoding="utf-8")
+            (self._folder / HOLDER).write_text(self._name, encoding="utf-8")
         except Timeout:
-            name = "another draftgate"
-            with suppress(OSError, ValueError):
-                name = holder.read_text(encoding="utf-8") or name
+            name = self._holder() or "another draftgate"
             raise DraftgateError(
                 f"{self._folder} is in use by {name}. Stop it, or give this one another state_dir "
                 "(DRAFTGATE_STATE_DIR)."
@@ -98,6 +113,10 @@ class Store:
             if not isinstance(section, dict) or not all(map(_is_entry, section.values())):
                 raise ValueError(f"its {name} are not readable")
         self._sections = sections
+
+    def keep_unchanged(self) -> None:
+        """Nothing is written from now on."""
+        self._writable = False
 
     def is_lost(self) -> bool:
         """Whether there is something to keep, and no file. Blocks."""

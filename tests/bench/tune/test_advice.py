@@ -10,7 +10,6 @@ from rich.console import Console
 
 from draftgate.bench.tune.advice import advise, best_single
 from draftgate.bench.tune.cells import Cell, Place
-from draftgate.bench.tune.command import plain_command
 from draftgate.bench.tune.formats import as_csv, as_json, as_markdown, print_report
 from draftgate.bench.tune.grid import CONTENTS, Settings
 from draftgate.bench.tune.page import as_html
@@ -18,6 +17,7 @@ from draftgate.bench.tune.report import ModelResult, ProfileResult, Report
 from draftgate.engine.binary import Program
 from draftgate.engine.launch import Launch
 from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.plain_command import plain_command
 
 DEPTHS = (2048, 4096, 8192, 16384)
 PLACES = [Place(*p, 1, None) for p in product(DEPTHS, CONTENTS, ("first", "follow-up"))]

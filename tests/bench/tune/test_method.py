@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from draftgate.bench.tune import pacing
 from draftgate.bench.tune.cells import make_cells
 from draftgate.bench.tune.cliffs import find_cliff
-from draftgate.bench.tune.filler import Filler, passage
 from draftgate.bench.tune.grid import CONTENTS, Limits, Settings, Step, plan_steps
 from draftgate.bench.tune.prompts import Writer
 from draftgate.bench.tune.runs import is_looping
@@ -17,6 +16,7 @@ from draftgate.bench.tune.samples import MAX_AGE, Journal, Run, Sample
 from draftgate.bench.tune.variants import with_draft_lengths
 from draftgate.config.load import validate
 from draftgate.errors import ConfigError
+from draftgate.prompts.filler import Filler, passage
 from draftgate.routing.types import Content, Observation
 
 PROSE = Content.PROSE

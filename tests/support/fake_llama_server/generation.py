@@ -145,10 +145,15 @@ class Generation:
             return
         seconds = 1 / self._speed()
         self.predicted_ms += 1000 * seconds
-        drafted = self.draft_length / (1 + self.settings.acceptance * self.draft_length)
-        self.drafted += drafted
-        self.accepted += drafted * self.settings.acceptance
+        tokens = self._tokens_a_step()
+        self.drafted += self.draft_length / tokens
+        self.accepted += (tokens - 1) / tokens
         await self._spend(seconds)
+
+    def _tokens_a_step(self):
+        if self.settings.draft_cost:
+            return sum(self.settings.acceptance**n for n in range(self.draft_length + 1))
+        return 1 + self.settings.acceptance * self.draft_length
 
     def _speed(self):
         settings = self.settings
@@ -160,6 +165,9 @@ class Generation:
             return settings.busy_speed
         if settings.follow_up_speed and self._follow_up:
             return settings.follow_up_speed
+        if settings.draft_cost:
+            step = 1 + settings.draft_cost * self.draft_length
+            return settings.speed * self._tokens_a_step() / step
         return settings.draft_speed or settings.speed
 
     async def _spend(self, seconds):

@@ -98,20 +98,20 @@ def _load(options, settings, server):
     if settings.log:
         log(settings.log)
     if options.era in ("old", "ik") or options.number("-lv", 3) >= 4:
-        _log_buffers(settings.device, settings.memory, server.slots)
+        _log_buffers(settings, settings.memory, server.slots)
         if options.era != "ik":
             log(f"Flash Attention {'' if options.era == 'current' else 'was auto, set to '}enabled")
         if options.get("-md"):
-            _log_buffers(settings.device, settings.memory / 4, server.slots)
+            _log_buffers(settings, settings.memory / 4, server.slots)
     if settings.never_drafts:
         log("srv    load_model: speculative decoding not supported by this context")
     elif server.draft_length:
         log("srv    load_model: speculative decoding context initialized")
 
 
-def _log_buffers(device, weights, slots):
-    if device != "CPU":
-        log("load_tensors: offloaded 31/31 layers to GPU")
+def _log_buffers(settings, weights, slots):
+    if (device := settings.device) != "CPU":
+        log(f"load_tensors: offloaded {settings.gpu_layers}/31 layers to GPU")
     holder = "CPU_Mapped" if device == "CPU" else device
     log(
         f"load_tensors: {holder:>12} model buffer size = {weights:8.2f} MiB\n"

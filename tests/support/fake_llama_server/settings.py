@@ -28,6 +28,7 @@ class Settings:
     prefill_speed: float = 200_000.0
     draft_prefill_speed: float = 0.0
     acceptance: float = 0.7
+    draft_cost: float = 0.0  # of a step, for each drafted token; the speed then follows the length
     time_scale: float = 1.0  # multiplies real waits and leaves `timings` as they are
     slot_seconds: float = 0.0  # to save or restore a slot
 
@@ -42,6 +43,7 @@ class Settings:
     no_continuation: bool = False  # a trailing assistant message gets 400
     memory: float = 16.0  # MiB of weights in the load log
     device: str = "CPU"
+    gpu_layers: int = 31  # of 31
 
     # Faults. One that ends in `_on` strikes prompts that hold its text; "*" is every prompt.
     fail: str = ""  # log this line and exit while loading

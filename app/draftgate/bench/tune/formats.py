@@ -32,6 +32,7 @@ def as_json(report: Report) -> str:
             "notes": model.notes,
             "best_profile": model.best_profile,
             "command": model.command,
+            "search": model.search,
         }
         for model in report.models
     }
@@ -109,7 +110,7 @@ def _markdown_table(table: Table) -> str:
     ]
     for row in table.rows:
         figures = [f"**{text}**" if at == row.best else text for at, text in enumerate(row.figures)]
-        lines.append(row.labels + figures)
+        lines.append([*map(_escaped, row.labels), *figures])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -143,5 +144,5 @@ def _rich_table(table: Table) -> RichTable:
         drawn.add_column(Text(name), justify="right", overflow="fold")
     for row in table.rows:
         styles = ["bold green" if at == row.best else "" for at in range(len(row.figures))]
-        drawn.add_row(*row.labels, *map(Text, row.figures, styles))
+        drawn.add_row(*map(Text, row.labels), *map(Text, row.figures, styles))
     return drawn

@@ -7,10 +7,11 @@ from statistics import geometric_mean
 
 from draftgate import __version__
 from draftgate.bench.tune.cells import Cell, is_trusted
-from draftgate.bench.tune.grid import CONTENTS, depth_label
+from draftgate.bench.tune.grid import depth_label
 from draftgate.bench.tune.plots import Plot, Point, figure
 from draftgate.bench.tune.report import ModelResult, Report
 from draftgate.bench.tune.tables import Table, prefill_by_depth, tables_of
+from draftgate.routing.types import Content
 
 COLOURS = 8
 
@@ -57,7 +58,7 @@ def _by_depth(cells: Sequence[Cell]) -> Iterator[Plot]:
     plain = [cell for cell in cells if cell.place.is_plain]
     labels = {d: depth_label(d) for d in sorted({cell.place.depth for cell in plain})}
     for turn in ("first", "follow-up"):
-        for content in CONTENTS:
+        for content in Content:
             lines: dict[str, list[Point]] = {}
             for cell in plain:
                 if (cell.place.content, cell.place.turn) == (content, turn):
@@ -96,7 +97,7 @@ def _table(table: Table) -> str:
     head += "".join(f"<th>{escape(name)}</th>" for name in table.profiles)
     rows = []
     for row in table.rows:
-        cells = [f'<td class="label">{label}</td>' for label in row.labels]
+        cells = [f'<td class="label">{escape(label)}</td>' for label in row.labels]
         for at, text in enumerate(row.figures):
             cells.append(f'<td class="best">{text}</td>' if at == row.best else f"<td>{text}</td>")
         rows.append(f"<tr>{''.join(cells)}</tr>")

@@ -9,34 +9,13 @@ import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from draftgate.bench.tune.filler import Filler, passage
 from draftgate.bench.tune.grid import Step
+from draftgate.prompts import tasks
+from draftgate.prompts.filler import Filler, passage
 from draftgate.routing.types import Content
 
 MARGIN = 48  # for the template's marks around two more messages
 _ROUNDS = 6
-
-_PEOPLE = (
-    "a ferry pilot", "a beekeeper", "two rival bakers", "a night nurse", "a retired judge",
-    "a mapmaker", "a piano tuner", "a young shepherd", "a customs officer", "a travelling dentist",
-    "a glassblower",
-)  # fmt: skip
-_EVENTS = (
-    "a flood", "a lost letter", "an eclipse", "a long strike", "a wedding", "an old debt",
-    "a hard winter", "a stranger's visit", "a fire at the market", "an election", "a shipwreck",
-    "a sudden fortune",
-)  # fmt: skip
-_PROGRAMS = (
-    "a command-line tool", "a SQLite-backed store", "an HTTP service", "a scheduler",
-    "a file parser", "a search index", "a report generator", "a simulator", "an event log",
-    "a validation library",
-)  # fmt: skip
-_SUBJECTS = (
-    "library loans", "train timetables", "chess games", "weather readings", "invoices", "recipes",
-    "parking permits", "lab samples", "music playlists", "warehouse stock", "exam grades",
-    "tide tables",
-)  # fmt: skip
-_SUFFIXES = ("_v2", "_old", "_impl", "_safe", "_next", "_core")
 
 Messages = list[dict[str, str]]
 
@@ -73,22 +52,13 @@ class Writer:
         return Conversation(f"{nonce}{await self._cut(pieces, room, seed)}\n\n{task}", follow_up)
 
     async def _task(self, content: Content, seed: str) -> str:
-        pick = random.Random(seed).choice
+        chance = random.Random(seed)
         if content is Content.PROSE:
-            return (
-                f"Now for something else. Tell a long story about {pick(_PEOPLE)} and "
-                f"{pick(_EVENTS)}, in at least two thousand words. Begin with the first scene."
-            )
+            return tasks.story(chance)
         if content is Content.CODE:
-            return (
-                f"Now write a long, complete Python program: {pick(_PROGRAMS)} for "
-                f"{pick(_SUBJECTS)}, with classes and tests. Answer with code only."
-            )
+            return tasks.program(chance)
         block = await self._cut(self.filler.code, self.answer_tokens * 5 // 4, seed)
-        return (
-            f"```\n{block}\n```\n\nRepeat this last block in full, with {pick(_SUFFIXES)} added "
-            "to the first name that it defines and all else unchanged. Answer with the block only."
-        )
+        return tasks.edit(chance, block)
 
     async def _cut(self, pieces: Sequence[str], tokens: int, seed: str) -> str:
         """The longest passage found that has at most `tokens`."""

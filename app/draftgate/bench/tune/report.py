@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from draftgate.bench.tune.advice import TIE, Choice, advise, best_single
 from draftgate.bench.tune.cells import Cell, make_cells
 from draftgate.bench.tune.cliffs import find_cliff
-from draftgate.bench.tune.command import plain_command
 from draftgate.bench.tune.grid import Settings
 from draftgate.bench.tune.sweep import Subject
+from draftgate.engine.plain_command import plain_command
 from draftgate.memory import Devices
 
 
@@ -30,6 +31,7 @@ class ModelResult:
     notes: list[str]
     best_profile: str | None
     command: str | None
+    search: dict[str, Any] | None = None  # as in a gateway's status; None for a sweep
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,11 @@ class Report:
 
     @property
     def method(self) -> str:
+        if any(model.search for model in self.models):
+            return (
+                "Each config answered the same requests in turn, and the first again at the end, "
+                "against drift. Speeds are of whole requests, prefill included."
+            )
         return (
             f"Tokens a second for each stream: the median of {self.settings.runs} runs of "
             f"{self.settings.tokens} tokens (n= where fewer), each with its own prompt. "

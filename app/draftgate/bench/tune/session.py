@@ -1,14 +1,13 @@
-"""A whole tune: resume, measure, seed the router, and write the report."""
+"""A whole sweep: resume, measure, seed the router, and write the report."""
 
 import asyncio
 import signal
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from draftgate.bench.tune.filler import Filler
 from draftgate.bench.tune.formats import as_csv, as_json, as_markdown
 from draftgate.bench.tune.grid import Settings
 from draftgate.bench.tune.page import as_html
@@ -22,6 +21,7 @@ from draftgate.config.schema import Config
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.pool.plan import digest
 from draftgate.pool.workspace import Workspace
+from draftgate.prompts.filler import Filler
 
 FORMATS = {"html": as_html, "md": as_markdown, "csv": as_csv, "json": as_json}
 
@@ -43,7 +43,7 @@ async def tune(config: Config, settings: Settings, progress: Progress) -> Report
             progress.say(f"Resuming after {earlier} runs. --fresh starts again.")
 
         sweep = Sweep(space, subjects, settings, filler, journal, progress)
-        interrupted = await _until_stopped(sweep)
+        interrupted = await until_stopped(sweep.run())
         complete = all(map(sweep.is_finished, subjects))
         seeded = settings.seed and any(subject.runs for subject in subjects)
         if seeded:
@@ -66,7 +66,7 @@ def _subjects(space: Workspace, config: Config, model: str, prompts: str) -> Seq
     return [Subject(p, digest(model, p.key, prompts), p.name not in written, []) for p in plans]
 
 
-async def _until_stopped(sweep: Sweep) -> bool:
+async def until_stopped(work: Awaitable[None]) -> bool:
     """Whether it was interrupted. asyncio.run turns Ctrl-C into a cancellation."""
     task = asyncio.current_task()
     assert task
@@ -77,7 +77,7 @@ async def _until_stopped(sweep: Sweep) -> bool:
             ) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     try:
-        await sweep.run()
+        await work
     except asyncio.CancelledError:
         task.uncancel()
         return True

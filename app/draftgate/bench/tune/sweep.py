@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from draftgate.bench.tune import pacing
 from draftgate.bench.tune.client import Client
 from draftgate.bench.tune.cliffs import find_cliff
-from draftgate.bench.tune.filler import Filler
 from draftgate.bench.tune.grid import (
     ASSUMED_CONTEXT,
     ASSUMED_SLOTS,
@@ -26,6 +25,7 @@ from draftgate.engine.server import LoadError, Server
 from draftgate.engine.upstream import UpstreamError
 from draftgate.pool.plan import ProfilePlan
 from draftgate.pool.workspace import Workspace
+from draftgate.prompts.filler import Filler
 
 MAX_FAILURES = 3
 PASSES = 3

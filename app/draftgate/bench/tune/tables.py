@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
+from typing import Any
 
 from draftgate.bench.tune.cells import Cell, Place, is_trusted
 from draftgate.bench.tune.grid import depth_label
@@ -26,6 +27,8 @@ class Table:
 
 def tables_of(model: ModelResult, runs: int) -> list[Table]:
     """`runs` is how many each cell should have had."""
+    if model.search:
+        return [_ranking(model.search)]
     names = list(dict.fromkeys(cell.profile for cell in model.cells))
     cells = {(cell.place, cell.profile): cell for cell in model.cells}
     places = sorted({cell.place for cell in model.cells}, key=lambda place: place.order)
@@ -51,6 +54,17 @@ def tables_of(model: ModelResult, runs: int) -> list[Table]:
         Table("Prefill", ["depth"], names, cold),
     ]
     return [table for table in tables if table.rows]
+
+
+def _ranking(search: dict[str, Any]) -> Table:
+    rows = []
+    for found in search["measured"]:
+        ratios = (found["ratio"], found["ratio_to_off"])
+        figures = [f"{ratio:.2f}" if ratio else "-" for ratio in ratios]
+        rows.append(
+            Row([found["profile"]], figures, 0 if found["profile"] == search["winner"] else None)
+        )
+    return Table("Times as fast as", ["profile"], ["your command", "no speculation"], rows)
 
 
 def prefill_by_depth(cells: Sequence[Cell], profile: str) -> dict[int, float]:

@@ -1,0 +1,135 @@
+"""`tune` as the gateway's own search: in a pool of its own, or in the gateway that is running."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import httpx
+import orjson
+from pydantic import TypeAdapter
+
+from draftgate import loose
+from draftgate.api.replay import Replayed
+from draftgate.api.searching import PATH
+from draftgate.bench.tune.findings import search_result
+from draftgate.bench.tune.grid import Settings
+from draftgate.bench.tune.progress import Progress
+from draftgate.bench.tune.report import Report, describe_hardware
+from draftgate.bench.tune.session import until_stopped
+from draftgate.config.schema import Config
+from draftgate.errors import DraftgateError
+from draftgate.memory import read_devices
+from draftgate.pool.idle.errands import LONGEST_SEARCH, Order, Outcome, errand_for, outcome_of
+from draftgate.pool.idle.session import Errand
+from draftgate.pool.plan import make_plans
+from draftgate.pool.pool import Pool
+from draftgate.pool.workspace import Workspace
+from draftgate.telemetry.metrics import Metrics
+from draftgate.telemetry.store import StateLock
+
+_OUTCOME = TypeAdapter(Outcome)
+
+
+def can_search(config: Config) -> bool:
+    """An attached server is only ever swept."""
+    launched = {model for model, _ in config.launched()}
+    return launched == config.models.keys()
+
+
+def search(config: Config, settings: Settings, tokens: int | None, progress: Progress) -> Report:
+    order = Order(budget=min(settings.budget, LONGEST_SEARCH), tokens=tokens, fresh=settings.fresh)
+    url = StateLock(config.state_dir, "tune").gateway_url()
+    if url and not settings.seed:
+        raise DraftgateError(f"--no-seed cannot hold in the gateway at {url}. Stop that first.")
+    if url:
+        key, interrupted = next(iter(config.api_keys), None), False
+        outcomes = _search_through(url, key, _orders_for(config, order), progress)
+    else:
+        outcomes, interrupted = asyncio.run(
+            _search_here(config, order, progress, seed=settings.seed)
+        )
+    results = [search_result(outcome, config) for outcome in outcomes]
+    complete = not interrupted and all(outcome.complete for outcome in outcomes)
+    seeded = settings.seed and any(result.cells for result in results)
+    return Report(
+        describe_hardware(read_devices()), settings, results, complete, interrupted, seeded
+    )
+
+
+async def _search_here(
+    config: Config, order: Order, progress: Progress, *, seed: bool
+) -> tuple[list[Outcome], bool]:
+    """The outcomes so far, and whether it was interrupted."""
+    async with Workspace.open(_searching(config), "tune") as workspace:
+        if not seed:
+            workspace.store.keep_unchanged()
+        pool = Pool(workspace, Metrics(), Replayed.of_chat)
+        await pool.start()
+        errands: list[Errand] = []
+
+        async def each_model() -> None:
+            end = time.monotonic() + order.budget
+            progress.doing("loading")
+            await pool.wait_for_first_loads()
+            names = [name for name, model in pool.models.items() if model.searcher]
+            for done, name in enumerate(names):
+                share = (end - time.monotonic()) / (len(names) - done)
+                progress.doing(name)
+                errands.append(
+                    errand_for(pool, replace(order, model=name, budget=share), progress.say)
+                )
+                await pool.idle.search_now(errands[-1])
+
+        running = asyncio.create_task(pool.run())
+        try:
+            interrupted = await until_stopped(each_model())
+        finally:
+            running.cancel()
+            await asyncio.wait([running])
+        await pool.save()
+        return list(map(outcome_of, errands)), interrupted
+
+
+def _searching(config: Config) -> Config:
+    """Only a `search: false` that is written keeps `tune` to the config's own profiles."""
+    models = {
+        name: model.model_copy(
+            update={"search": model.search or "search" not in model.model_fields_set}
+        )
+        for name, model in config.models.items()
+    }
+    return config.model_copy(update={"models": models, "idle_after": None})
+
+
+def _orders_for(config: Config, order: Order) -> list[Order]:
+    """By what the models run, since a command that is typed again may name them otherwise."""
+    plans = make_plans(config, read_devices())[0].values()
+    firsts = (next(plan for plan in each.values() if plan.launch) for each in plans)
+    return [replace(order, key=p.key) for p in firsts if p.launch and p.launch.generates]
+
+
+def _search_through(
+    url: str, key: str | None, orders: Sequence[Order], progress: Progress
+) -> list[Outcome]:
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    progress.say(f"Searching in the gateway at {url}, whenever it has no request.")
+    try:
+        with httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False) as client:
+            shared = (replace(order, budget=order.budget / len(orders)) for order in orders)
+            return [_follow(client, order, progress) for order in shared]
+    except (httpx.HTTPError, ValueError):
+        raise DraftgateError(f"the gateway at {url} stopped answering. Tune again.") from None
+
+
+def _follow(client: httpx.Client, order: Order, progress: Progress) -> Outcome:
+    with client.stream("POST", PATH, content=orjson.dumps(order)) as reply:
+        if reply.status_code == httpx.codes.UNAUTHORIZED:
+            raise DraftgateError("the gateway asks for its key. Set DRAFTGATE_API_KEYS.")
+        for line in map(loose.mapping, map(orjson.loads, reply.iter_lines())):
+            if "outcome" in line:
+                return _OUTCOME.validate_python(line["outcome"])
+            if "error" in line:
+                raise DraftgateError(loose.text(loose.mapping(line["error"]).get("message")))
+            progress.say(loose.text(line.get("progress")))
+    raise ValueError("there was no outcome")

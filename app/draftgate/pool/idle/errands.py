@@ -1,0 +1,60 @@
+"""A search on demand, and what came of it. This is all that `tune` asks of a pool."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from draftgate.engine.plain_command import plain_command
+from draftgate.errors import RequestError
+from draftgate.pool.idle.session import Errand
+from draftgate.pool.pool import Pool
+from draftgate.routing.types import Observation, Situation
+
+LONGEST_SEARCH = 86_400.0
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    model: str | None = None
+    key: str | None = None  # of its first launched profile, in place of its name
+    budget: Annotated[float, Field(gt=0, le=LONGEST_SEARCH)] = 1200.0
+    tokens: Annotated[int, Field(ge=8, le=8192)] | None = None
+    fresh: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    model: str
+    search: dict[str, Any]  # as in the status
+    replays: list[tuple[str, Situation, Observation]]
+    complete: bool
+    command: str | None  # the winner's
+
+
+def errand_for(pool: Pool, order: Order, say: Callable[[str], None]) -> Errand:
+    """Raises RequestError."""
+    models = pool.models.values() if order.key else [pool.find(order.model)[0]]
+    for model in models:
+        if model.searcher and order.key in (None, model.searcher.catalogue.parent.key):
+            return Errand(model, time.monotonic() + order.budget, say, order.tokens, order.fresh)
+    cause = "serves another command or binary" if order.key else "launches nothing to search on"
+    message = f"The gateway {cause}. Stop it, or give tune another state_dir."
+    raise RequestError(404, "model_not_found", message)
+
+
+def outcome_of(errand: Errand) -> Outcome:
+    model, searcher = errand.model, errand.model.searcher
+    if searcher is None:
+        raise RequestError(500, "internal_error", "The search failed. The gateway's log says why.")
+    plan = model.plans.get(searcher.catalogue.name_of(searcher.search.winner))
+    command = None
+    if plan and plan.launch and errand.replays:
+        # Left to --fit, a drafter would take its memory from the context.
+        room = model.room if plan.parent and model.room and model.room.gpu_layers else None
+        args = plan.launch.args + room.defaults.only("-c") if room else plan.launch.args
+        command = plain_command(replace(plan.launch, args=args))
+    is_complete = not searcher.was_cut_short
+    return Outcome(model.name, searcher.describe(), errand.replays, is_complete, command)

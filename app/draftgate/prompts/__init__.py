@@ -1,0 +1,1 @@
+"""Made-up prompts, for measuring where there is no traffic to replay."""

@@ -1,0 +1,28 @@
+"""The idle search on a real llama-server, with room for one process."""
+
+import pytest
+
+from tests.service.test_real_moves import NO_THINKING, text
+from tests.support import gateway as gateways
+from tests.support import real
+from tests.support.gateway import user
+from tests.support.searches import wait_for_the_end
+
+pytestmark = [pytest.mark.real, pytest.mark.skipif(real.ERA == "old", reason="it has no MTP")]
+
+
+def test_run_measures_the_head_and_a_turn_after_the_swaps_finds_its_cache(tmp_path):
+    command = [real.llama_server(), "-m", real.tiny_model("hybrid-mtp"), "-c", 4096, "-t", 1]
+    env = {"DRAFTGATE_IDLE_AFTER": "1", "DRAFTGATE_MEMORY": "1MiB"}
+    with gateways.run(tmp_path, *command, "--jinja", "--temp", 0, env=env) as gateway:
+        talk, first = user(text(1, 1200)), gateway.profiles()["off"]["pid"]
+        for turn in range(4):
+            reply = gateway.chat(talk, max_tokens=32, **NO_THINKING).raise_for_status().json()
+            talk += [reply["choices"][0]["message"], *user(text(turn, 20))]
+
+        search = wait_for_the_end(gateway, timeout=240)
+        assert {"off", "ngram", "mtp-n3"} <= {each["profile"] for each in search["measured"]}
+        assert any(row["acceptance"] for row in gateway.profiles()["mtp-n3"]["speeds"])
+        assert gateway.profiles()[search["winner"]]["pid"] not in (None, first)
+        usage = gateway.chat(talk, max_tokens=8, **NO_THINKING).json()["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] > 0.9 * usage["prompt_tokens"]
