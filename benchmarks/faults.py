@@ -21,6 +21,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from tests.support.apis import said_in
 from tests.support.fake_llama import answer
 from tests.support.gateway import serve, user, wait_until
 from tests.support.scenes import events_of, filler, scene, text_of
@@ -28,14 +29,23 @@ from tests.support.searches import headed_model
 
 CLIENTS = 16
 BETWEEN_PAUSES = 5  # requests of each client
-APIS = ("chat", "chat", "chat", "completions", "messages", "responses")
+APIS = ("chat", "chat", "completions", "messages", "messages", "responses", "responses")
+IN_A_CALL = "ended with an error event, inside a tool call"
+# A long call, so that faults strike inside some.
+CALL = '{"text":"%s"}' % ("x" * 200)
+TOOL = {"name": "save", "parameters": {}}
+TOOLS = {
+    "chat": {"type": "function", "function": TOOL},
+    "messages": {"name": "save", "input_schema": {}},
+    "responses": {"type": "function", **TOOL},
+}
 FAULTS = ("kill", "kill", "freeze", "reload")
 
 
 def set_up(folder, search):
     """Three profiles, of which two fit, so that pins force swaps."""
     speeds = ("--fake-speed", 200, "--fake-draft-speed", 300, "--fake-prefill-speed", 5000)
-    setup = scene(folder, *speeds, alone=True, stall_timeout=2)
+    setup = scene(folder, *speeds, "--fake-call", f"save:{CALL}", alone=True, stall_timeout=2)
     setup.config["memory"] = "5GiB"
     setup.model["profiles"]["ngram"] = {"args": "--spec-type ngram-simple", "memory": "2GiB"}
     if search:
@@ -68,26 +78,40 @@ def ask(http, api, messages, **fields):
 
 
 def read(api, reply, stream):
-    """The text, and how the reply ended: whole, error or cut."""
+    """The reasoning and then the text, and how the reply ended: whole, error or cut."""
     if not stream:
-        body = reply.json()
-        if api in ("chat", "completions"):
-            return text_of(reply), "whole"
-        return (body if api == "messages" else body["output"][0])["content"][0]["text"], "whole"
+        return " ".join(parts_of(api, reply.json())), "whole"
     events = events_of(reply)
     last = events[-1]
     if api in ("chat", "completions"):
+        deltas = [
+            choice.get("delta", {}) for event in events for choice in event.get("choices", ())
+        ]
+        thought = "".join(delta.get("reasoning_content", "") for delta in deltas)
         text, whole = text_of(reply), reply.text.endswith("data: [DONE]\n\n")
+    elif whole := last["type"] in ("message_stop", "response.completed"):
+        thought, text = said_in(reply.text)
     elif api == "messages":
-        text = "".join(event.get("delta", {}).get("text", "") for event in events)
-        whole = last["type"] == "message_stop"
+        deltas = [event.get("delta", {}) for event in events]
+        thought, text = ("".join(d.get(key, "") for d in deltas) for key in ("thinking", "text"))
     else:
-        text = "".join(event.get("delta", "") for event in events)
-        whole, last = last["type"] == "response.completed", last.get("response", last)
-    return text, "whole" if whole else "error" if last.get("error", {}).get("message") else "cut"
+        kinds = ("response.reasoning_text.delta", "response.output_text.delta")
+        thought, text = ("".join(e["delta"] for e in events if e["type"] == k) for k in kinds)
+        last = last.get("response", last)
+    ending = "whole" if whole else "error" if last.get("error", {}).get("message") else "cut"
+    return f"{thought} {text}", ending
 
 
-def judge(api, reply, stream, expected):
+def parts_of(api, body):
+    if api == "messages":
+        return [block.get("thinking") or block.get("text", "") for block in body["content"]]
+    if api == "responses":
+        return [part["text"] for item in body["output"] for part in item.get("content", ())]
+    message = body["choices"][0].get("message", body["choices"][0])
+    return [message.get(key, "") for key in ("reasoning_content", "content", "text")]
+
+
+def judge(api, reply, stream, expected, *, calls):
     """What became of a request. Only the verdicts in upper case break a promise."""
     if reply.status_code != 200:
         message = reply.json()["error"]["message"]
@@ -95,14 +119,17 @@ def judge(api, reply, stream, expected):
         return (
             "refused: its profiles were in a crash loop" if excused else f"FAILED UNSEEN: {message}"
         )
-    text, ending = read(api, reply, stream)
-    words = text.split()
-    if words != (expected if ending == "whole" else expected[: len(words)]):
+    try:
+        text, ending = read(api, reply, stream)
+    except (AssertionError, KeyError):
+        return "NOT WELL FORMED"
+    words, has_called = text.split(), '"name":"save"' in reply.text
+    if words != (expected if ending == "whole" or has_called else expected[: len(words)]):
         return "TEXT LOST OR REPEATED"
-    if ending == "error" and api in ("chat", "completions"):
-        return f"NOT CONTINUED: {events_of(reply)[-1]}"
     if ending == "error":
-        return f"ended with an error event ({api})" if words else "FAILED BEFORE ANY TEXT"
+        return IN_A_CALL if has_called else f"NOT CONTINUED: {events_of(reply)[-1]}"
+    if ending == "whole" and has_called != calls:
+        return "TOOL CALL LOST"
     return "whole" if ending == "whole" else "CUT WITHOUT AN ERROR"
 
 
@@ -117,11 +144,15 @@ def converse(url, seed, requests, pause):
                 )
                 messages.append({"role": "assistant", "content": "I see."})
             word, tokens, stream = f"r{seed}x{number}x", rng.randint(5, 80), rng.random() < 0.6
-            messages += user(f"[fake word={word} tokens={tokens}]")
+            is_chat = api != "completions"
+            thoughts, calls = is_chat * rng.choice((0, 40)), is_chat and rng.random() < 0.3
+            messages += user(f"[fake word={word} tokens={tokens} reasoning={thoughts}]")
             pin = rng.choice(("@draft", "@ngram", "@off")) if rng.random() < 0.05 else ""
+            tools = {"tools": [TOOLS[api]]} if calls else {}
+            expected = f"{answer(thoughts, 'r')} {answer(tokens, word)}".split()
             try:
-                reply = ask(http, api, messages, model=f"m{pin}", stream=stream)
-                verdicts[judge(api, reply, stream, answer(tokens, word).split())] += 1
+                reply = ask(http, api, messages, model=f"m{pin}", stream=stream, **tools)
+                verdicts[judge(api, reply, stream, expected, calls=calls)] += 1
             except httpx.HTTPError as error:
                 verdicts[f"NO ENDING: {type(error).__name__}"] += 1
             messages.append({"role": "assistant", "content": answer(tokens, word)})

@@ -16,7 +16,9 @@ from collections import Counter, defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
+import anthropic
 import httpx
+import openai
 
 from tests.support import real
 from tests.support.gateway import serve, user
@@ -33,7 +35,7 @@ BODIES = (
     "        if key < limit:\n            groups.setdefault(key, []).append({a})\n"
     "    return sorted(groups.items())\n",
 )
-EDIT_TOKENS, PROSE_TOKENS = 90, 48
+EDIT_TOKENS, PROSE_TOKENS, RESCUE_TOKENS = 90, 48, 150
 GATEWAY, TWIN = "draftgate", "twin"
 
 
@@ -148,23 +150,41 @@ def report_routing(seconds, tokens, twinned, records):
         print(f"{phase}:", "; ".join(f"{count} {route}" for route, count in sorted(routes.items())))
 
 
-def compare_rescue(folder, common, runs):
+def stream_through_a_client(url, api, prompt, limit):
+    """The seconds and the text of one answer, through the API's official client."""
+    asked = {"model": "m", "stream": True, "extra_body": {"temperature": 0}}
+    claude = anthropic.Anthropic(base_url=url, api_key="-", max_retries=0)
+    gpt = openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0)
+    began = time.perf_counter()
+    if api == "messages":
+        events = claude.messages.create(messages=user(prompt), max_tokens=limit, **asked)
+        pieces = [event.delta.text for event in events if event.type == "content_block_delta"]
+    elif api == "responses":
+        events = gpt.responses.create(input=prompt, max_output_tokens=limit, **asked)
+        pieces = [event.delta for event in events if event.type == "response.output_text.delta"]
+    else:
+        chunks = gpt.chat.completions.create(messages=user(prompt), max_tokens=limit, **asked)
+        pieces = [choice.delta.content or "" for chunk in chunks for choice in chunk.choices]
+    return time.perf_counter() - began, "".join(pieces)
+
+
+def compare_rescue(folder, common):
     """A new gateway with no probe believes in the first profile, which here collapses."""
-    print("\n| left on the drafter, s | rescued, s | ratio | tokens before the move | same text |")
-    print("|---" * 5 + "|")
+    columns = "left on the drafter, s | rescued, s | ratio | tokens before the move | same text"
+    print(f"\n| API | {columns} |\n" + "|---" * 6 + "|")
     config = gateway_config(common, ["draft"], probe=False)
-    for number in range(runs):
-        turns = [(story(random.Random(number))[0].replace("a story", "a long story"), 150)]
-        (folder / str(number)).mkdir()
+    for number, api in enumerate(("chat", "messages", "responses")):
+        prompt = story(random.Random(number))[0].replace("a story", "a long story")
+        (folder / api).mkdir()
         with real.direct_server(*common, *profiles()["draft"]) as direct:
-            [stuck], [expected] = converse(direct.url, turns)
-        with serve(folder / str(number), config) as gateway:
-            [rescued], [reply] = converse(gateway.url, turns)
-            first, *_, last = gateway.requests()[0]["attempts"]
-        assert first["profile"] == "draft"
-        same = "yes" if reply.json()["choices"] == expected.json()["choices"] else "no"
-        cells = f"{stuck:.1f} | {rescued:.1f} | {rescued / stuck:.2f} | {first['generated_tokens']}"
-        print(f"| {cells}, by {last['switch']} | {same} |", flush=True)
+            stuck, expected = stream_through_a_client(direct.url, api, prompt, RESCUE_TOKENS)
+        with serve(folder / api, config) as gateway:
+            rescued, text = stream_through_a_client(gateway.url, api, prompt, RESCUE_TOKENS)
+            attempts = gateway.requests()[0]["attempts"]
+        assert attempts[0]["profile"] == "draft"
+        moved = f"{attempts[0]['generated_tokens']}, by {attempts[-1]['switch']}"
+        cells = f"{stuck:.1f} | {rescued:.1f} | {rescued / stuck:.2f} | {moved}"
+        print(f"| {api} | {cells} | {'yes' if text == expected else 'no'} |", flush=True)
 
 
 def main():
@@ -178,7 +198,7 @@ def main():
         if options.only != "rescue":
             compare_routing(Path(folder), common, options.rounds)
         if options.only != "routing":
-            compare_rescue(Path(folder), common, runs=2)
+            compare_rescue(Path(folder), common)
 
 
 if __name__ == "__main__":

@@ -74,3 +74,10 @@ def test_its_files_are_not_published(server, other):
     error_of(server.http.get("/openapi.json"), 404)
     assert "/openapi.json" not in other.paths
     assert server.http.get("/", follow_redirects=True).url.path == "/draftgate/"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_acceptance_comes_from_its_metrics(server, stream):
+    for acceptance in (0.8, 0.3):
+        server.chat(f"[fake acceptance={acceptance} tokens=60]", model="remote", stream=stream)
+        assert server.requests()[0]["acceptance"] == pytest.approx(acceptance, abs=0.02)

@@ -6,7 +6,7 @@ import pytest
 from draftgate.api.guard import Guard
 from draftgate.config.load import validate
 from draftgate.errors import ConfigError, RequestError
-from tests.support.apis import CHAT, MESSAGES, PATHS, error_of, request_for
+from tests.support.apis import CHAT, PATHS, error_of, request_for
 from tests.support.fake_llama import launches, received
 
 KEY, OTHER_KEY = "first-secret-key", "second-secret-key"
@@ -196,7 +196,7 @@ def test_keys_and_prompts_stay_where_they_belong(keyed):
     assert not any(key in str(child.argv) for child in children for key in own_keys)
     sent = str([(child.env, [r["headers"] for r in child.requests]) for child in children])
     assert not [word for word in (KEY, OTHER_KEY, "my-cookie", "my-session") if word in sent]
-    assert received(keyed.binary, MESSAGES)[-1]["headers"]["anthropic-beta"] == "b"
+    assert received(keyed.binary, CHAT)[-1]["headers"]["anthropic-beta"] == "b"
 
     files = [path for path in keyed.state_dir.rglob("*") if path.is_file()]
     shown = [keyed.output(), *(path.read_text(errors="replace") for path in files)]

@@ -10,7 +10,7 @@ from tests.support.fake_llama import answer
 from tests.support.gateway import user
 
 SLOW = "[fake prefill-speed=25] " + "x " * 12
-BREAKS = "[fake drop-on=* fault-after=3 reasoning=5]"
+BREAKS = "[fake drop-on=* fault-after=3 tokens=1 tool]"
 TOO_LONG = "x " * 600
 
 
@@ -51,7 +51,7 @@ def stream(server, path, text, **fields):
     ],
 )
 def test_a_long_prefill_has_heartbeats(server, path, beat):
-    reply = stream(server, path, SLOW)
+    reply = stream(server, path, path + SLOW)  # /v1/messages drops `cache_prompt`
     assert reply.text.startswith(beat)
     assert reply.headers["x-accel-buffering"] == "no"
     assert reply.headers["x-draftgate-profile"] in ("ngram", "off")

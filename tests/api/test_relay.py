@@ -36,22 +36,31 @@ def server(on_fake):
     return on_fake()
 
 
+def arrived_last(server, path):
+    return received(server.binary, CHAT if path in (MESSAGES, RESPONSES) else path)[-1]
+
+
 @pytest.mark.parametrize("path", [*PATHS, "/completion"])
 def test_images_and_unknown_fields_pass_untouched(server, path):
     body = IMAGES.get(path, {"prompt": "hi"}) | UNKNOWN | {"model": "m", "stream": True}
     ours = {"id_slot": 3, "speculative.n_max": 9, "speculative": {"n_max": 9}}
     assert server.http.post(f"{path}?beta=true&q=a%20b", json=body | ours).status_code == 200
-    arrived = received(server.binary, path)[-1]
-    arrived["body"].pop("return_progress", None)
-    assert arrived["body"] == body
-    assert list(arrived["body"]["x_new"]) == ["z", "a"]  # a schema's order shapes the answer
+    arrived = arrived_last(server, path)
+    for asked_by_the_gateway in ("return_progress", "timings_per_token", "stream_options"):
+        arrived["body"].pop(asked_by_the_gateway, None)
+    if path == MESSAGES:  # llama-server drops the unknown fields here too
+        assert arrived["body"] == IMAGES[CHAT] | {"model": "m", "stream": True, "max_tokens": 4096}
+    else:
+        body.pop("input", None)
+        assert arrived["body"] == body | (IMAGES[CHAT] if path == RESPONSES else {})
+        assert list(arrived["body"]["x_new"]) == ["z", "a"]  # a schema's order shapes the answer
     assert arrived["query"] == {"beta": "true", "q": "a b"}
 
 
 @pytest.mark.parametrize("path", PATHS)
 def test_a_whole_reply_is_rebuilt_from_a_stream(server, path):
     reply = server.http.post(path, json=request_for(path, "hi", return_progress=True))
-    assert received(server.binary, path)[-1]["body"]["stream"] is True
+    assert arrived_last(server, path)["body"]["stream"] is True
     assert answer() in reply.text
     assert "prompt_progress" not in reply.json()
 
@@ -68,7 +77,7 @@ def test_a_client_that_leaves_cancels_its_request(server, path):
         "POST", path, json=request_for(path, endless, prompt=endless, stream=True)
     ):
         pass
-    wait_until(lambda: received(server.binary, path)[-1]["outcome"] == "cancelled")
+    wait_until(lambda: arrived_last(server, path)["outcome"] == "cancelled")
 
 
 def test_a_broken_native_stream_ends_with_an_error(server):

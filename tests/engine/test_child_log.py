@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftgate.engine.child_log import LINE_LENGTH, STARTUP_LINES, ChildLog
+from draftgate.engine.child_log import LINE_LENGTH, PROMPT_SIZES, STARTUP_LINES, ChildLog
 
 
 def log_of(*lines):
@@ -67,3 +67,16 @@ def test_a_refused_argument_is_found_above_a_long_help():
     log = ChildLog()
     log.feed(b"error: unknown argument: --nope\n" + b"  --flag N   what it does\n" * 900)
     assert log.cause() == "error: unknown argument: --nope"
+
+
+@given(st.lists(st.tuples(st.integers(1, 10**6), st.integers(0, 10**5)), max_size=50), st.data())
+def test_the_sizes_of_cached_prompts_are_read_wherever_the_output_is_cut(prompts, data):
+    discarded = data.draw(st.sampled_from(["", "       0 discarded,"]))
+    line = "srv update:    - prompt 0x5c0: {:7} tokens,{} checkpoints:  2, {:9.3f} MiB\n"
+    output = "".join(line.format(tokens, discarded, mib) for tokens, mib in prompts).encode()
+    log, cut = ChildLog(), data.draw(st.integers(0, len(output)))
+    log.feed(output[:cut])
+    log.feed(output[cut:])
+    assert len(log.cached_prompts) <= PROMPT_SIZES
+    latest = {tokens: mib * 2**20 for tokens, mib in prompts[-PROMPT_SIZES:]}
+    assert latest.items() <= log.cached_prompts.items()

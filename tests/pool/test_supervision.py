@@ -69,7 +69,6 @@ def test_an_answer_survives_its_backend(tmp_path, fault, after, stream):
 
 
 UNSAFE = {
-    "reasoning": ("boom [fake reasoning=20]", {}),
     "grammar": ("boom", {"response_format": {"type": "json_object"}}),
     "tool call": (
         "boom [fake tokens=9 tool]",
@@ -93,24 +92,6 @@ def test_an_answer_that_cannot_go_on_ends_with_an_error_or_starts_again_unseen(t
             for call in reply["choices"][0]["message"].get("tool_calls", ()):
                 del call["id"]
         assert whole["choices"] == expected["choices"]
-
-
-@pytest.mark.parametrize(
-    ("path", "body", "last"),
-    [
-        ("/v1/messages", {"messages": user("boom"), "max_tokens": 30}, "error"),
-        ("/v1/responses", {"input": "boom"}, "response.failed"),
-    ],
-)
-def test_the_other_apis_fail_over_before_their_first_token_only(tmp_path, path, body, last):
-    setup = faulty(tmp_path, "--fake-drop-on", "boom")
-    with serve(tmp_path, setup.config) as gateway:
-        reply = gateway.http.post(path, json={**body, "stream": True})
-        assert route_of(reply) == ("off", "failover") and '"error"' not in reply.text
-        setup.launches()[0].change(fault_after=10)
-        gateway.chat("A request that tells the policy of the drafter.", pin="draft")
-        reply = gateway.http.post(path, json={**body, "stream": True, "model": "m@draft"})
-        assert events_of(reply)[-1]["type"] == last
 
 
 def test_a_request_that_kills_backends_never_kills_them_all(tmp_path):

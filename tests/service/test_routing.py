@@ -129,7 +129,7 @@ def test_any_request_moves_when_its_prefill_collapses(collapsing):
     [
         (((), {"rescue": False}), "", {}),
         ((("--fake-no-continuation",), {}), "", {}),
-        (((), {}), "reasoning=2", {}),
+        (((), {"era": "old"}), "reasoning=2", {}),
         (((), {}), "", {"grammar": 'root ::= "w"'}),
         (((), {}), "", {"model": "m@draft"}),
     ],

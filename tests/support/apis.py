@@ -1,12 +1,14 @@
 """One request in each of the four routed APIs, and what their replies say."""
 
 import json
+import re
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
+AGENT_PATHS = (RESPONSES, MESSAGES)
 
 
 def request_for(path, text, limit=None, **fields):
@@ -65,3 +67,71 @@ def error_of(response, status):
         assert set(body) == {"error"}
         assert set(body["error"]) == {"message", "type", "param", "code"}
     return body["error"]["message"]
+
+
+def said_in(stream):
+    """The reasoning and the text of a /v1/messages or /v1/responses stream, if it is well formed.
+
+    It has one start and one end, and each part opens once, is written to, and closes once.
+    """
+    seen = [event for event in events(stream) if event["type"] != "ping"]
+    assert re.findall("^event: (?!ping)(.*)", stream, re.MULTILINE) == [e["type"] for e in seen]
+    return _in_a_message(seen) if seen[0]["type"] == "message_start" else _in_a_response(seen)
+
+
+def _in_a_message(seen):
+    _, *middle, delta, stop = seen
+    assert (delta["type"], stop["type"]) == ("message_delta", "message_stop")
+    kinds, said, is_open = [], {"thinking": "", "text": ""}, set()
+    for event in middle:
+        index = event["index"]
+        if event["type"] == "content_block_start":
+            assert index == len(kinds)
+            kinds.append(event["content_block"]["type"])
+            is_open.add(index)
+        elif event["type"] == "content_block_stop":
+            is_open.remove(index)
+        else:
+            assert index in is_open
+            for kind in said.keys() & event["delta"].keys():
+                assert kinds[index] == kind
+                said[kind] += event["delta"][kind]
+    assert not is_open and all(kinds.count(kind) <= 1 for kind in said)
+    return said["thinking"], said["text"]
+
+
+def _in_a_response(seen):
+    created, *middle, completed = seen
+    assert (created["type"], completed["type"]) == ("response.created", "response.completed")
+    assert len({event["response"]["id"] for event in seen if "response" in event}) == 1
+    written, done = {}, []
+    for event in middle:
+        assert event["type"] != "response.created"
+        if event["type"] == "response.output_item.added":
+            item = event["item"]
+            written[item.get("id") or item["call_id"]] = ""
+        elif event["type"] == "response.output_item.done":
+            done.append(event["item"])
+        elif event["type"].endswith(".delta"):
+            written[event["item_id"]] += event["delta"]
+    assert completed["response"]["output"] == done
+    texts = [
+        item["content"][0]["text"] if "content" in item else item["arguments"] for item in done
+    ]
+    assert texts == list(written.values())
+    kinds = [item["type"] for item in done]
+    assert kinds.count("reasoning") <= 1 >= kinds.count("message")
+    by_kind = dict(zip(kinds, texts, strict=True))
+    return by_kind.get("reasoning", ""), by_kind.get("message", "")
+
+
+def usage_in(stream):
+    """The prompt's tokens and the answer's, as such a stream gives them."""
+    seen = [event for event in events(stream) if event["type"] != "ping"]
+    if "response" in seen[-1]:
+        usage = seen[-1]["response"]["usage"]
+        assert usage["total_tokens"] == usage["input_tokens"] + usage["output_tokens"]
+        return usage["input_tokens"], usage["output_tokens"]
+    usage = seen[0]["message"]["usage"]
+    prompt = usage["input_tokens"] + usage["cache_read_input_tokens"]
+    return prompt, seen[-2]["usage"]["output_tokens"]

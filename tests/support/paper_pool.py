@@ -5,6 +5,7 @@ from pathlib import Path
 
 from draftgate.config.schema import ModelConfig, ProfileConfig
 from draftgate.engine.binary import BinaryInfo, Program
+from draftgate.engine.dialects import B9222
 from draftgate.engine.launch import Launch
 from draftgate.engine.llama_args import LlamaArgs
 from draftgate.engine.server import Facts, Server
@@ -45,15 +46,19 @@ class PaperPool:
         self.model.staff(plans, self.backends)
         self.scheduler.open()
 
-    def load(self, name, slots=1):
+    def load(self, name, slots=1, shared_tokens=None):
+        server = Server(None, Facts(B9222, slots))
+        server.shared_tokens = shared_tokens
         self.backends[name].on(Event.LOAD, self.now)
-        self.backends[name].connect(Server(None, Facts(slots=slots)))
+        self.backends[name].connect(server)
         self.backends[name].on(Event.LOADED, self.now)
 
-    async def ask(self, pin=None, **fields):
+    async def ask(self, pin=None, context=10, max_tokens=None, **fields):
         """A task that ends with the lease, once it has got as far as it can."""
         match = self.model.conversations.recognise(Prompt(messages=[Message("user", "Hi")]))
-        ticket = Ticket(self.model, Situation(match.conversation, 10, pin=pin), match, **fields)
+        match.context = context
+        situation = Situation(match.conversation, context, pin=pin, max_tokens=max_tokens)
+        ticket = Ticket(self.model, situation, match, **fields)
         task = asyncio.create_task(self.scheduler.acquire(ticket))
         await self.settle()
         return task

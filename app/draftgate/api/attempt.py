@@ -14,9 +14,11 @@ from draftgate.api.continuation import Continuation, plan_continuation
 from draftgate.api.errors import JSON, Headers
 from draftgate.api.situate import name_at
 from draftgate.api.wire import sse
-from draftgate.api.wire.answer import Answer, Carried, Extras
+from draftgate.api.wire.answer import Answer, Carried, Crowded, Extras
 from draftgate.api.wire.meter import Meter
-from draftgate.engine.timings import ASK_PROGRESS
+from draftgate.engine.draft_counters import share_of
+from draftgate.engine.refusals import is_crowded, is_malformed
+from draftgate.engine.timings import ASK_LIVE_TIMINGS, ASK_PROGRESS
 from draftgate.engine.upstream import Disconnected, Reply, UpstreamError
 from draftgate.pool.lease import Lease
 from draftgate.pool.life import State
@@ -53,17 +55,18 @@ class Moved:
 @dataclass(frozen=True, slots=True)
 class Broken:
     cause: str
+    crowded: bool = False  # by the other requests in its KV cache, and by no fault
 
 
 Ending = Finished | Whole | Moved | Broken
 
 
 class Attempt:
+    _call: Call  # in the form that this backend gets
     _answer: Answer
 
     def __init__(
         self,
-        call: Call,
         client: Client,
         lease: Lease,
         scheduler: Scheduler,
@@ -73,7 +76,6 @@ class Attempt:
     ) -> None:
         self.lease = lease
         self.meter = Meter(now := time.monotonic(), now)
-        self._call = call
         self._client = client
         self._scheduler = scheduler
         self._send = send
@@ -86,9 +88,27 @@ class Attempt:
         self._interruption: Ending | None = None
 
     async def run(
-        self, answer: Answer, continuation: Continuation | None, carried: Carried | None
+        self, call: Call, answer: Answer, continuation: Continuation | None, carried: Carried | None
     ) -> Ending:
-        self._answer, self._continuation = answer, continuation
+        self._call, self._answer, self._continuation = call, answer, continuation
+        answer.retries_when_crowded = not self.lease.ticket.alone
+        server, meter = self.lease.server, self.meter
+        if server.dialect.has_native_routes or self.lease.is_baseline:
+            return await self._run(carried)
+        # Its reply may leave the drafts out. The first reading passes while the prompt is read.
+        first_reading = asyncio.create_task(server.draft_counters.read())
+        try:
+            ending = await self._run(carried)
+            if not (isinstance(ending, Broken) or meter.drafted) and (
+                before := await first_reading
+            ):
+                after, generated = await server.draft_counters.read(), meter.observation().generated
+                meter.drafted, meter.accepted = share_of(before, after, generated)
+            return ending
+        finally:
+            first_reading.cancel()
+
+    async def _run(self, carried: Carried | None) -> Ending:
         self.meter.began = time.monotonic()
         body, extras = self._request()
         self._answer.start(self.meter, extras, carried)
@@ -97,6 +117,8 @@ class Attempt:
                 return await self._relay(body)
         except TimeoutError:
             return self._interruption or Broken("its connection timed out")
+        except Crowded:
+            return Broken("its KV cache was full", crowded=True)
         except (Disconnected, sse.BrokenStream) as error:
             return self._cut_short(str(error))
         finally:
@@ -132,7 +154,7 @@ class Attempt:
             changes |= call.limited_to(continuation.remaining)
         watched = self._may_move or continuation is not None or not has_timings
         self._streams = call.stream or (watched and is_native and call.rebuildable)
-        progress = usage = False
+        progress = usage = live = False
         if self._streams:
             changes["stream"] = True
             # Newer builds repeat a prefilled answer in their first report of progress.
@@ -140,13 +162,17 @@ class Attempt:
             progress = reports and not call.settings.get(ASK_PROGRESS)
             if progress:
                 changes[ASK_PROGRESS] = True
+            # An attempt that ends early leaves no other count of its drafts, or of its prompt.
+            telling = not (lease.is_baseline and reports)
+            live = has_timings and is_native and telling and not call.settings.get(ASK_LIVE_TIMINGS)
+            if live:
+                changes[ASK_LIVE_TIMINGS] = True
             if has_timings and not call.wants_usage and not (call.stream and is_native):
                 options = loose.mapping(call.settings.get("stream_options"))
                 changes["stream_options"] = {**options, "include_usage": True}
                 usage = call.stream
-        return call.encode(changes, continuation.body if continuation else None), Extras(
-            progress, usage
-        )
+        body = call.encode(changes, continuation.body if continuation else None)
+        return body, Extras(progress, usage, live)
 
     async def _relay(self, body: bytes) -> Ending:
         target, headers = (
@@ -156,7 +182,23 @@ class Attempt:
         async with self.lease.server.upstream.open("POST", target, body, headers) as reply:
             if reply.status == 200 and reply.is_stream:
                 return await self._relay_stream(reply)
-            return self._whole(reply, await reply.read())
+            content = await reply.read()
+        if reply.status == 500 and self.lease.server.dialect.has_native_routes:
+            return await self._failure(reply, content, body)
+        return self._whole(reply, content)
+
+    async def _failure(self, reply: Reply, content: bytes, request: bytes) -> Ending:
+        error: dict[str, Any] = {}
+        with suppress(sse.BrokenStream):
+            error = loose.mapping(sse.parse(content).get("error"))
+        if is_crowded(error) and self._answer.retries_when_crowded:
+            raise Crowded
+        is_chat = self._call.codec.name == "chat" and not self._continuation
+        if error and is_chat and await is_malformed(self.lease.server.upstream, request):
+            # Agents send a request again after a 500, for ever.
+            refusal = {**error, "code": 400, "type": "invalid_request_error"}
+            return Whole(400, [JSON], sse.dump({"error": refusal}))
+        return self._whole(reply, content)
 
     def _whole(self, reply: Reply, body: bytes) -> Ending:
         status = reply.status
@@ -165,7 +207,8 @@ class Attempt:
         if status == 200:
             if self._answer.begun or self._client.status is not None:
                 return Broken("it did not stream its reply")
-            self.meter.totals(sse.parse(body))
+            self.meter.totals(parsed := sse.parse(body))
+            body = self._answer.rewritten(body, parsed)
         return Whole(status, reply.headers(b"content-type", b"retry-after") or [JSON], body)
 
     async def _relay_stream(self, reply: Reply) -> Ending:
@@ -178,6 +221,7 @@ class Attempt:
                 return Finished(output)
             if before != (meter.frames, meter.read):
                 lease.note_progress(now, decoding=meter.frames > 0, reply_id=answer.id)
+                lease.note_size(meter.prompt, meter.frames)
             if output:
                 await self._pass_on(output)
             if self._may_move and now >= self._next_review and meter.frames:
@@ -186,7 +230,8 @@ class Attempt:
                     return moved
         last = await self._take(splitter.finish())
         if answer.complete or answer.ended:
-            return Finished(last)
+            is_owed = answer.has_its_own_ending and not answer.ended
+            return Finished(last + answer.closing() if is_owed else last)
         await self._pass_on(last)
         return Broken("its stream ended before the answer did")
 

@@ -1,7 +1,7 @@
 """A routed request: parsed once, and written out for each attempt."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -9,14 +9,23 @@ import orjson
 
 from draftgate import loose
 from draftgate.api.body import asks_for_logprobs, dump_body
+from draftgate.api.wire.answer import Answer
+from draftgate.api.wire.chat import Chat
 from draftgate.api.wire.codec import Codec
-from draftgate.engine.timings import ASK_PROGRESS
+from draftgate.api.wire.message_teller import MessageTeller
+from draftgate.api.wire.response_teller import ResponseTeller
+from draftgate.api.wire.retold import Retold
+from draftgate.engine.conversion import Conversion
+from draftgate.engine.dialects import Dialect
+from draftgate.engine.messages_as_chat import messages_as_chat
+from draftgate.engine.responses_as_chat import responses_as_chat
+from draftgate.engine.timings import ASK_LIVE_TIMINGS, ASK_PROGRESS
 from draftgate.errors import RequestError
 from draftgate.pool.caches import Recall
 from draftgate.routing.prompt import Prompt
 
 # The fields that differ between attempts. The rest of the body is written only once.
-_SETTINGS = ("model", "stream", "stream_options", ASK_PROGRESS)
+_SETTINGS = ("model", "stream", "stream_options", ASK_PROGRESS, ASK_LIVE_TIMINGS)
 # With one of these, a stream does not hold all that the whole reply would.
 _NOT_REBUILDABLE = ("echo", "verbose", "return_tokens", "best_of", "background")
 _CONSTRAINTS = ("grammar", "json_schema", "grammar_triggers", "continue_final_message")
@@ -25,6 +34,8 @@ _SESSION_HEADERS = (
     *("thread-id", "thread_id", "session-id", "session_id", "x-session-id", "x-session-affinity"),
     *("x-openwebui-chat-id", "x-conversation-id"),
 )
+_AS_CHAT = {"messages": messages_as_chat, "responses": responses_as_chat}
+_TELLERS = {"messages": MessageTeller, "responses": ResponseTeller}
 
 
 @dataclass(slots=True)
@@ -43,6 +54,8 @@ class Call:
     teaches: bool
     uses_cache: bool
     session: str | None
+    has_stop_sequences: bool
+    _as_chat: "dict[Conversion, Call | None]" = field(default_factory=dict)
 
     @property
     def model(self) -> str | None:
@@ -52,12 +65,36 @@ class Call:
     def wants_usage(self) -> bool:
         return loose.mapping(self.settings.get("stream_options")).get("include_usage") is True
 
+    def form_for(self, dialect: Dialect, *, toggled: bool) -> "Call":
+        """What to send: its form in chat, unless only its own API can give the right reply.
+
+        /v1/messages drops the toggle, which matters more than the name of a stop sequence.
+        """
+        conversion = dialect.conversion
+        if self.codec.name not in _AS_CHAT or not dialect.has_native_routes:
+            return self
+        if self.has_stop_sequences and conversion.names_stop_strings and not toggled:
+            return self
+        if conversion not in self._as_chat:
+            self._as_chat[conversion] = self._convert(conversion)
+        return self._as_chat[conversion] or self
+
+    def _convert(self, conversion: Conversion) -> "Call | None":
+        chat = _AS_CHAT[self.codec.name](orjson.loads(self.encoded) | self.settings, conversion)
+        if chat is None:
+            return None
+        return _describe(Chat(), chat | {"stream_options": {"include_usage": True}}, {})
+
+    def retold(self, answer: Answer, dialect: Dialect) -> Answer:
+        """Takes the replies to its form in chat, and puts them into `answer`."""
+        return Retold(answer, _TELLERS[self.codec.name](dialect.conversion))
+
     def encode(self, changes: Mapping[str, Any], body: bytes | None = None) -> bytes:
         return _spliced(body or self.encoded, {**self.settings, **changes})
 
     def limited_to(self, tokens: int) -> dict[str, int]:
         """Changes that set every limit the client gave, or else the usual one."""
-        given = [field for field in self.codec.limits if field in self.settings]
+        given = [name for name in self.codec.limits if name in self.settings]
         return dict.fromkeys(given or self.codec.limits[-1:], tokens)
 
     def recall(self) -> Recall:
@@ -72,7 +109,7 @@ class Call:
         body = orjson.loads(self.encoded)
         items = body["input" if self.codec.name == "responses" else "messages"]
         for item in reversed(items):
-            if item.get("role") == "assistant" or loose.text(item.get("type")).endswith("_call"):
+            if _is_the_models(item):
                 break
             _empty(item)
         return orjson.dumps({**body, self.codec.limits[-1]: 1})
@@ -82,24 +119,29 @@ def read_call(
     codec: Codec, body: dict[str, Any], headers: Mapping[str, str]
 ) -> tuple[Call, Prompt]:
     """Takes the settings out of `body`. Raises RequestError."""
-    settings = {field: body.pop(field) for field in (*_SETTINGS, *codec.limits) if field in body}
+    call = _describe(codec, body, headers)
+    if not isinstance(call.settings.get("stream"), bool | None):
+        raise RequestError(400, "invalid_request", "`stream` must be true or false.")
+    return call, codec.read_prompt(body)
+
+
+def _describe(codec: Codec, body: dict[str, Any], headers: Mapping[str, str]) -> Call:
+    settings = {name: body.pop(name) for name in (*_SETTINGS, *codec.limits) if name in body}
     encoded = dump_body(body)
     dump_body(settings)
-    if not isinstance(settings.get("stream"), bool | None):
-        raise RequestError(400, "invalid_request", "`stream` must be true or false.")
-    prompt = codec.read_prompt(body)
     limit = next((settings[f] for f in codec.limits if type(settings.get(f)) in (int, float)), -1)
     batch = body.get("prompt") if codec.name == "completions" else None
     prompts = len(batch) if isinstance(batch, list) and int not in map(type, batch) else 1
     choices = max(1, prompts) * (loose.count(body.get("n_cmpl") or body.get("n")) or 1)
     logprobs = asks_for_logprobs(body)
     # llama-server repeats a prefilled answer in a whole reply, and not in a stream.
-    prefilled = bool(prompt.messages) and prompt.messages[-1].role == "assistant"
+    items = body.get("input" if codec.name == "responses" else "messages")
+    prefilled = isinstance(items, list) and any(map(_is_the_models, loose.mappings(items[-1:])))
     plain = choices == 1 and not (logprobs or prefilled or any(map(body.get, _NOT_REBUILDABLE)))
     # A stream that is cut by its limit drops what it held back as the start of a stop string.
     may_lose_text = limit >= 0 and bool(body.get("stop") or body.get("stop_sequences"))
     temperature = body.get("temperature")
-    call = Call(
+    return Call(
         codec=codec,
         encoded=encoded,
         settings=settings,
@@ -114,15 +156,19 @@ def read_call(
         teaches=choices == 1 and not body.get("ignore_eos") and not body.get("lora"),
         uses_cache=body.get("cache_prompt") is not False,
         session=_session(body, headers),
+        has_stop_sequences=codec.name == "messages" and bool(body.get("stop_sequences")),
     )
-    return call, prompt
+
+
+def _is_the_models(item: dict[str, Any]) -> bool:
+    return item.get("role") == "assistant" or loose.text(item.get("type")).endswith("_call")
 
 
 def _empty(part: dict[str, Any]) -> None:
-    for field in part.keys() & {"content", "text", "output"}:
-        if isinstance(part[field], str):
-            part[field] = "."
-        for inner in loose.mappings(part[field]):
+    for name in part.keys() & {"content", "text", "output"}:
+        if isinstance(part[name], str):
+            part[name] = "."
+        for inner in loose.mappings(part[name]):
             _empty(inner)
 
 
@@ -131,9 +177,7 @@ def _is_constrained(body: dict[str, Any]) -> bool:
     formatted = loose.mapping(body.get("response_format")).get("type") not in (None, "text")
     forced = bool(body.get("tools")) and body.get("tool_choice") not in (None, "auto", "none")
     return (
-        formatted
-        or forced
-        or any(body.get(field) not in (None, "", False) for field in _CONSTRAINTS)
+        formatted or forced or any(body.get(name) not in (None, "", False) for name in _CONSTRAINTS)
     )
 
 

@@ -22,6 +22,7 @@ from draftgate.engine.upstream import NoSocket, UpstreamError
 from draftgate.errors import RequestError
 from draftgate.pool.lease import Lease, Ticket
 from draftgate.pool.life import State
+from draftgate.pool.outcome import crowded_out
 from draftgate.routing.types import Observation
 
 MOVES_ALLOWED = 2
@@ -65,7 +66,9 @@ class Exchange:
         self._call = call
         self._ticket = ticket
         self._ledger = ledger
-        self._answer = call.codec.answer(streamed=call.stream, choices=call.choices)
+        self._told = call.codec.answer(streamed=call.stream, choices=call.choices)
+        # What the backend gets, and what takes its reply: these two, or their forms in chat.
+        self._sent, self._answer = call, self._told
         self._attempt: Attempt | None = None
         self._continuation: Continuation | None = None
         self._moves = 0
@@ -106,7 +109,9 @@ class Exchange:
             ending: Ending | None = None
             try:
                 await self._ready_the_answer(lease)
-                ending = await attempt.run(self._answer, self._continuation, self._carried())
+                ending = await attempt.run(
+                    self._sent, self._answer, self._continuation, self._carried()
+                )
                 if isinstance(ending, Finished | Whole) and not self._blames_the_drafter(
                     lease, ending
                 ):
@@ -121,7 +126,7 @@ class Exchange:
                 finished = self._answer.complete or (
                     isinstance(ending, Whole) and ending.status == 200
                 )
-                seen = self._ledger.attempt_ended(attempt, self._call, finished=finished)
+                seen = self._ledger.attempt_ended(attempt, self._sent, finished=finished)
             if isinstance(ending, Moved):
                 await self._move(lease, ending, seen)
             elif isinstance(ending, Broken):
@@ -136,7 +141,6 @@ class Exchange:
         ticket = self._ticket
         movable = len(ticket.model.plans) > 1 and ticket.situation.pin is None
         self._attempt = Attempt(
-            self._call,
             self._client,
             lease,
             self._pool.scheduler,
@@ -150,19 +154,22 @@ class Exchange:
         call, known = self._call, self._continuation
         if self._answer.begun and not (known and known.checked_on is lease.server):
             partial = self._answer.partial()
-            self._continuation = await plan_continuation(call, partial, lease.server)
+            self._continuation = await plan_continuation(self._sent, partial, lease.server)
             if self._continuation is None and call.stream:
                 raise _cannot_go_on(f"{lease.backend.label} cannot go on from where it broke off")
         if self._continuation is None:
             if not call.stream:
-                self._answer = call.codec.answer(streamed=False, choices=call.choices)
+                self._told = call.codec.answer(streamed=False, choices=call.choices)
+            dialect = lease.server.dialect
+            self._sent = call.form_for(dialect, toggled=bool(lease.route.fields))
+            self._answer = self._told if self._sent is call else call.retold(self._told, dialect)
             self._ledger.starts_on(lease)
 
     def _carried(self) -> Carried | None:
         written, continuation = self._ledger.written, self._continuation
         if continuation is None or not written:
             return None
-        return Carried(continuation.tokens, written[0], sum(s.decode_seconds for s in written))
+        return Carried(continuation.tokens, written[0], self._ledger.total())
 
     async def _move(self, lease: Lease, moved: Moved, seen: Observation) -> None:
         self._moves += 1
@@ -171,11 +178,14 @@ class Exchange:
         await self._pool.scheduler.leave(lease, moved.decision)
 
     async def _fail_over(self, lease: Lease, broken: Broken, seen: Observation) -> None:
-        await self._pool.watchdog.examine(lease)
-        self._pool.suspects.blame(lease, broken.cause, time.monotonic())
+        if broken.crowded:
+            crowded_out(lease)
+        else:
+            await self._pool.watchdog.examine(lease)
+            self._pool.suspects.blame(lease, broken.cause, time.monotonic())
         self._continuation = None
         self._ticket.follow_cache(seen)
-        answer, call = self._answer, self._call
+        answer, call = self._answer, self._sent
         if answer.begun and call.stream and not (call.continuable and answer.is_continuable):
             cause = lease.death.cause if lease.death else broken.cause
             raise _cannot_go_on(f"{lease.backend.label} failed: {cause}")

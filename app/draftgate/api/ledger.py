@@ -8,7 +8,7 @@ from draftgate.api.client import Client
 from draftgate.api.gateway import Gateway
 from draftgate.api.replay import Replayed
 from draftgate.pool.lease import Lease
-from draftgate.pool.outcome import count_drafts, settle
+from draftgate.pool.outcome import count_drafts, count_reread, settle
 from draftgate.routing.types import Observation
 from draftgate.telemetry.metrics import UNKNOWN
 from draftgate.telemetry.requests import AttemptRecord, RequestRecord
@@ -38,6 +38,9 @@ class Ledger:
         seen.teaches &= call.teaches and (seen.generated > 0 or attempt.was_moved)
         seen.concurrency = pool.scheduler.concurrency(lease, meter.now)
         baseline_speed = lease.router.baseline_speed(ticket.situation)
+        reread = count_reread(lease, seen) if call.uses_cache else None
+        if reread:
+            metrics.reread(model.name, reread)
         can_move = pool.handoffs.is_possible(lease.backend) and model.trust.steps_back
         settle(lease, seen, call.recall() if can_move else None, meter.now)
         if meter.timings:
@@ -45,15 +48,17 @@ class Ledger:
         if model.searcher and ticket.match and pool.config.idle_after_of(model.name):
             situation, request = ticket.situation, Replayed(call)
             model.searcher.saw(lease.profile, situation, ticket.match, seen, request, meter.now)
-        plan = model.plans.get(lease.profile, lease.backend.plan)
+        speculated = not lease.is_baseline or seen.drafted > 0
         metrics.attempt_ended(
-            model.name, lease.profile, ticket.situation, seen, baseline_speed, not plan.baseline
+            model.name, lease.profile, ticket.situation, seen, baseline_speed, speculated
         )
         if lease.switch:
             metrics.switched(model.name, lease.switch, ticket.cause)
         drafted = seen.drafted if meter.timings else seen.drafted or None
         self.record.attempts.append(
-            AttemptRecord(lease.profile, ticket.cause, lease.switch, seen.generated, drafted)
+            AttemptRecord(
+                lease.profile, ticket.cause, lease.switch, seen.generated, drafted, reread
+            )
         )
         if seen.generated:
             if not self.written:
@@ -62,17 +67,21 @@ class Ledger:
             self.written.append(seen)
         return seen
 
+    def total(self) -> Observation:
+        """Of the answer so far."""
+        return Observation(
+            generated=sum(seen.generated for seen in self.written),
+            decode_seconds=sum(seen.decode_seconds for seen in self.written),
+            drafted=sum(seen.drafted for seen in self.written),
+            accepted=sum(seen.accepted for seen in self.written),
+        )
+
     def close(self, outcome: str) -> None:
         record, written = self.record, self.written
         record.outcome, record.status = outcome, self._client.status
         record.seconds = time.monotonic() - self._client.arrived
         if written:
-            total = Observation(
-                generated=sum(seen.generated for seen in written),
-                decode_seconds=sum(seen.decode_seconds for seen in written),
-                drafted=sum(seen.drafted for seen in written),
-                accepted=sum(seen.accepted for seen in written),
-            )
+            total = self.total()
             record.context = written[0].prompt_tokens + written[0].cached_tokens or record.context
             record.cached_tokens = written[0].cached_tokens
             record.generated_tokens = total.generated

@@ -1,14 +1,13 @@
 """From a request to its model and its situation."""
 
 import time
-from typing import Any
 
 import orjson
 
 from draftgate.api.call import Call
 from draftgate.api.client import Client
 from draftgate.engine.server import Server
-from draftgate.engine.text import apply_template, count_messages, tokenize
+from draftgate.engine.text import apply_template, tokenize
 from draftgate.engine.upstream import UpstreamError
 from draftgate.errors import RequestError
 from draftgate.pool.lease import Ticket
@@ -49,8 +48,9 @@ async def make_ticket(
     model: ServedModel, pin: str | None, call: Call, prompt: Prompt, *, rescue: bool
 ) -> Ticket:
     match = model.conversations.recognise(prompt, call.session)
+    call = _likely_form(model, call)
     if pin is None and not prompt.images and _needs_exact_count(model, match):
-        match.context = await _count(model, call, prompt) or match.context
+        match.context = await _count(model, call) or match.context
     if not call.uses_cache:
         match.shared = match.head_tokens = 0
     situation = Situation(
@@ -70,6 +70,13 @@ async def make_ticket(
     return Ticket(model, situation, match, recall)
 
 
+def _likely_form(model: ServedModel, call: Call) -> Call:
+    """As its first llama-server would get it. A model's profiles seldom differ in that."""
+    hosts = (backend.server or backend.plan.launch for backend in model.backends.values())
+    dialect = next((h.dialect for h in hosts if h and h.dialect.has_native_routes), None)
+    return call.form_for(dialect, toggled=False) if dialect else call
+
+
 def _needs_exact_count(model: ServedModel, match: Match) -> bool:
     estimated = match.context - match.shared
     if len(model.plans) > 1 and estimated > SMALLEST_BAND and not model.conversations.is_calibrated:
@@ -79,7 +86,7 @@ def _needs_exact_count(model: ServedModel, match: Match) -> bool:
     return any(least <= (plan.config.max_context or -1) <= most for plan in model.plans.values())
 
 
-async def _count(model: ServedModel, call: Call, prompt: Prompt) -> int | None:
+async def _count(model: ServedModel, call: Call) -> int | None:
     now = time.monotonic()
     # Counting would wake a sleeping backend, which the request may then not use.
     ready = (b for b in model.backends.values() if b.state is State.READY and b.responsive)
@@ -87,21 +94,14 @@ async def _count(model: ServedModel, call: Call, prompt: Prompt) -> int | None:
     server = next((each for each in servers if each and each.dialect.has_native_routes), None)
     if server is None:
         return None
+    call = call.form_for(server.dialect, toggled=True)  # any chat form has the same prompt
+    if call.codec.name not in ("chat", "completions"):
+        return None
     try:
-        if call.codec.name == "messages":
-            return await count_messages(server.upstream, call.encoded)
         if call.codec.name == "completions":
             text = orjson.loads(call.encoded)["prompt"]
         else:
-            chat = call.encoded if call.codec.name == "chat" else _as_chat(prompt)
-            text = await apply_template(server.upstream, chat)
+            text = await apply_template(server.upstream, call.encoded)
         return len(await tokenize(server.upstream, text, add_special=True))
     except UpstreamError:
         return None
-
-
-def _as_chat(prompt: Prompt) -> dict[str, Any]:
-    messages = [{"role": "system", "content": prompt.head}] if prompt.head else []
-    for role, text in prompt.messages:
-        messages.append({"role": "assistant" if role == "assistant" else "user", "content": text})
-    return {"messages": messages}

@@ -112,10 +112,21 @@ def _report(status: dict[str, Any]) -> Iterator[RenderableType]:
         waiting = f"  {model['waiting']} waiting" if model["waiting"] else ""
         yield _text(name, "bold") + waiting
         yield from _profile_lines(model)
+        yield from _reread_lines(model.get("rereads", {}))
         yield _speed_table(model["profiles"])
         yield from _search_lines(model.get("search"))
         for advice in model["advice"]:
             yield _text(advice, "yellow")
+
+
+def _reread_lines(rereads: dict[str, Any]) -> Iterator[Text]:
+    totals = [
+        f"{cause.replace('_', ' ')} {total['count']} in {total['seconds']:.1f} s"
+        for cause, total in rereads.items()
+        if total["count"]
+    ]
+    if totals:
+        yield _text(f"Large prompt reads: {', '.join(totals)}.")
 
 
 def _profile_lines(model: dict[str, Any]) -> Iterator[Text]:

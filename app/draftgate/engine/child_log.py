@@ -6,6 +6,7 @@ from collections import deque
 STARTUP_LINES = 5000
 RECENT_LINES = 200
 LINE_LENGTH = 600
+PROMPT_SIZES = 32
 CUDA_FAILED = "failed to initialize CUDA"
 
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|^\d+(?:\.\d+){3} [IWED] ")
@@ -49,6 +50,10 @@ _WARNINGS = {
 _ABORT = re.compile(r"[\w-]{1,40}\.(?:cpp|cu|c|h):\d+: (?:fatal error|GGML_ASSERT)")
 _OFFLOADED = re.compile(r"offloaded (\d+)/(\d+) layers to GPU")
 _CHECKPOINTED = re.compile(r"llama_memory_(?:recurrent|hybrid)|creating\s+SWA KV cache")
+_CACHED_PROMPT = re.compile(
+    rb" - prompt \w+: +(\d{1,9}) tokens,(?: +\d+ discarded,)? checkpoints: +\d+, +"
+    rb"(\d{1,9}\.\d+) MiB"
+)
 _WINDOW = re.compile(r"\bn_swa += (\d{1,9})")
 _FLASH_ATTENTION = re.compile(
     r"Flash Attention (?:(?:was auto|not supported), set to )?(en|dis)abled"
@@ -60,6 +65,7 @@ class ChildLog:
 
     def __init__(self) -> None:
         self.startup: list[str] = []
+        self.cached_prompts: dict[int, int] = {}  # the latest that it listed: bytes by tokens
         self._recent: deque[bytes] = deque(maxlen=RECENT_LINES)
         self._unfinished = b""
         self._loading = True
@@ -70,6 +76,8 @@ class ChildLog:
         self._recent.extend(line[:LINE_LENGTH] for line in lines)
         if self._loading:
             self.startup.extend(map(_clean, lines[: STARTUP_LINES - len(self.startup)]))
+        for found in filter(None, map(_CACHED_PROMPT.search, lines)):
+            self._note_size(int(found[1]), round(float(found[2]) * 2**20))
 
     def end_startup(self) -> None:
         self._loading = False
@@ -130,6 +138,12 @@ class ChildLog:
     def sliding_window(self) -> int:
         """The model's, which is logged before a drafter's."""
         return next((int(found[1]) for line in self.startup if (found := _WINDOW.search(line))), 0)
+
+    def _note_size(self, tokens: int, size: int) -> None:
+        self.cached_prompts.pop(tokens, None)
+        self.cached_prompts[tokens] = size
+        if len(self.cached_prompts) > PROMPT_SIZES:
+            del self.cached_prompts[next(iter(self.cached_prompts))]
 
     def _mentions(self, text: str) -> bool:
         return any(text in line for line in self.startup)

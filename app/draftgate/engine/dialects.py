@@ -9,6 +9,7 @@ from typing import Any
 
 from draftgate.engine import eras, stages
 from draftgate.engine.binary import BinaryInfo
+from draftgate.engine.conversion import Conversion
 from draftgate.engine.llama_args import LlamaArgs
 
 
@@ -43,6 +44,8 @@ class Dialect:
     erases_before_a_restore: bool = True  # or a draft model keeps its old cache, and may abort
     # A quick slot action can end before its handler listens, which then holds a thread for good.
     loses_slot_replies: bool = False
+    makes_room_first: bool = False  # in its prompt cache, and so may drop what it then looks for
+    conversion: Conversion = field(default_factory=Conversion)
     # Without these, newer builds begin a continuation by repeating what they were given.
     continuing: Mapping[str, bool] = field(
         default_factory=lambda: {"continue_final_message": True, "add_generation_prompt": False}
@@ -54,13 +57,25 @@ class Dialect:
 
 
 B8646 = Dialect("llama.cpp before b9109", respell=eras.to_old_era)
-B9222 = Dialect("llama.cpp from b9109", help_shows=lambda info: info.knows("--spec-draft-n-max"))
+B9222 = Dialect(
+    "llama.cpp from b9109",
+    help_shows=lambda info: info.knows("--spec-draft-n-max"),
+    conversion=Conversion("masked", passes_template_settings=True),
+)
 B10470 = replace(
     B9222,
     name="current llama.cpp",
     help_shows=lambda info: "draft-dflash" in info.spec_types,
     props_show=lambda props: "total_slots" in props,
     finds_drafters=True,
+    makes_room_first=True,
+    conversion=replace(
+        B9222.conversion,
+        passes_result_images=True,
+        passes_effort=True,
+        gives_calls_an_item_id=True,
+        times_streams=True,
+    ),
 )
 IK = Dialect(
     "ik_llama.cpp",
@@ -80,6 +95,7 @@ IK = Dialect(
     is_busy=lambda slot: bool(slot.get("state")),
     erases_before_a_restore=False,
     loses_slot_replies=True,
+    conversion=Conversion("dropped", names_stop_strings=False, joins_answer_items=False),
     continuing={},
 )
 FOREIGN = Dialect("another server", has_native_routes=False, reports_progress=False)

@@ -5,10 +5,13 @@ from functools import cached_property
 from typing import Any
 
 from draftgate import loose
+from draftgate.engine.buffers import loaded_models
 from draftgate.engine.child_log import ChildLog
 from draftgate.engine.dialects import FOREIGN, Dialect, dialect_of_server
+from draftgate.engine.draft_counters import DraftCounters
 from draftgate.engine.llama_args import LlamaArgs
 from draftgate.engine.process import STOP_GRACE, Child
+from draftgate.engine.prompt_cache import PromptCache, clears_idle_slots, limit_of
 from draftgate.engine.upstream import NoSocket, Upstream, UpstreamError
 from draftgate.errors import DraftgateError
 
@@ -69,15 +72,37 @@ class Server:
         return self.dialect.has_native_routes and bool(unified)
 
     @cached_property
-    def keeps_prompts(self) -> bool:
-        """Whether a conversation's cache outlives its slot."""
-        return self.args.integer("--cache-ram") != 0
+    def shared_tokens(self) -> int | None:
+        """The size of the KV cache that its slots share, where that is known."""
+        if not (self.child and self.shares_context and self.facts.context):
+            return None
+        slots = self.facts.slots if self.args.has("--kv-unified-per-slot") else 1
+        return max(self.facts.context, self.args.integer("-c") or self.facts.context * slots)
+
+    @cached_property
+    def prompt_cache(self) -> PromptCache:
+        if self.child is None:
+            return PromptCache()
+        log, slots = self.child.log, self.facts.slots
+        kv_bytes = sum(model.kv.total() for model in loaded_models(log.startup))
+        tokens = self.shared_tokens or (self.facts.context or 0) * slots
+        return PromptCache(
+            limit=limit_of(self.args, kv_bytes),
+            in_slots=1 if self.shares_context and clears_idle_slots(self.args) else slots,
+            makes_room_first=self.dialect.makes_room_first,
+            bytes_per_token=kv_bytes / tokens if tokens else 0.0,
+            measured=log.cached_prompts,
+        )
 
     @cached_property
     def sleeps_after(self) -> int | None:
         """Idle seconds after which it drops its model and its caches, where that is known."""
         seconds = self.args.integer("--sleep-idle-seconds") or 0
         return seconds if seconds > 0 else None
+
+    @cached_property
+    def draft_counters(self) -> DraftCounters:
+        return DraftCounters(self.upstream)
 
     @cached_property
     def warning(self) -> str | None:

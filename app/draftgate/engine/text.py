@@ -23,12 +23,6 @@ async def tokenize_on_vllm(upstream: Upstream, model: str, text: str, timeout: f
     return await _tokens(upstream, {"model": model, "prompt": text}, timeout)
 
 
-async def count_messages(upstream: Upstream, request: bytes) -> int:
-    """The prompt of a request in Anthropic's format."""
-    reply = await upstream.post("/v1/messages/count_tokens", request, TIMEOUT)
-    return loose.count(loose.mapping(reply).get("input_tokens"))
-
-
 async def _tokens(upstream: Upstream, request: dict[str, Any], timeout: float) -> list[int]:
     tokens = loose.mapping(await upstream.post("/tokenize", request, timeout)).get("tokens")
     if not isinstance(tokens, list):

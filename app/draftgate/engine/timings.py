@@ -59,11 +59,11 @@ def read_vllm_drafts(reply: Mapping[str, Any]) -> tuple[int, int] | None:
 
 
 def joined_timings(
-    timings: Mapping[str, Any], first: Observation, tokens: int, seconds: float
+    timings: Mapping[str, Any], first: Observation, tokens: int, so_far: Observation
 ) -> dict[str, Any]:
-    """A continuation's timings as the whole answer's, of which `tokens` took `seconds` before."""
+    """A continuation's timings as the whole answer's, of which `tokens` came before."""
     rereading_ms = loose.amount(timings.get("prompt_ms"))
-    decode_ms = loose.amount(timings.get("predicted_ms")) + 1000 * seconds
+    decode_ms = loose.amount(timings.get("predicted_ms")) + 1000 * so_far.decode_seconds
     phases = {
         "prompt": (first.prompt_tokens, 1000 * first.prefill_seconds),
         "predicted": (loose.count(timings.get("predicted_n")) + tokens, decode_ms + rereading_ms),
@@ -73,4 +73,7 @@ def joined_timings(
         joined[f"{phase}_n"], joined[f"{phase}_ms"] = count, ms
         joined[f"{phase}_per_token_ms"] = ms / count if count else 0.0
         joined[f"{phase}_per_second"] = 1000 * count / ms if ms else 0.0
+    if so_far.drafted:
+        joined["draft_n"] = loose.count(timings.get("draft_n")) + so_far.drafted
+        joined["draft_n_accepted"] = loose.count(timings.get("draft_n_accepted")) + so_far.accepted
     return joined

@@ -8,7 +8,7 @@ from dataclasses import replace
 from draftgate.engine.server import Server
 from draftgate.engine.upstream import NoSocket, UpstreamError
 from draftgate.memory import Footprint
-from draftgate.pool.caches import CAPACITY, Caches
+from draftgate.pool.caches import Caches
 from draftgate.pool.drafting import DRAFTS_UNASKED, NOT_DRAFTING, Drafting
 from draftgate.pool.life import SETBACKS, Event, Life, State
 from draftgate.pool.plan import ProfilePlan
@@ -127,7 +127,7 @@ class Backend:
         self.lose_caches()
 
     def lose_caches(self) -> None:
-        self.caches = Caches(CAPACITY if self.server and self.server.keeps_prompts else self.slots)
+        self.caches = Caches(self.server.prompt_cache if self.server else None)
 
     def note_time(self, now: float) -> None:
         if self.caches.entries and self.is_asleep(now):

@@ -68,10 +68,14 @@ class Ticket:
     blame: float = 0.0
     suspect: bool = False
     wary_until: float = 0.0
+    alone: bool = False  # shares a KV cache with no other request
 
     def fail_over_from(self, backend: Backend) -> None:
         self.cause = "failover"
         self.avoid.add(backend)
+
+    def retry_alone(self) -> None:
+        self.cause, self.alone = "failover", True
 
     def follow_cache(self, seen: Observation) -> None:
         """Point at what an attempt left in its backend's cache."""
@@ -98,6 +102,8 @@ class Lease:
     switch: Switch | None = None
     death: Death | None = None
     reply_id: object = None  # the backend's name for the answer
+    prompt: int = 0  # tokens, once the backend has said
+    generated: int = 0
     # For the watchdog.
     progressed: float = 0.0
     decoding: bool = False
@@ -110,6 +116,14 @@ class Lease:
     @property
     def profile(self) -> str:
         return self.route.decision.profile
+
+    @property
+    def is_baseline(self) -> bool:
+        """Whether its profile is one that does not speculate."""
+        return self.ticket.model.plans.get(self.profile, self.backend.plan).baseline
+
+    def note_size(self, prompt: int, generated: int) -> None:
+        self.prompt, self.generated = prompt, generated
 
     def note_progress(self, now: float, *, decoding: bool, reply_id: object) -> None:
         self.progressed, self.decoding, self.reply_id = now, decoding, reply_id

@@ -12,6 +12,7 @@ from draftgate.pool.backend import Backend
 from draftgate.pool.idle.searcher import Searcher
 from draftgate.pool.life import State
 from draftgate.pool.plan import ProfilePlan
+from draftgate.pool.rereads import Rereads
 from draftgate.pool.room import Room
 from draftgate.pool.trust import Trust
 from draftgate.routing.conversations import REMEMBERED, Conversations
@@ -40,6 +41,7 @@ class ServedModel:
         self.preferred: str | None = None  # the search's winner
         self.bench: set[str] = set()  # derived profiles that serve only a request that pins them
         self.conversations = Conversations()
+        self.rereads = Rereads()
         self.trust = Trust()
         self.defaults: LlamaArgs | None = None  # what the first load resolved
         self.room: Room | None = None

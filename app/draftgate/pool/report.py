@@ -69,6 +69,11 @@ def rule_warnings(pool: Pool, model: ServedModel) -> list[str]:
     return warnings
 
 
+def _cache_advice(model: ServedModel) -> list[str]:
+    servers = [b.server for b in model.backends.values() if b.server and not b.attached]
+    return model.rereads.advice(min(s.prompt_cache.limit for s in servers)) if servers else []
+
+
 async def _usage(pool: Pool) -> Usage:
     pids = {backend: backend.pid for backend in pool.placement.backends if backend.pid}
     measured = await asyncio.to_thread(lambda: {b: usage(pid) for b, pid in pids.items() if pid})
@@ -94,9 +99,10 @@ def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
         "aliases": model.config.aliases,
         "context_length": model.context,
         "waiting": model.waiting,
-        "advice": [*rule_warnings(pool, model), *_search_advice(pool, model)],
+        "advice": [*rule_warnings(pool, model), *_cache_advice(model), *_search_advice(pool, model)],
         "search": model.searcher.describe() if model.searcher and _searches(pool, model) else None,
         "handoff": model.trust.state if can_hand_off else "unavailable",
+        "rereads": model.rereads.describe(),
         "backends": {
             backend.name: {
                 "state": _state(backend),

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from draftgate.engine.upstream import UpstreamError
 from draftgate.errors import RequestError
+from draftgate.pool.admission import has_room
 from draftgate.pool.backend import Backend
 from draftgate.pool.chooser import Chooser
 from draftgate.pool.handoff import Handoffs
@@ -54,7 +55,7 @@ class Scheduler:
         if is_new:
             ticket.number = self.last_number = self.last_number + 1
         route = self._choose(ticket, None, now) if is_new and self.is_open else None
-        if route and self._may_start(ticket, route.backend, now):
+        if route and self._may_start(ticket, route, now):
             lease = self._grant(ticket, route, now)
         elif is_new and len(self.queue) >= self.max_queue and (self.queue or self.running):
             message = f"{len(self.queue)} requests are waiting. Try again, or raise max_queue."
@@ -161,13 +162,13 @@ class Scheduler:
                     self._dequeue(ticket).set_exception(error)
                     continue
                 self._set_route(ticket, route)
-            if self._may_start(ticket, route.backend, now):
+            if self._may_start(ticket, route, now):
                 self._dequeue(ticket).set_result(self._grant(ticket, route, now))
             else:
                 ahead[route.backend] += 1
 
     def _should_ask_again(self, ticket: Ticket, route: Route, asked: int, now: float) -> bool:
-        if self._may_start(ticket, route.backend, now):
+        if self._may_start(ticket, route, now):
             return True  # so that it starts on what is true now
         if ticket.committed or asked >= ASKED_AGAIN:
             return False
@@ -176,8 +177,11 @@ class Scheduler:
     def _choose(self, ticket: Ticket, ahead: Mapping[Backend, int] | None, now: float) -> Route:
         return self._chooser.choose(ticket, ahead, self.running, now)
 
-    def _may_start(self, ticket: Ticket, backend: Backend, now: float) -> bool:
+    def _may_start(self, ticket: Ticket, route: Route, now: float) -> bool:
+        backend = route.backend
         if not backend.can_start(ticket.number, light=ticket.light):
+            return False
+        if not has_room(ticket, route, self.leases_on(backend), self.queue):
             return False
         if not ticket.suspect:
             return True

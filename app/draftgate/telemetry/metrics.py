@@ -19,6 +19,7 @@ from prometheus_client.registry import Collector
 
 from draftgate import __version__
 from draftgate.routing.types import SMALLEST_BAND, Observation, Reason, Situation, Turn, band_of
+from draftgate.telemetry.requests import REREAD_CAUSES, Reread
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 UNKNOWN = "none"  # the label of a request that ended before its model or profile was known
@@ -83,6 +84,10 @@ class Metrics:
         )
         self._prompt = counter("prompt_tokens", "Prompt tokens read.", *profile, "source")
         self._prefill = counter("prefill_seconds", "Time spent computing prompts.", *profile)
+        cause = ("model", "cause")
+        self._rereads = counter("rereads", "Large reads of a prompt that no cache held.", *cause)
+        self._reread_tokens = counter("reread_tokens", "Tokens of those reads.", *cause)
+        self._reread_seconds = counter("reread_seconds", "Time spent on those reads.", *cause)
         self._restarts = counter("backend_restarts", "Restarts after a fault.", "model", "backend")
         self._switches = counter("switches", "Changes of profile.", "model", "kind", "cause")
         self._first_token = histogram("time_to_first_token_seconds", "Arrival to first token.")
@@ -107,6 +112,9 @@ class Metrics:
             (self._baseline, (profiles, BANDS)),
             (self._prompt, (profiles, ("computed", "cached"))),
             (self._prefill, (profiles,)),
+            (self._rereads, (REREAD_CAUSES,)),
+            (self._reread_tokens, (REREAD_CAUSES,)),
+            (self._reread_seconds, (REREAD_CAUSES,)),
             (self._first_token, (profiles,)),
             (self._duration, (profiles,)),
             (self._restarts, (backends,)),
@@ -163,6 +171,12 @@ class Metrics:
         if baseline and seen.teaches:
             _add(self._compared, band, seen.decode_seconds)
             _add(self._baseline, band, (seen.generated - 1) / baseline)
+
+    def reread(self, model: str, reread: Reread) -> None:
+        labels = (model, reread.cause)
+        _add(self._rereads, labels, 1)
+        _add(self._reread_tokens, labels, reread.tokens)
+        _add(self._reread_seconds, labels, reread.seconds)
 
     def switched(self, model: str, kind: str, cause: str) -> None:
         self._switches.labels(model, kind, cause).inc()

@@ -5,10 +5,23 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Literal, get_args
 
 log = logging.getLogger("draftgate.requests")
 
 KEPT = 1000
+
+RereadCause = Literal["evicted", "prefix_changed", "swap", "new"]
+REREAD_CAUSES: tuple[RereadCause, ...] = get_args(RereadCause)
+
+
+@dataclass(frozen=True, slots=True)
+class Reread:
+    """A large part of a prompt that no cache held."""
+
+    cause: RereadCause
+    tokens: int
+    seconds: float
 
 
 @dataclass(slots=True)
@@ -18,6 +31,7 @@ class AttemptRecord:
     switch: str | None
     generated_tokens: int
     drafted_tokens: int | None  # None where the backend did not say
+    reread: Reread | None = None
 
 
 @dataclass(slots=True)
@@ -54,6 +68,8 @@ class RequestRecord:
             facts.append(f"acceptance {self.acceptance:.0%}")
         elif all(attempt.drafted_tokens == 0 for attempt in self.attempts):
             facts.append("no drafts")
+        for reread in filter(None, (attempt.reread for attempt in self.attempts)):
+            facts.append(f"read {reread.tokens} tokens in {reread.seconds:.1f} s ({reread.cause})")
         if self.outcome != "ok":
             facts.append(self.outcome)
         return ", ".join(facts)

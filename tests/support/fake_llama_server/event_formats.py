@@ -130,14 +130,16 @@ class Responses(Format):
         run, item_id = self.generation, self._ids["text"]
         kinds = [kind for kind, pieces in run.parts.items() if pieces]
         frames = [] if kinds else self._start()
+        items = {kind: self._item(kind) for kind in kinds}
+        items.get("reasoning", {}).pop("status", None)
         for kind in kinds:
             if kind == "text":
                 frames += [
                     event("response.output_text.done", item_id=item_id, text=run.text()),
                     event("response.content_part.done", item_id=item_id, part=self._part()),
                 ]
-            frames.append(event("response.output_item.done", item=self._item(kind)))
-        response = self.whole()
+            frames.append(event("response.output_item.done", item=items[kind]))
+        response = self.whole() | {"output": list(items.values())}
         del response["completed_at"]
         return [*frames, event("response.completed", response=response)]
 

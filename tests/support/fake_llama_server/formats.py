@@ -36,7 +36,8 @@ class Format:
     @property
     def tool_name(self):
         tool = (self.body.get("tools") or [{}])[0]
-        return tool.get("function", tool).get("name", "get_weather")
+        first = tool.get("function", tool).get("name", "get_weather")
+        return self.settings.call.partition(":")[0] or first
 
     def progress(self):
         return []

@@ -76,6 +76,7 @@ class Generation:
             if self._fault and self.generated == self.settings.fault_after:
                 yield "garbage", await self._strike(slot)
             await self._step()
+            self.server.slots.check_room(slot)
             slot.decoded = self.generated
             if kind == "end":
                 self.finish = "tool_calls" if self.parts["tool"] else "stop"
@@ -112,6 +113,7 @@ class Generation:
             batch = min(self.server.batch_size, self.prompt_tokens - done)
             await self._spend(batch / speed)
             slot.tokens += self.tokens[done : done + batch]
+            self.server.slots.check_room(slot)
             self.read += batch
             self.prompt_ms += 1000 * batch / speed
             yield "progress", None
@@ -125,15 +127,21 @@ class Generation:
 
     def _answer(self):
         settings = self.settings
-        last = re.search(rf"(?:^|\s){re.escape(settings.word)}(\d+) ?$", self.prompt[-64:])
+        last = re.search(rf"(?:^|[\s>]){re.escape(settings.word)}(\d+) ?$", self.prompt[-64:])
         first = int(last[1]) + 1 if last else 0
-        for number in range(0 if last else settings.reasoning):
+        thought = self.partial == "" and re.search(r"[\s>]r(\d+)$", self.prompt[-64:])
+        for number in range(
+            int(thought[1]) + 1 if thought else 0, 0 if last else settings.reasoning
+        ):
             yield "reasoning", f"{' ' if number else ''}r{number}"
         endless = self.body.get("ignore_eos")
         for number in itertools.count(first) if endless else range(first, settings.tokens):
-            space = "" if number == first and self.prompt[-1:].isspace() else " "
+            space = "" if number == first and (thought or self.prompt[-1:].isspace()) else " "
             yield "text", f"{space}{settings.word}{number}"
-        if settings.tool or self.body.get("tool_choice") in ("required", {"type": "any"}):
+        name, _, arguments = settings.call.partition(":")
+        if name and f'"name":"{name}"' in self.prompt and "<|tool|>" not in self.prompt:
+            yield from (("tool", piece) for piece in re.findall(".{1,8}", arguments))
+        elif settings.tool or self.body.get("tool_choice") in ("required", {"type": "any"}):
             for piece in _TOOL_ARGUMENTS:
                 yield "tool", piece
         yield "end", ""

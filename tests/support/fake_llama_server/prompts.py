@@ -1,11 +1,13 @@
 """The tokenizer and the chat template. A word with the space before it is one token."""
 
+import json
 import re
 import zlib
 
 from .web import HttpError, to_json
 
 ASSISTANT = "<|assistant|>\n"
+THINKING, THOUGHT = "<|think|>", "<|thought|>"
 _TOKEN = re.compile(r"<\|\w+\|>| ?[^\s<]{1,24}|\s|<")
 _pieces = {}
 
@@ -67,19 +69,30 @@ def input_of(body):
     return messages_of({"messages": messages, "system": body.get("instructions")})
 
 
-def render(messages, tools, continues=True):
+def _calls(message):
+    for call in message.get("tool_calls") or ():
+        try:
+            json.loads(call["function"].get("arguments") or "{}")
+        except ValueError:
+            raise HttpError(500, "Failed to parse tool call arguments as JSON") from None
+    return to_json(message["tool_calls"]) if message.get("tool_calls") else ""
+
+
+def render(messages, tools, continues=True, goes_on_thinking=True):
     """The prompt, and the trailing assistant text that it continues, or None."""
     roles = [message.get("role") for message in messages]
-    partial = None
+    partial, thought = None, ""
     if continues and roles[-1:] == ["assistant"]:
         if roles[-2:-1] == ["assistant"]:
             raise HttpError(400, "Cannot have 2 or more assistant messages at the end of the list.")
         *messages, last = messages
         partial = text_of(last.get("content"))
+        if reasoning := last.get("reasoning_content"):
+            if not goes_on_thinking:
+                raise HttpError(400, "Assistant response prefill is incompatible with thinking.")
+            thought = f"{THINKING}{reasoning}{THOUGHT if partial else ''}"
     turns = [f"<|tools|>\n{to_json(tools)}<|end|>\n"] if tools else []
     for message in messages:
-        calls = to_json(message["tool_calls"]) if message.get("tool_calls") else ""
-        turns.append(
-            f"<|{message.get('role')}|>\n{text_of(message.get('content'))}{calls}<|end|>\n"
-        )
-    return "".join(turns) + ASSISTANT + (partial or ""), partial
+        text = text_of(message.get("content")) + _calls(message)
+        turns.append(f"<|{message.get('role')}|>\n{text}<|end|>\n")
+    return "".join(turns) + ASSISTANT + thought + (partial or ""), partial

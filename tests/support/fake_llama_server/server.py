@@ -144,7 +144,8 @@ class Server:
         continues = self.options.switch("--prefill-assistant", True)
         if self.settings.vllm:
             continues = body.get("continue_final_message")
-        return prompts.render(messages, body.get("tools"), continues)
+        thinks_on = self.settings.era in ("new", "current")
+        return prompts.render(messages, body.get("tools"), continues, thinks_on)
 
     async def _generate(self, form, body, connection, entry):
         if self.settings.vllm and body.get("model", self.name) != self.name:

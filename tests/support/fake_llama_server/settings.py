@@ -17,6 +17,7 @@ class Settings:
     word: str = "w"
     reasoning: int = 0  # words of reasoning before the answer
     tool: bool = False  # a call of the request's first tool follows the words
+    call: str = ""  # NAME:JSON, called after the words where it is offered and not yet answered
 
     # Tokens a second, as `timings` reports them. A draft speed of 0 does not apply.
     speed: float = 2000.0
@@ -42,6 +43,7 @@ class Settings:
     usual_port: int = 8080
     no_continuation: bool = False  # a trailing assistant message gets 400
     memory: float = 16.0  # MiB of weights in the load log
+    token_bytes: int = 64  # in the prompt cache
     device: str = "CPU"
     gpu_layers: int = 31  # of 31
 

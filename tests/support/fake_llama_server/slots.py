@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 import time
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from operator import eq
 
 from .web import HttpError
 
-_CACHED_PROMPTS = 32
+_MOST_PROMPTS = 32  # or the fake would spend its time comparing them
 _RESTORE_FAILED = "Unable to restore slot, no available space in KV cache or invalid slot save file"
 
 
@@ -24,6 +25,7 @@ class Slot:
     decoded: int = 0
     unusable: bool = False  # restored into a hybrid model
     restored: bool = False
+    crowded_out: bool = False
     left_in_drafter: int = 0  # tokens of the previous prompt, which a restore does not clear
 
 
@@ -42,7 +44,11 @@ class Slots:
         self.context = self.total_context if self.unified else self.total_context // count
         self.all = [Slot(number) for number in range(count)]
         self.waiting = 0
-        self._keeps_prompts = options.number("--cache-ram", 8192) != 0
+        self._cache_bytes = options.number("--cache-ram", 8192) * 2**20
+        self._token_bytes = options.settings.token_bytes
+        self._keeps_prompts = self._cache_bytes != 0
+        self._makes_room_first = options.era == "current"
+        self._shares_cells = self.unified and not options.settings.vllm
         self._clears_idle = (
             options.era in ("new", "current")
             and self.unified
@@ -72,7 +78,7 @@ class Slots:
         finally:
             self.waiting -= 1
         slot = self._choose(idle, prompt) if number is None else idle[0]
-        slot.busy = True
+        slot.busy, slot.crowded_out = True, False
         self._tasks += 1
         if prompt is not None:
             slot.task, slot.decoded = self._tasks, 0
@@ -80,6 +86,7 @@ class Slots:
                 if not other.busy:
                     self._keep(other)
                     other.tokens = []
+            self._trim(spared=1)
         try:
             yield slot
         finally:
@@ -103,7 +110,30 @@ class Slots:
 
     def _keep(self, slot):
         if self._keeps_prompts and slot.tokens and not slot.unusable:
-            self._prompts = [*self._prompts[-_CACHED_PROMPTS:], list(slot.tokens)]
+            others = [kept for kept in self._prompts if shared(kept, slot.tokens) < len(kept)]
+            self._prompts = [*others[-_MOST_PROMPTS:], list(slot.tokens)]
+            size = f"{len(slot.tokens) * self._token_bytes / 2**20:9.3f} MiB"
+            line = f" - prompt 0x1: {len(slot.tokens):7} tokens, checkpoints:  0, {size}"
+            print(f"srv        update:   {line}", file=sys.stderr, flush=True)
+            if self._makes_room_first:
+                self._trim(spared=0)
+
+    def _trim(self, spared):
+        def size():
+            return sum(map(len, self._prompts)) * self._token_bytes
+
+        while len(self._prompts) > spared and 0 < self._cache_bytes < size():
+            del self._prompts[0]
+
+    def check_room(self, slot):
+        """A shared KV cache that overflows ends every request in it."""
+        busy = [other for other in self.all if other.busy] if self._shares_cells else []
+        if sum(len(other.tokens) for other in busy) > self.total_context:
+            for other in busy:
+                other.tokens, other.crowded_out = [], True
+        if slot.crowded_out:
+            slot.tokens = []
+            raise HttpError(500, "Context size has been exceeded.")
 
     def forget_all(self):
         self._prompts = []

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from draftgate.api.wire import sse
 from draftgate.api.wire.meter import Meter
+from draftgate.engine.refusals import is_crowded
 from draftgate.routing.types import Observation
 
 
@@ -15,6 +16,7 @@ class Extras:
 
     progress: bool = False
     usage: bool = False
+    live_timings: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +25,7 @@ class Carried:
 
     tokens: int
     first: Observation  # the attempt that read the prompt
-    decode_seconds: float
+    so_far: Observation  # all of them, added up
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,9 +34,18 @@ class Partial:
     reasoning: str = ""  # came before the text
 
 
+class Crowded(sse.BrokenStream):
+    """The server ended every running answer, as together they filled its KV cache."""
+
+
 class Answer(ABC):
     # Some servers give no `finish_reason`, or fewer choices than were asked for.
     ends_with_done: ClassVar[bool] = False
+    # Agents take no comment for a sign of life, and one would put off the heartbeat that they do.
+    relays_comments: ClassVar[bool] = True
+    has_its_own_ending: ClassVar[bool] = (
+        False  # `closing` is owed however the backend's stream ends
+    )
 
     def __init__(self, *, streamed: bool, choices: int = 1) -> None:
         self.streamed = streamed  # to the client; otherwise it is rebuilt as a whole
@@ -47,6 +58,7 @@ class Answer(ABC):
         self.complete = False  # all of it has come
         self.ended = False  # and the stream has nothing more to say
         self.error: dict[str, Any] | None = None  # the backend's own, which ended its stream
+        self.retries_when_crowded = False
 
     def start(self, meter: Meter, extras: Extras, carried: Carried | None) -> None:
         self.meter, self.extras, self.carried = meter, extras, carried
@@ -55,7 +67,7 @@ class Answer(ABC):
         """What a streaming client gets for one of the backend's frames. Raises BrokenStream."""
         data = sse.data_of(frame)
         if data is None:
-            return frame
+            return frame if self.relays_comments else b""
         if data == b"[DONE]":
             if not (self.complete or (self.ends_with_done and self.streamed and self.begun)):
                 raise sse.BrokenStream("its stream ended before the answer did")
@@ -64,10 +76,16 @@ class Answer(ABC):
         event = sse.parse(data)
         if event.get("error"):
             error = event["error"]
-            self.error = error if isinstance(error, dict) else {"message": str(error)}
-            self.ended = True
-            return self._backend_error(frame, self.error)
+            return self._fail(frame, error if isinstance(error, dict) else {"message": str(error)})
         return self._take(frame, event)
+
+    def tell(self, event: dict[str, Any]) -> bytes:
+        """The same for an event that the gateway has worded."""
+        return self._take(sse.named_frame(event) if self.streamed else b"", event)
+
+    def rewritten(self, body: bytes, reply: dict[str, Any]) -> bytes:
+        """What the client gets for a reply that was not streamed. Raises BrokenStream."""
+        return body
 
     @property
     def is_continuable(self) -> bool:
@@ -81,6 +99,12 @@ class Answer(ABC):
     def closing(self) -> bytes:
         """What is still owed to a client whose complete answer lost its last frame."""
         return b""
+
+    def _fail(self, frame: bytes, error: dict[str, Any]) -> bytes:
+        if self.retries_when_crowded and is_crowded(error):
+            raise Crowded
+        self.error, self.ended = error, True
+        return self._backend_error(frame, error)
 
     def _backend_error(self, frame: bytes, error: dict[str, Any]) -> bytes:
         return frame

@@ -6,10 +6,10 @@ from draftgate import loose
 from draftgate.api.wire.answer import Partial
 from draftgate.api.wire.choices import ChoicesAnswer
 from draftgate.api.wire.codec import Codec, assemble, invalid, listed, read_message, stable
+from draftgate.engine.conversion import REASONING
 from draftgate.routing.prompt import Message, Prompt
 
-_REASONING = "reasoning_content"
-_TEXT_FIELDS = ("role", "content", _REASONING)
+_TEXT_FIELDS = ("role", "content", REASONING)
 
 
 class ChatAnswer(ChoicesAnswer):
@@ -27,12 +27,12 @@ class ChatAnswer(ChoicesAnswer):
         others = {key: v for key, v in delta.items() if v and key not in _TEXT_FIELDS}
         if others and not self.streamed:
             self._other_deltas.append(others)
-        return loose.text(text), loose.text(delta.get(_REASONING)), bool(others)
+        return loose.text(text), loose.text(delta.get(REASONING)), bool(others)
 
     def whole(self) -> dict[str, Any]:
         message = {"role": "assistant", "content": "".join(self._pieces)}
         if self._thoughts:
-            message[_REASONING] = "".join(self._thoughts)
+            message[REASONING] = "".join(self._thoughts)
         choice = {key: value for key, value in self._choice.items() if key != "delta"}
         choice["message"] = message | _joined(self._other_deltas)
         return self._reply("chat.completion", choice)
@@ -79,7 +79,7 @@ class Chat(Codec):
         if partial.reasoning:
             # The template writes the line breaks around it again.
             trim = str.strip if partial.text else str.lstrip
-            message[_REASONING] = trim(partial.reasoning, "\n")
+            message[REASONING] = trim(partial.reasoning, "\n")
         return {**body, "messages": [*body["messages"], message]}
 
 

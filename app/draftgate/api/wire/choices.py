@@ -55,11 +55,18 @@ class ChoicesAnswer(Answer):
 
     def _take(self, frame: bytes, event: dict[str, Any]) -> bytes:
         choices = event.get("choices")
-        has_news = False
+        has_news = finishes = False
         for choice in choices if isinstance(choices, list) else ():
             if isinstance(choice, dict):
                 has_news |= self._take_choice(choice)
+                finishes |= bool(choice.get("finish_reason"))
         changed = self._resumed
+        if TIMINGS in event and choices and not finishes:
+            if has_news and PROGRESS not in event:  # or they may be the slot's previous request's
+                self.meter.note_timings(event)
+            if self.extras.live_timings:
+                del event[TIMINGS]
+                changed = True
         if PROGRESS in event:
             self.meter.progress(loose.mapping(event[PROGRESS]))
             if self.extras.progress or self.begun:
@@ -84,6 +91,9 @@ class ChoicesAnswer(Answer):
             event.update(self._identity)
         if not self.streamed and (self.complete or not self._last):
             self._last.update(event)
+        return self._relayed(frame, event, changed=changed)
+
+    def _relayed(self, frame: bytes, event: dict[str, Any], *, changed: bool) -> bytes:
         return sse.data_frame(event) if changed and self.streamed else frame
 
     def _take_choice(self, choice: dict[str, Any]) -> bool:
@@ -107,14 +117,12 @@ class ChoicesAnswer(Answer):
 
     def _take_totals(self, event: dict[str, Any]) -> None:
         if not self.complete and event.get("choices"):
-            if self.meter.frames > 1:  # before, they may be those of the slot's previous request
-                self.meter.note_timings(event)
             return
         self.meter.totals(event)
         if self.carried and isinstance(event.get("usage"), dict):
             event["usage"] = _joined_usage(event["usage"], self.carried)
         if (carried := self.carried) and isinstance(event.get(TIMINGS), dict):
-            before = carried.first, carried.tokens, carried.decode_seconds
+            before = carried.first, carried.tokens, carried.so_far
             event[TIMINGS] = joined_timings(event[TIMINGS], *before)
 
     def _reply(self, kind: str, choice: dict[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,8 @@ def anthropic_error(status: int, message: str) -> dict[str, Any]:
 
 
 class MessageAnswer(Answer):
+    relays_comments = False
+
     def __init__(self, *, streamed: bool, choices: int = 1) -> None:
         super().__init__(streamed=streamed)
         self._message: dict[str, Any] | None = None
@@ -37,8 +39,7 @@ class MessageAnswer(Answer):
             return super().take(frame)
         # llama-server sends the error itself as the data, with no `error` key around it.
         event = sse.parse(sse.data_of(frame) or b"{}")
-        self.error, self.ended = loose.mapping(event.get("error")) or event, True
-        return frame
+        return self._fail(frame, loose.mapping(event.get("error")) or event)
 
     def _take(self, frame: bytes, event: dict[str, Any]) -> bytes:
         kind, index = event.get("type"), loose.count(event.get("index"))

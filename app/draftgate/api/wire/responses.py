@@ -14,6 +14,8 @@ _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 
 
 class ResponseAnswer(Answer):
+    relays_comments = False
+
     def __init__(self, *, streamed: bool, choices: int = 1) -> None:
         super().__init__(streamed=streamed)
         self._created = False  # the client has had `response.created`
@@ -23,8 +25,7 @@ class ResponseAnswer(Answer):
         kind = loose.text(event.get("type"))
         response = event.get("response")
         if kind == "error":
-            self.error, self.ended = event, True
-            return self.failure(event)
+            return self._fail(frame, event)
         if not isinstance(response, dict):
             self.begun = True
             if kind.endswith(".delta"):

@@ -1,0 +1,129 @@
+"""An answer that the backend writes as a chat completion, and the client gets in another API.
+
+Only chat has timings, prefill progress, the toggle and continuations on every llama-server.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from draftgate import loose
+from draftgate.api.wire import sse
+from draftgate.api.wire.answer import Answer
+from draftgate.api.wire.chat import ChatAnswer
+from draftgate.engine.conversion import REASONING, Conversion
+from draftgate.engine.timings import timings_in
+
+Event = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt: int  # the cached tokens included
+    cached: int
+    generated: int
+
+
+class Teller(ABC):
+    """Words one answer as llama-server's own events, which close every part at the very end."""
+
+    def __init__(self, conversion: Conversion) -> None:
+        self.conversion = conversion
+
+    @abstractmethod
+    def start(self, chunk: Event, usage: Usage) -> Iterator[Event]: ...
+
+    @abstractmethod
+    def thought(self, piece: str) -> Iterator[Event]: ...
+
+    @abstractmethod
+    def text(self, piece: str) -> Iterator[Event]: ...
+
+    @abstractmethod
+    def call(self, number: int, call_id: str, name: str, piece: str) -> Iterator[Event]:
+        """The id and the name come with a call's first piece."""
+
+    @abstractmethod
+    def end(self, finish: str, usage: Usage, timings: Event | None) -> Iterator[Event]: ...
+
+
+class Retold(ChatAnswer):
+    relays_comments = False
+    has_its_own_ending = True
+
+    def __init__(self, told: Answer, teller: Teller) -> None:
+        """`told` takes the teller's events as if a backend had sent them."""
+        super().__init__(streamed=told.streamed)
+        self._told = told
+        self._teller = teller
+        self._started = False
+        self._totals: Event = {}
+
+    def take(self, frame: bytes) -> bytes:
+        output = super().take(frame)
+        return self.closing() if self.ended and not self.error else output
+
+    def rewritten(self, body: bytes, reply: Event) -> bytes:
+        choices = loose.mappings(reply.get("choices"))
+        if not choices:
+            raise sse.BrokenStream("its reply holds no answer")
+        message, self._choice, self._totals = choices[0].get("message"), choices[0], reply
+        self._tell(self._news(reply, loose.mapping(message)))
+        self.closing()
+        return sse.dump(self.whole())
+
+    def whole(self) -> Event:
+        return self._told.whole()
+
+    def heartbeat(self) -> bytes:
+        return self._told.heartbeat()
+
+    def failure(self, error: Event) -> bytes:
+        return self._told.failure(error)
+
+    def closing(self) -> bytes:
+        finish, timings = loose.text(self._choice.get("finish_reason")), timings_in(self._totals)
+        start = self._tell(self._start(self._identity or self._totals))
+        return start + self._tell(self._teller.end(finish, self._usage(), timings))
+
+    def _backend_error(self, frame: bytes, error: Event) -> bytes:
+        return self.failure(error)
+
+    def _relayed(self, frame: bytes, event: Event, *, changed: bool) -> bytes:
+        if self.complete:
+            self._totals |= event
+        choices = loose.mappings(event.get("choices"))
+        if not (choices and self.begun):
+            return b""
+        return self._tell(self._news(event, loose.mapping(choices[0].get("delta"))))
+
+    def _start(self, chunk: Event) -> Iterator[Event]:
+        """Put off until there is output, so that an attempt that fails sooner leaves no trace."""
+        if not self._started:
+            self._started = True
+            yield from self._teller.start(chunk, self._usage())
+
+    def _news(self, chunk: Event, delta: Event) -> Iterator[Event]:
+        yield from self._start(chunk)
+        if thought := loose.text(delta.get(REASONING)):
+            yield from self._teller.thought(thought)
+        if text := loose.text(delta.get("content")):
+            yield from self._teller.text(text)
+        for place, call in enumerate(loose.mappings(delta.get("tool_calls"))):
+            function = loose.mapping(call.get("function"))
+            yield from self._teller.call(
+                loose.count(call.get("index", place)),
+                loose.text(call.get("id")),
+                loose.text(function.get("name")),
+                loose.text(function.get("arguments")),
+            )
+
+    def _usage(self) -> Usage:
+        seen, carried = self.meter.observation(), self.carried
+        first = carried.first if carried else seen
+        generated = (self.meter.generated or seen.generated) + (carried.tokens if carried else 0)
+        return Usage(first.prompt_tokens + first.cached_tokens, first.cached_tokens, generated)
+
+    def _tell(self, events: Iterator[Event]) -> bytes:
+        return b"".join(map(self._told.tell, events))
