@@ -1,8 +1,10 @@
 """`draftgate doctor`"""
 
+import io
 import json
 import logging
 import os
+import sys
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -71,20 +73,19 @@ def _print_json(findings: list[Finding]) -> None:
 
 
 def _print_findings(findings: list[Finding], started: bool) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a legacy code page may lack a name's letters
     console = Console(highlight=False)
 
     def show(text: str) -> None:
-        # A legacy code page may lack a name's letters.
-        text = printable(text).encode(console.encoding, "replace").decode(console.encoding)
+        text = printable(text)
         if console.is_terminal:
             console.print(Padding.indent(Text(text, overflow="fold"), 2))
         else:
             console.out(f"  {text}")
 
     for finding in findings:
-        where = (
-            ", ".join(finding.where).encode(console.encoding, "replace").decode(console.encoding)
-        )
+        where = ", ".join(finding.where)
         title = Text.assemble((f"{finding.level}: {finding.code}", _STYLES[finding.level]))
         console.print(title + Text(f" ({where})" if where else ""), soft_wrap=True)
         show(finding.cause)

@@ -9,14 +9,13 @@ import typer
 
 from draftgate.config.text import printable, read_stream, read_text
 from draftgate.importing.conversion import import_config
+from draftgate.importing.given import MAX_BYTES
 from draftgate.importing.shells import Shell
-
-MAX_BYTES = 256 * 1024
 
 
 def command(
     files: Annotated[
-        list[str], typer.Argument(metavar="FILE...", help="Pasted commands; - for standard input.")
+        list[str], typer.Argument(metavar="FILE...", help="What to read; - for standard input.")
     ],
     shell: Annotated[
         Shell | None,
@@ -27,7 +26,7 @@ def command(
         typer.Option(metavar="PATH", help="Write the config for this binary, not the pasted one."),
     ] = None,
 ) -> None:
-    """Turn pasted llama-server commands into a config, on standard output."""
+    """Write a config from commands, scripts, llama-swap, presets, Compose or systemd."""
     texts = [_read(name) for name in files]
     config, notices = import_config(
         texts, os.environ, Path.cwd(), shell=shell, llama_server=llama_server

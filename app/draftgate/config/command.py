@@ -9,6 +9,7 @@ from draftgate.config.fields import as_list
 from draftgate.config.files import find_program
 from draftgate.config.load import dotted, validate
 from draftgate.config.merge import settings_for
+from draftgate.config.router_command import as_entry, read_router
 from draftgate.config.schema import Config
 from draftgate.config.server_command import (
     ASSIGNMENT,
@@ -43,16 +44,26 @@ def config_from_command(
     binary, tokens = split_program(words)
     info = _asked(binary or overrides.values.get("llama_server", "llama-server"), env, cwd)
     beneath, read = _from_config_files(info, env)
-    command = as_the_binary_runs(read_command(binary, tokens, env, beneath), info)
+    if router := read_router(tokens, env, cwd.joinpath):
+        read += router.notices
+        commands = [
+            as_entry(read_command(binary, args.tokens, router.env, beneath), name)
+            for name, args in router.models.items()
+        ]
+    else:
+        commands = [read_command(binary, tokens, env, beneath)]
+    commands = [as_the_binary_runs(command, info) for command in commands]
     more_keys = as_list(overrides.values.get("api_keys", []))
     guarded = bool(more_keys or overrides.values.keys() & {"api_key_file", "allow_anonymous"})
     settings, notices = settings_for(
-        [command], cwd, guarded=guarded, placed="listen" in overrides.values
+        commands, cwd, guarded=guarded, placed="listen" in overrides.values
     )
     if "api_keys" in settings:
         settings["api_keys"] += more_keys if isinstance(more_keys, list) else [more_keys]
     if SEARCH in overrides.values:
-        next(iter(settings["models"].values()))[SEARCH] = overrides.values.pop(SEARCH)
+        search = overrides.values.pop(SEARCH)
+        for model in settings["models"].values():
+            model[SEARCH] = search
 
     def locate(at: KeyPath) -> str:
         at = at[-1:] if at[-1:] == (SEARCH,) else at

@@ -67,6 +67,7 @@ def read_overrides(environ: Mapping[str, str], folders: Iterable[Path]) -> Overr
 
 
 def _read_dotenv(path: Path, environ: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+    """Not left to pydantic-settings, which skips a malformed line and expands single quotes."""
     known = dict(environ)
     for entry in parse_stream(io.StringIO(read_text(path))):
         written = entry.original.string

@@ -1,4 +1,4 @@
-"""llama-server commands as a config's settings: those for one model become its profiles."""
+"""llama-server commands as a config's settings: those that answer alike become profiles."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
@@ -7,7 +7,7 @@ from typing import Any
 
 from draftgate.config.schema import OFF, Address, name_for
 from draftgate.config.server_command import ServerCommand
-from draftgate.engine import flags, variables
+from draftgate.engine import answers, flags, variables
 from draftgate.engine.llama_args import LlamaArgs
 from draftgate.engine.speculation import NGRAM
 
@@ -29,20 +29,35 @@ def settings_for(
     binary = commands[0].binary
     if binary is not None:
         settings["llama_server"] = binary
-    by_weights: dict[object, list[ServerCommand]] = {}
-    for command in commands:
-        by_weights.setdefault(command.weights, []).append(command)
     models: Settings = {}
     taken: set[str] = set()
-    for group in by_weights.values():
+    firsts: dict[object, tuple[str, ServerCommand]] = {}  # by weights
+    for group in _answering_alike(commands):
         names = list(dict.fromkeys(alias for command in group for alias in command.aliases))
         name = _unused((names or [group[0].name])[0], taken)
         aliases = [alias for alias in names[1:] if alias not in taken]
         if names and [name, *aliases] != names:
             notices.append(f"two models share an alias, so the later one is called {name}.")
         taken |= {name, *aliases}
-        models[name] = _filled(aliases=aliases) | _model(name, group, binary, notices)
+        first_name, first = firsts.setdefault(group[0].weights, (name, group[0]))
+        if not group[0].is_entry and (
+            differing := answers.differing([first.answers, group[0].answers])
+        ):
+            notices.append(
+                f"{first_name} and {name} share weights, but differ in {', '.join(differing)}, "
+                "which changes answers. So they are two models, not profiles of one."
+            )
+        own = _filled(aliases=aliases, ttl=group[0].ttl)
+        models[name] = own | _model(name, group, binary, notices)
     return settings | {"models": models}, list(dict.fromkeys(notices))
+
+
+def _answering_alike(commands: Sequence[ServerCommand]) -> Iterable[list[ServerCommand]]:
+    groups: dict[object, list[ServerCommand]] = {}
+    for number, command in enumerate(commands):
+        key = number if command.is_entry else frozenset(command.answers.items())
+        groups.setdefault(key, []).append(command)
+    return groups.values()
 
 
 def _filled(**settings: Any) -> Settings:
@@ -128,9 +143,11 @@ def _model(
         off = profiles[OFF]
         profiles["ngram"] = off | {"args": off.get("args", LlamaArgs()) + NGRAM_TO_TRY}
         notices.append(f"{name} has no speculation, so it gets a profile to try: {NGRAM_TO_TRY}.")
-    # Where all set a flag but differ, as with -c, its default suits `off` less than any of them.
+    # Where all set a flag but differ, as with -ngl, its default suits `off` less than any of them.
     disputed = [flag for flag in plain[0] if flag not in shared and all(flag in p for p in plain)]
-    profiles.setdefault(OFF, _filled(args=group[0].args.only(*disputed)))
+    # The slots divide the context, so `off` cannot take the one without the other.
+    disputed += ["--parallel", "--kv-unified"] if answers.CONTEXT in disputed else []
+    profiles.setdefault(OFF, _filled(args=group[0].args.only(*disputed).without(*shared)))
     own_binary = binaries[0] != (default_binary or "llama-server") and binaries[0]
     return _filled(llama_server=own_binary, args=args, env=env, search=generates, profiles=profiles)
 

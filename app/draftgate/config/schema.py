@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 from draftgate.config import fields
 from draftgate.config.key_file import read_key_file
 from draftgate.config.values import Address
-from draftgate.engine import flags
+from draftgate.engine import answers, flags
 from draftgate.engine.llama_args import LlamaArgs
 from draftgate.engine.variables import lift_variables
 from draftgate.errors import ConfigError
@@ -181,12 +181,27 @@ class Config(_Section):
         found = list(self._notices)
         for name, model in self.models.items():
             found += [f"{name}: {notice}" for notice in model._notices]
+            if differing := self.answer_differences(name):
+                found.append(
+                    f"the profiles of {name} differ in {', '.join(differing)}, so an answer "
+                    "depends on where it is routed. Give each setting a model of its own."
+                )
             for profile, settings in model.profiles.items():
                 found += [f"{name}@{profile}: {notice}" for notice in settings._notices]
         return found
 
     def add_notices(self, notices: list[str]) -> None:
         self._notices += notices
+
+    def answer_differences(self, model: str) -> list[str]:
+        """The flags and variables in which its profiles differ, of those that change answers."""
+        profiles = self.models[model].profiles
+        names = [name for name, each in profiles.items() if each.enabled and not each.url]
+        differing = answers.differing(
+            [answers.answer_settings(self.args_of(model, n), self.env_of(model, n)) for n in names]
+        )
+        is_ruled = any(profiles[name].max_context for name in names)
+        return [flag for flag in differing if not (is_ruled and flag == answers.CONTEXT)]
 
     def idle_after_of(self, model: str) -> float | None:
         """None where the model gets no idle work."""

@@ -9,6 +9,7 @@ from typing import TypeVar
 from draftgate.config import fields, values
 from draftgate.config.key_file import read_key_file
 from draftgate.engine import flags
+from draftgate.engine.answers import answer_settings
 from draftgate.engine.binary import SUBCOMMANDS
 from draftgate.engine.llama_args import LlamaArgs, Option
 from draftgate.engine.variables import lift_variables
@@ -60,6 +61,13 @@ class ServerCommand:
     key_files: Sequence[str]
     notices: Sequence[str]
     usual_port: tuple[int, str] | None = None  # the bare server's with no --port, and by what
+    is_entry: bool = False  # of a file that lists models, so it stays a model of its own
+    ttl: int | None = None
+
+    @property
+    def answers(self) -> dict[str, object]:
+        """Equal for commands that may be profiles of one model."""
+        return answer_settings(self.args, self.env)
 
     @property
     def weights(self) -> tuple[str | None, ...]:

@@ -1,6 +1,7 @@
 """Reads the text files that users write, however their editor saved them."""
 
-import codecs
+import io
+import json
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -12,14 +13,8 @@ from draftgate.errors import ConfigError
 MAX_BYTES = 2**20
 
 _INVISIBLE = re.compile(r"[\u200b\u2060]|\x1b\[[0-9;]*[mK]")
-# UTF-32's marks start like UTF-16's, so they come first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+# Left by joining files, by converting line ends twice, and by DOS. Each could hide a key's line.
+_STRAY = re.compile(r"\ufeff|\r(?=\r\n)|\x1a\ufeff*\Z")
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
@@ -43,25 +38,14 @@ def read_stream(stream: BinaryIO, name: str, limit: int = MAX_BYTES) -> str:
 
 def decode(data: bytes, name: str) -> str:
     try:
-        text = data.decode(_encoding(data))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         # A legacy code page cannot be told from another, and a wrong guess would change a path.
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{name}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
     if "\0" in text:
         raise ConfigError(f"{name} is not a text file. Check the path, or save it as UTF-8.")
-    # Files that were joined keep a mark at each seam, and DOS tools end a file with Ctrl-Z.
-    text = text.replace("\ufeff", "").removesuffix("\x1a")
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if len(data) >= 2 and data[:2].count(0) == 1:
-        return "utf-16-le" if data[0] else "utf-16-be"
-    return "utf-8"
+    return io.StringIO(_STRAY.sub("", text), newline=None).read()
 
 
 def without_web_marks(text: str) -> str:

@@ -1,13 +1,16 @@
 """YAML 1.2 as plain data, with the line of every key."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, events
+from ruamel.yaml.composer import Composer
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
 from draftgate.config.text import read_text, without_web_marks
@@ -20,10 +23,8 @@ MAX_VALUES = 100_000  # with every alias written out
 KeyPath = tuple[str | int, ...]
 
 _FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # copied with an example
+_TAG = "tag:yaml.org,2002:"
 _NULLS = {"", "~", "null", "Null", "NULL"}
-_BOOLEANS = {"true", "True", "TRUE", "false", "False", "FALSE"}
-_INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
-_FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _HINTS = {
     "'\\t'": "Indent with spaces, not tabs.",
     "escape": "Put Windows paths in single quotes, or in none.",
@@ -54,8 +55,12 @@ def read_yaml(path: Path, *, typed: bool = True) -> YamlFile:
 def parse_yaml(text: str, name: str, *, typed: bool = True) -> YamlFile:
     """Keys are always text. Without `typed`, so is every value but null: 007 stays 007."""
     try:
-        builder = _Builder(name, YAML(typ="safe", pure=True).parse(text), typed)
-        return YamlFile(name, builder.document(), builder.lines)
+        yaml = YAML(typ="safe", pure=True)
+        yaml.Composer, yaml.Constructor = _Composer, _Constructor
+        composer = yaml.composer
+        composer.name, composer.typed = name, typed
+        documents = [document for document in yaml.load_all(text) if document is not None]
+        return YamlFile(name, next(iter(documents), None), composer.lines)
     except MarkedYAMLError as error:
         # Not str(error): it quotes the line, which may hold a key.
         problem = error.problem or "this is not YAML"
@@ -73,96 +78,100 @@ def parse_yaml(text: str, name: str, *, typed: bool = True) -> YamlFile:
         raise ConfigError(f"{name} is not YAML 1.2. Check its directives and escapes.") from None
 
 
-class _Builder:
-    """Builds from parser events, so that limits apply before anything large exists."""
+class _Composer(Composer):
+    """Checks each node as it is read, so that limits apply before anything large exists."""
 
-    def __init__(self, name: str, stream: Iterator[Any], typed: bool) -> None:
+    name, typed = "", False
+
+    def __init__(self, loader: Any = None) -> None:
+        super().__init__(loader)
+        self.warn_double_anchors = False
         self.lines: dict[KeyPath, int] = {}
-        self._name = name
-        self._events = stream
-        self._typed = typed
-        self._anchors: dict[str, tuple[Any, int]] = {}
+        self._path: KeyPath = ()
+        self._anchored: dict[str, tuple[Any, int]] = {}  # finished nodes only, with their sizes
         self._values = 0
+        self._has_content = False
 
-    def document(self) -> Any:
-        data = None
-        for event in self._events:
-            if isinstance(event, events.DocumentStartEvent):
-                more = self._value(next(self._events), ())
-                if data is not None and more is not None:
-                    raise self._error(event, "a second document starts here. Remove the `---`")
-                data = data if more is None else more
-        return data
+    def compose_document(self) -> Any:
+        start, earlier, self.lines = self.parser.peek_event(), self.lines, {}
+        node = super().compose_document()
+        self.lines |= earlier
+        if node.tag != f"{_TAG}null":
+            if self._has_content:
+                raise self._error(start, "a second document starts here. Remove the `---`")
+            self._has_content = True
+        return node
 
-    def _error(self, event: Any, message: str) -> ConfigError:
-        return ConfigError(f"{self._name}:{event.start_mark.line + 1}: {message}.")
-
-    def _value(self, event: Any, path: KeyPath) -> Any:
-        if len(path) > MAX_DEPTH:
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, outer = self.parser.peek_event(), self._path
+        if isinstance(parent, MappingNode) and index is None:
+            return self._key(event, parent)
+        if parent is not None:
+            self._path += (index if isinstance(index, int) else index.value,)
+            self.lines.setdefault(self._path, event.start_mark.line + 1)
+        if len(self._path) > MAX_DEPTH:
             raise self._error(event, f"this is nested over {MAX_DEPTH} deep. Flatten it")
-        before = self._values
-        if isinstance(event, events.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise self._error(event, "no such anchor. Quote a value that starts with *")
-            value, size = self._anchors[event.anchor]
-            self._count(event, size)
-            return value
-        self._count(event, 1)
-        if event.tag is not None and not str(event.tag).startswith("tag:yaml.org,2002:"):
-            raise self._error(event, "tags are not supported. Quote a value that starts with !")
-        if isinstance(event, events.MappingStartEvent):
-            value = self._mapping(path)
-        elif isinstance(event, events.SequenceStartEvent):
-            value = self._sequence(path)
-        else:
-            value = self._scalar(event)
-        if event.anchor:
-            self._anchors[event.anchor] = value, self._values - before
-        return value
-
-    def _count(self, event: Any, values: int) -> None:
-        self._values += values
+        node = self._alias(event) if isinstance(event, events.AliasEvent) else self._value(event)
         if self._values > MAX_VALUES:
             raise self._error(event, f"the file holds over {MAX_VALUES:,} values. Shorten it")
+        if _is_merge(index) and not all(isinstance(n, MappingNode) for n in _sources(node)):
+            raise self._error(event, "`<<` merges mappings only. Point it at one")
+        self._path = outer
+        return node
 
-    def _scalar(self, event: Any) -> Any:
-        text: str = event.value
-        if event.style or str(event.tag).endswith(":str"):
-            return text
-        if text in _NULLS:
-            return None
-        if not self._typed:
-            return text
-        if text in _BOOLEANS:
-            return text.lower() == "true"
-        if _INTEGER.fullmatch(text):
-            return int(text)
-        return float(text) if _FLOAT.fullmatch(text) else text
+    def _key(self, event: Any, mapping: Any) -> Any:
+        if not isinstance(event, events.ScalarEvent):
+            raise self._error(event, "a key must be plain text. Quote it")
+        path, is_merge = (*self._path, event.value), event.value == "<<" and not event.style
+        if path in self.lines and "<<" not in path:
+            message = f"`{event.value}` is already set on line {self.lines[path]}. Keep one"
+            raise self._error(event, message)
+        self.lines[path] = event.start_mark.line + 1
+        node = super().compose_node(mapping, None)
+        node.tag = _TAG + ("merge" if is_merge else "str")
+        return node
 
-    def _sequence(self, path: KeyPath) -> list[Any]:
-        items: list[Any] = []
-        while not isinstance(event := next(self._events), events.SequenceEndEvent):
-            self.lines[*path, len(items)] = event.start_mark.line + 1
-            items.append(self._value(event, (*path, len(items))))
-        return items
+    def _alias(self, event: Any) -> Any:
+        if self.parser.get_event().anchor not in self._anchored:
+            raise self._error(event, "no such anchor. Quote a value that starts with *")
+        node, size = self._anchored[event.anchor]
+        self._values += size
+        return node
 
-    def _mapping(self, path: KeyPath) -> dict[str, Any]:
-        own: dict[str, Any] = {}
+    def _value(self, event: Any) -> Any:
+        if event.tag is not None and not str(event.tag).startswith(_TAG):
+            raise self._error(event, "tags are not supported. Quote a value that starts with !")
+        before = self._values
+        self._values += 1
+        node = super().compose_node(None, None)
+        if not isinstance(node, ScalarNode):
+            node.tag = _TAG + ("map" if isinstance(node, MappingNode) else "seq")
+        elif node.value in _NULLS and not (node.style or event.tag == f"{_TAG}str"):
+            node.tag = f"{_TAG}null"
+        elif not (self.typed and str(node.tag).endswith((":bool", ":int", ":float"))):
+            node.tag = f"{_TAG}str"
+        if event.anchor:
+            self._anchored[event.anchor] = node, self._values - before
+        return node
+
+    def _error(self, event: Any, message: str) -> ConfigError:
+        return ConfigError(f"{self.name}:{event.start_mark.line + 1}: {message}.")
+
+
+class _Constructor(SafeConstructor):
+    def flatten_mapping(self, node: Any) -> None:
+        """The library's own reverses a list of merges, and the order of profiles has a meaning."""
         merged: dict[str, Any] = {}
-        while not isinstance(event := next(self._events), events.MappingEndEvent):
-            if not isinstance(event, events.ScalarEvent):
-                raise self._error(event, "a key must be plain text. Quote it")
-            key: str = event.value
-            if key in own:
-                first = self.lines[*path, key]
-                raise self._error(event, f"`{key}` is already set on line {first}. Keep one")
-            self.lines[*path, key] = event.start_mark.line + 1
-            value = self._value(next(self._events), (*path, key))
-            if key != "<<" or event.style:
-                own[key] = value
-                continue
-            for source in value if isinstance(value, list) else [value]:
-                if not isinstance(source, dict):
-                    raise self._error(event, "`<<` merges mappings only. Point it at one")
-                merged |= {name: item for name, item in source.items() if name not in merged}
-        return merged | own
+        for source in (s for key, value in node.value if _is_merge(key) for s in _sources(value)):
+            self.flatten_mapping(source)
+            merged |= {pair[0].value: pair for pair in source.value if pair[0].value not in merged}
+        own = {pair[0].value: pair for pair in node.value if not _is_merge(pair[0])}
+        node.value = list((merged | own).values())
+
+
+def _is_merge(key: Any) -> bool:
+    return isinstance(key, ScalarNode) and key.tag == f"{_TAG}merge"
+
+
+def _sources(merged: Any) -> list[Any]:
+    return list(merged.value) if isinstance(merged, SequenceNode) else [merged]

@@ -15,7 +15,7 @@ from draftgate.doctor.machine import (
     check_swapping,
     footprint_of,
 )
-from draftgate.doctor.profiles import check_profiles
+from draftgate.doctor.profiles import check_answers, check_profiles
 from draftgate.doctor.settings import check_settings
 from draftgate.doctor.speed import check_ceiling
 from draftgate.doctor.subject import Subject, gather
@@ -39,6 +39,7 @@ def examine(
         own = [subject for subject in subjects if subject.model == model]
         unused = check_unused(own, searches=config.models[model].search)
         findings += [f.at(model) for f in (*check_profiles(own, config.handoff), *unused)]
+        findings += [f.at(model) for f in check_answers(config.answer_differences(model))]
     findings += _of_memory(config, subjects, machine)
     if start:
         try:

@@ -12,6 +12,16 @@ from draftgate.pool.plan import cache_layout_of
 REREAD = "a conversation that changes profile has its prompt read again"
 
 
+def check_answers(differing: Sequence[str]) -> Iterator[Finding]:
+    if differing:
+        yield warning(
+            "answers-differ",
+            f"The profiles differ in {', '.join(differing)}, so an answer depends on where it "
+            "is routed.",
+            "Give each setting a model of its own, or move it to the model's args.",
+        )
+
+
 def check_profiles(subjects: Sequence[Subject], handoff: bool) -> Iterator[Finding]:
     """`subjects` are one model's."""
     if len(subjects) < 2:

@@ -183,7 +183,7 @@ KEPT_FROM_BACKENDS = (
 PRESET_PORTS = {"--embd-": 8011, "--fim-": 8012, "--gpt-oss-": 8013, "--vision-": 8014}
 
 _TLS = "draftgate serves plain HTTP. Remove it, and put a TLS proxy such as Caddy in front"
-_ROUTER = "draftgate launches each model itself. Name one with -m, or list several in a config"
+_ROUTER = "it is for a router, which names no model. Remove it, or `draftgate import` the router"
 _PRESET = "its drafter cannot be switched off. Name the two models with -hf and -hfd instead"
 _BUILT_IN = "it opens llama-server routes that draftgate keeps closed. Remove it"
 _NO_SERVER = "it makes llama-server print and exit. Run that without draftgate"

@@ -20,7 +20,7 @@ COMPANIONS = {
 _PROJECTOR = "mmproj"
 _NOT_THE_MODEL = (_PROJECTOR, "imatrix", *COMPANIONS.values())
 _USUAL_QUANTIZATIONS = ("Q4_K_M", "Q8_0")
-_CACHE_FOLDERS = {
+CACHE_FOLDERS = {
     "LLAMA_CACHE": "",
     "HF_HUB_CACHE": "",
     "HUGGINGFACE_HUB_CACHE": "",
@@ -90,5 +90,5 @@ def _replaced(args: LlamaArgs, old: str, new: str, path: Path | None) -> LlamaAr
 
 
 def _cache(env: Mapping[str, str]) -> Path:
-    stated = (Path(env[name], below) for name, below in _CACHE_FOLDERS.items() if env.get(name))
+    stated = (Path(env[name], below) for name, below in CACHE_FOLDERS.items() if env.get(name))
     return next(stated, None) or Path(os.path.expanduser("~/.cache/huggingface/hub"))  # noqa: PTH111

@@ -47,6 +47,27 @@ VALUED = _by_variable(_NAMED_AS_FLAGS) | {
 TWO_WAY = _by_variable(_SWITCHES_NAMED_AS_FLAGS) | {"LLAMA_ARG_ENDPOINT_SLOTS": "--slots"}
 ONE_WAY = _by_variable(_ONE_WAY_SWITCHES)
 TRUE = ("1", "true", "on", "enabled")
+FALSE = ("0", "false", "off", "disabled")
+_NAMED_OTHERWISE = {
+    "LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT": "--checkpoint-min-step",
+    "LLAMA_ARG_DIO": "--direct-io",
+    "LLAMA_ARG_ENDPOINT_METRICS": "--metrics",
+    "LLAMA_ARG_ENDPOINT_PROPS": "--props",
+    "LLAMA_ARG_ROPE_SCALING_TYPE": "--rope-scaling",
+    "LLAMA_ARG_STATIC_PATH": "--path",
+    "LLAMA_ARG_THINK": "--reasoning-format",
+    "LLAMA_ARG_THINK_BUDGET": "--reasoning-budget",
+    "LLAMA_ARG_THINK_BUDGET_MESSAGE": "--reasoning-budget-message",
+    "LLAMA_CHAT_TEMPLATE_KWARGS": "--chat-template-kwargs",
+}
+
+
+def flag_for(variable: str) -> str | None:
+    """Under its usual name. None for a variable that stands for no flag."""
+    flag = VALUED.get(variable) or TWO_WAY.get(variable) or _NAMED_OTHERWISE.get(variable)
+    if flag is None and variable.startswith("LLAMA_ARG_"):
+        flag = variable.replace("LLAMA_ARG_", "--").lower()
+    return flag and flags.canonical(flag)
 
 
 def is_speculative(variable: str) -> bool:

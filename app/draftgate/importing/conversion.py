@@ -1,10 +1,11 @@
-"""From pasted texts to the text of a config."""
+"""From other people's files to the text of a config."""
 
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from draftgate.config import yaml_file
 from draftgate.config.command import as_the_binary_runs
 from draftgate.config.files import find_program
 from draftgate.config.load import validate
@@ -16,11 +17,10 @@ from draftgate.engine.drafters import PLAIN, drafter_type
 from draftgate.engine.llama_args import LlamaArgs
 from draftgate.engine.translation import translate
 from draftgate.errors import ConfigError, DraftgateError
-from draftgate.importing.script import read_commands
+from draftgate.importing.collecting import collect
+from draftgate.importing.given import Given
 from draftgate.importing.shells import Shell
 from draftgate.importing.writing import write_config
-
-MAX_COMMANDS = 64
 
 # Stands in for a binary that is not here. What it rewrites is translated back for an old build
 # when the config is served, so nothing is lost; it drops nothing that cannot come back.
@@ -44,9 +44,7 @@ def import_config(
     llama_server: str | None = None,
 ) -> tuple[str, list[str]]:
     """`texts` pairs each name with its text. Returns the config and the notices that head it."""
-    commands = [c for name, text in texts for c in read_commands(text, name, environ, cwd, shell)]
-    if len(commands) > MAX_COMMANDS:
-        raise ConfigError(f"there are over {MAX_COMMANDS} commands. Import fewer at a time.")
+    commands, notices = collect(Given(cwd, list(texts)), environ, shell)
     commands = [_for_binary(command, llama_server, environ, cwd) for command in commands]
     # A key file that is not on this machine stays a reference, so that its keys are not dropped.
     absent = [n for command in commands for n in command.key_files if not (cwd / n).exists()]
@@ -54,12 +52,18 @@ def import_config(
         commands = [
             replace(c, key_files=[n for n in c.key_files if n not in absent]) for c in commands
         ]
-    settings, notices = settings_for(commands, cwd, guarded=bool(absent))
+    settings, more = settings_for(commands, cwd, guarded=bool(absent))
+    notices = list(dict.fromkeys(more + notices))
     validate(settings | {"base_dir": cwd} | ({"allow_anonymous": True} if absent else {}))
     if absent:
         settings["api_key_file"] = absent[0]
         notices.append(f"warning: the key file {absent[0]} is not here. Serving will need it.")
-    return write_config(settings, notices), notices
+    written = write_config(settings, notices)
+    if len(written.encode(errors="replace")) > yaml_file.MAX_BYTES:
+        raise ConfigError(
+            f"the config would be over {yaml_file.MAX_BYTES // 1024} KiB. Import fewer models."
+        )
+    return written, notices
 
 
 def _for_binary(

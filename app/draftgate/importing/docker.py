@@ -1,14 +1,13 @@
-"""A `docker run` line as the same server run on the host."""
+"""Reads a `docker run` line."""
 
 import re
 from collections import defaultdict
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from draftgate.config.server_command import program_name
+from draftgate.config.fields import expand_home
 from draftgate.config.text import read_text
-from draftgate.engine.binary import SUBCOMMANDS
-from draftgate.engine.llama_args import LlamaArgs
-from draftgate.importing.invocation import Invocation, join_path
+from draftgate.errors import ConfigError
+from draftgate.importing.container import Container
 from draftgate.importing.scope import Scope
 
 _SWITCH = re.compile(
@@ -22,41 +21,48 @@ _LONG = {
     "-w": "--workdir",
     "--net": "--network",
 }
-_USUAL_PORTS = ("8080", "9931")  # of images from before and after October 2026
+_HERE = re.compile(r"^(\$\(pwd\)|`pwd`|\$\{?PWD\}?|%cd%)", re.IGNORECASE)
 
 Options = dict[str, list[str]]
 
 
-def from_docker(
-    words: list[str], scope: Scope, env: dict[str, str], cwd: Path
-) -> Invocation | None:
-    """`words` follow `docker run`. None for a container that is not llama-server."""
-    options, image, tokens = _split(words)
-    is_llama = re.search("(?<!o)llama", image, re.IGNORECASE)
-    if not is_llama and not any(token.endswith(".gguf") for token in tokens):
-        return None
-    if (tokens and program_name(tokens[0]) in ("llama-server", "--server")) or (
-        tokens and program_name(tokens[0]) == "llama"
-    ):
-        tokens = tokens[1:]
-    tokens = tokens[1:] if tokens and tokens[0] in SUBCOMMANDS else tokens
-    found = Invocation(None, tokens, _variables(options, scope, env, cwd))
-    found.notices.append(
-        f"the image {image} is not used: draftgate launches llama-server itself, from PATH. "
-        "Set llama_server to name another binary."
+def read_docker_run(words: list[str], scope: Scope, env: dict[str, str], cwd: Path) -> Container:
+    """`words` follow `docker run`."""
+    options, image, command = _split(words, scope)
+    container = Container(
+        image,
+        entrypoint=[word for word in options["--entrypoint"][-1:] if word],
+        command=command,
+        published=options["--publish"],
+        on_host_network="host" in options["--network"],
+        workdir=next(reversed(options["--workdir"]), None),
+        doubts=["an option of the container has no value here"] * bool(options["unresolved"]),
     )
-    mounts = _mounts(options)
-    folder = (options["--workdir"] or ["/app"])[-1]
-    found.move_paths(lambda path: _on_host(PurePosixPath(folder, path), mounts, found.notices))
-    args = found.args
-    found.set_args(args.without("--host", "--port") + _address(options, args))
-    return found
+    for volume in options["--volume"]:
+        container.mount(_HERE.sub(".", volume))
+    for mount in options["--mount"]:
+        keys = dict(part.partition("=")[::2] for part in mount.split(","))
+        target = keys.get("target") or keys.get("dst") or keys.get("destination")
+        container.mount(f"{_HERE.sub('.', keys.get('source') or keys.get('src', ''))}:{target}")
+    for gpus in options["--gpus"] + options["--device"]:
+        if chosen := re.search(r"(?:device|nvidia\.com/gpu)=([\w,-]+)", gpus):
+            container.gpus = ",".join(filter(None, [container.gpus, chosen[1]]))
+    entries = [line for name in options["--env-file"] for line in _lines(cwd, name, container)]
+    for entry in entries + options["--env"]:
+        name, equals, value = entry.partition("=")
+        container.env[name] = (
+            value if equals else env.get(name) or scope.get(name) or scope.leave(f"${name}")
+        )
+    return container
 
 
-def _split(words: list[str]) -> tuple[Options, str, list[str]]:
+def _split(words: list[str], scope: Scope) -> tuple[Options, str, list[str]]:
     options: Options = defaultdict(list)
     rest = iter(words)
     for word in rest:
+        if word in scope.unresolved and "IMAGE" not in word.upper():
+            options["unresolved"].append(word)
+            continue
         if not word.startswith("-"):
             return options, word, list(rest)
         name, equals, value = word.partition("=")
@@ -68,51 +74,11 @@ def _split(words: list[str]) -> tuple[Options, str, list[str]]:
     return options, "", []
 
 
-def _variables(options: Options, scope: Scope, env: dict[str, str], cwd: Path) -> dict[str, str]:
-    lines = [line for name in options["--env-file"] for line in read_text(cwd / name).split("\n")]
-    entries = [line.strip() for line in lines if line.strip() and line.strip()[0] != "#"]
-    variables = {}
-    for entry in entries + options["--env"]:
-        name, equals, value = entry.partition("=")
-        variables[name] = (
-            value if equals else env.get(name) or scope.get(name) or scope.leave(f"${name}")
-        )
-    for gpus in options["--gpus"]:
-        if chosen := re.search(r"device=([\w,-]+)", gpus):
-            variables.setdefault("CUDA_VISIBLE_DEVICES", chosen[1])
-    return variables
-
-
-def _mounts(options: Options) -> dict[PurePosixPath, str]:
-    mounts = {}
-    for volume in options["--volume"]:
-        if match := re.fullmatch(r"((?:[A-Za-z]:)?[^:]+):(/[^:]*)(:[\w,]+)?", volume):
-            mounts[PurePosixPath(match[2])] = match[1]
-    for mount in options["--mount"]:
-        keys = dict(part.partition("=")[::2] for part in mount.split(","))
-        target = keys.get("target") or keys.get("dst") or keys.get("destination")
-        if target and (source := keys.get("source") or keys.get("src")):
-            mounts[PurePosixPath(target)] = source
-    here = r"^(\$\(pwd\)|`pwd`|\$\{?PWD\}?|%cd%)"
-    return {path: re.sub(here, ".", source, flags=re.IGNORECASE) for path, source in mounts.items()}
-
-
-def _on_host(path: PurePosixPath, mounts: dict[PurePosixPath, str], notices: list[str]) -> str:
-    for target in sorted(mounts, key=lambda target: -len(target.parts)):
-        is_named_volume = re.fullmatch(r"\w[\w.-]*", mounts[target])
-        if path.is_relative_to(target) and not is_named_volume:
-            inside = str(path.relative_to(target))
-            return mounts[target] if inside == "." else join_path(mounts[target], inside)
-    notices.append(f"warning: {path} is not in a folder mounted from the host. Correct the path.")
-    return str(path)
-
-
-def _address(options: Options, args: LlamaArgs) -> LlamaArgs:
-    port = args.value("--port")
-    host = (args.value("--host") or "0.0.0.0") if "host" in options["--network"] else "127.0.0.1"
-    for published in options["--publish"]:
-        outside, _, inside = published.removesuffix("/tcp").rpartition(":")
-        if outside and inside in ([port] if port else _USUAL_PORTS):
-            address, _, outer_port = outside.rpartition(":")
-            return LlamaArgs(["--host", address or "0.0.0.0", "--port", outer_port or inside])
-    return LlamaArgs(["--host", host, *(["--port", port] if port else [])])
+def _lines(cwd: Path, name: str, container: Container) -> list[str]:
+    """docker takes each line as it is, quotes included."""
+    try:
+        lines = read_text(cwd / expand_home(name)).split("\n")
+    except ConfigError:
+        container.doubts.append(f"the variables in {name} cannot be read here")
+        return []
+    return [line.strip() for line in lines if line.strip() and line.strip()[0] != "#"]

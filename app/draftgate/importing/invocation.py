@@ -1,13 +1,14 @@
-"""A llama-server invocation found in pasted text."""
+"""A llama-server invocation, as a reader finds it in a file."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from draftgate.config.fields import plain_dashes
-from draftgate.engine import flags
-from draftgate.engine.llama_args import LlamaArgs, Option
-from draftgate.engine.variables import lift_variables
+from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.variables import flag_for, lift_variables
+
+Move = Callable[[str], str]
 
 
 @dataclass
@@ -15,25 +16,39 @@ class Invocation:
     binary: str | None
     tokens: list[str] = field(repr=False)
     env: dict[str, str] = field(repr=False)
+    where: str = ""  # the file and the line
     notices: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # why it may differ from what really runs
+    unresolved: list[str] = field(default_factory=list, repr=False)  # as in its Scope
+    moves: list[Move] = field(default_factory=list)  # of a path as written, to this machine's
+    entry: str | None = None  # what its file calls it. The others can do without an entry.
+    names: list[str] = field(default_factory=list)  # that clients ask for, if not its --alias
+    ttl: int | None = None
 
     @property
     def args(self) -> LlamaArgs:
         """With the flags that variables stand for."""
         return lift_variables(LlamaArgs(map(plain_dashes, self.tokens)), self.env)[0]
 
-    def set_args(self, args: LlamaArgs) -> None:
-        self.tokens, self.env = list(args.tokens), lift_variables(LlamaArgs(), self.env)[1]
+    def listen_on(self, host: str, port: str | None) -> None:
+        address = ("--host", "--port")
+        kept = LlamaArgs(map(plain_dashes, self.tokens)).without(*address)
+        self.tokens = [*kept.tokens, "--host", host, *(["--port", port] if port else [])]
+        self.env = {k: v for k, v in self.env.items() if flag_for(k) not in address}
 
-    def move_paths(self, move: Callable[[str], str]) -> None:
-        def moved(option: Option) -> Option:
-            if option.name not in flags.PATHS or not option.values:
-                return option
-            first, *rest = option.values
-            paths = first.split(",") if option.name in flags.ADAPTERS else [first]
-            return Option(option.flag, (",".join(map(move, paths)), *rest))
+    def run_in(self, folder: str) -> None:
+        self.moves.append(lambda path: join_path(folder, path))
+        if self.binary and re.search(r"[/\\]", self.binary):
+            self.binary = join_path(folder, self.binary)
 
-        self.set_args(LlamaArgs.of(map(moved, self.args.options)))
+    def moved(self, path: str) -> str:
+        for move in self.moves:
+            path = move(path)
+        return path
+
+    def unresolved_in(self, *words: str) -> list[str]:
+        text = "\0".join(words)
+        return [written for written in dict.fromkeys(self.unresolved) if written in text]
 
 
 def is_relative(path: str) -> bool:
@@ -44,5 +59,7 @@ def is_relative(path: str) -> bool:
 def join_path(folder: str, path: str) -> str:
     if not folder or not is_relative(path):
         return path
+    if path == ".":
+        return folder
     separator = "\\" if "\\" in folder + path else "/"
     return folder.rstrip("/\\") + separator + re.sub(r"^\.[/\\]+", "", path)

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from draftgate.config.text import MAX_BYTES
+from draftgate.importing.control import Block
 
 MAX_VARIABLES = 500
 
@@ -12,20 +14,51 @@ _FOR_THE_SERVER = re.compile(
     r"(CUDA|GGML|LLAMA|HIP|HSA|ROCR|OMP|HF|LD|DYLD|ONEAPI|VK|ZES)_.*|PATH", re.IGNORECASE
 )
 
+Guess = tuple[str, Block]  # a variable, and what would decide its value if the script ran
+
+
+def is_for_the_server(name: str) -> bool:
+    return bool(_FOR_THE_SERVER.fullmatch(name))
+
 
 class ShellError(ValueError):
     """The text cannot be read as a command. The message names the cause and the fix."""
+
+
+@dataclass
+class _Spent:
+    characters: int = 0
 
 
 class Scope:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.borrowed: list[str] = []  # names whose value came from the importing shell
         self.unresolved: list[str] = []  # text that only running it could give a value
+        self.delays_expansion = False  # cmd's !NAME!
+        self.guesses: dict[str, list[Guess]] = {}  # what each variable's value rests on
+        self.relied_on: list[Guess] = []  # by the statement being read
         self._environ = environ
         self._values: dict[str, str] = {}
         self._exported: set[str] = set()
         self._used: set[str] = set()
-        self._expanded = 0
+        self._cleared: set[str] = set()
+        self._spent = _Spent()
+        self._inherits = True
+
+    def child(self, env: Mapping[str, str]) -> "Scope":
+        """Of a shell that is started with `env`."""
+        child = self.apart(self._environ)
+        child.borrowed, child.unresolved = list(self.borrowed), list(self.unresolved)
+        child._inherits = self._inherits
+        for name, value in env.items():
+            child.set(name, value, export=True)
+        return child
+
+    def apart(self, environ: Mapping[str, str]) -> "Scope":
+        """Of a service, which inherits nothing. Only the limit on expansion is shared."""
+        scope = Scope(environ)
+        scope._spent, scope._inherits = self._spent, False
+        return scope
 
     def set(self, name: str, value: str | None, *, export: bool) -> None:
         if value is not None:
@@ -36,19 +69,31 @@ class Scope:
 
     def unset(self, name: str) -> None:
         self._values.pop(name, None)
+        self._cleared.add(name.upper())
+
+    def spelling(self, name: str) -> str:
+        """Of a name on Windows, where case does not count."""
+        usual = name.upper() if is_for_the_server(name) else name
+        return next((n for n in self._values if n.upper() == name.upper()), usual)
 
     def get(self, name: str, *, any_case: bool = False) -> str | None:
         if any_case and name not in self._values:
             name = next((n for n in self._values if n.upper() == name.upper()), name.upper())
+        self.relied_on += self.guesses.get(name.upper(), ())
         value = self._values.get(name)
         if value is not None:
             self._used.add(name)
-        elif (value := self._environ.get(name)) is not None:
+        elif name.upper() in self._cleared:
+            value = ""
+        elif (value := self._environ.get(name)) is not None and name not in self.borrowed:
             self.borrowed.append(name)
-        self._expanded += len(value or "")
-        if self._expanded > MAX_BYTES:
-            raise ShellError(f"variables expand to over {MAX_BYTES // 1024} KiB. Write them out")
+        self.spend(len(value or "") + len(self.guesses.get(name.upper(), ())))
         return value
+
+    def spend(self, characters: int) -> None:
+        self._spent.characters += characters
+        if self._spent.characters > MAX_BYTES:
+            raise ShellError(f"variables expand to over {MAX_BYTES // 1024} KiB. Write them out")
 
     def leave(self, written: str) -> str:
         self.unresolved.append(written)
@@ -56,14 +101,37 @@ class Scope:
         return written
 
     def _check_count(self) -> None:
-        if len(self._values) + len(self.unresolved) > MAX_VARIABLES:
+        if max(len(self._values) + len(self.unresolved), len(self.guesses)) > MAX_VARIABLES:
             raise ShellError(f"there are over {MAX_VARIABLES} variables. Paste the commands alone")
+
+    def enter(self, block: Block) -> None:
+        """Whatever it assigns is a guess from here on, read or not."""
+        for name in block.names:
+            self.guesses.setdefault(name.upper(), []).append((name, block))
+        self._check_count()
+
+    def values(self) -> dict[str, str]:
+        return dict(self._values)
 
     def exported(self) -> dict[str, str]:
         """Without those that only served to spell a command, such as MODEL or KEY."""
-        return {
-            name: value
-            for name, value in self._values.items()
-            if _FOR_THE_SERVER.fullmatch(name)
-            or (name in self._exported and name not in self._used)
-        }
+        values = self._values.items()
+        return {n: value for n, value in values if self._is_passed_on(n) and "\0" not in value}
+
+    def inherited(self) -> dict[str, str]:
+        """The importing shell's own settings for llama-server."""
+        ours = ((k, v) for k, v in self._environ.items() if k.startswith("LLAMA_") and v)
+        return {k: v for k, v in ours if self._inherits and k not in self._cleared}
+
+    def exported_guesses(self) -> list[Guess]:
+        passed_on = {name.upper() for name in self.exported()}
+        return [
+            guess
+            for name, guesses in self.guesses.items()
+            if name in passed_on or is_for_the_server(name)
+            for guess in guesses
+        ]
+
+    def _is_passed_on(self, name: str) -> bool:
+        is_unused_export = name in self._exported and name not in self._used
+        return is_unused_export or is_for_the_server(name)

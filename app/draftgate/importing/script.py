@@ -1,219 +1,238 @@
-"""Follows pasted statements as a shell would, and collects the llama-server commands."""
+"""Follows a script's statements as far as that is certain, and collects its llama-servers."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from draftgate.config.fields import expand_home, plain_dashes
-from draftgate.config.server_command import (
-    ASSIGNMENT,
-    PLACING_WRAPPERS,
-    WRAPPERS,
-    ServerCommand,
-    program_name,
-    read_command,
-)
+from draftgate.config.server_command import ASSIGNMENT, PLACING_WRAPPERS, program_name
 from draftgate.engine import flags
 from draftgate.engine.binary import SUBCOMMANDS
-from draftgate.engine.llama_args import LlamaArgs, Option
 from draftgate.errors import ConfigError
-from draftgate.importing.docker import from_docker
-from draftgate.importing.invocation import Invocation, is_relative, join_path
+from draftgate.importing import programs
+from draftgate.importing.container import Container
+from draftgate.importing.docker import read_docker_run
+from draftgate.importing.invocation import Invocation, Move, join_path
+from draftgate.importing.markdown import Passage
 from draftgate.importing.scope import Scope, ShellError
-from draftgate.importing.shells import Shell
+from draftgate.importing.shells import BETWEEN_ITEMS, Shell
+from draftgate.importing.source import Source
 from draftgate.importing.statements import Statement, read_statements
 
 MAX_STATEMENTS = 2000
 MAX_WORDS = 500  # in one command
+MAX_SHELLS = 4  # inside one another
 
-_SERVER = re.compile(r"(.*[-_])?llama[-_]server([-_.].*)?|server")
-_ENGINES = ("docker", "podman")
-_JSON_FLAGS = ("--chat-template-kwargs", "--json-schema", "--webui-config")
 _HOME = ("HOME", "USERPROFILE", "PWD")
 
 
-def read_commands(
-    text: str, name: str, environ: Mapping[str, str], cwd: Path, shell: Shell | None = None
-) -> list[ServerCommand]:
-    script = _Script(name, environ, cwd)
-    for statement in _joined(read_statements(text, name, script.scope, shell), name):
-        try:
-            script.follow(statement)
-        except (ConfigError, ShellError) as error:
-            raise ConfigError(f"{name}:{statement.line}: {str(error).removesuffix('.')}.") from None
-    if not script.commands:
-        raise ConfigError(
-            f"{name} holds no llama-server command. Paste one like `llama-server -m FILE`."
-        )
-    last = script.commands[-1]
-    return [*script.commands[:-1], replace(last, notices=[*last.notices, *script.notices])]
+class Script:
+    """The readers of other formats come here too, with the words of one command."""
 
-
-def _joined(statements: Iterator[Statement], name: str) -> Iterator[Statement]:
-    """A line that starts with a flag continues a command whose mark a web page swallowed."""
-    held: Statement | None = None
-    for count, statement in enumerate(statements):
-        first = statement.words[0]
-        if held and flags.looks_like_flag(plain_dashes(first).partition("=")[0]):
-            held.words.extend(statement.words)
-        else:
-            yield from [held] if held else []
-            held = statement
-        if count > MAX_STATEMENTS or len(held.words) > MAX_WORDS:
-            raise ConfigError(
-                f"{name}:{statement.line}: this is over {MAX_STATEMENTS} statements, or "
-                f"{MAX_WORDS} words in one. Paste the llama-server commands alone."
-            )
-        if _sets_variables(held.words):  # the next statement may use them, so they cannot wait
-            yield held
-            held = None
-    yield from [held] if held else []
-
-
-def _sets_variables(words: list[str]) -> bool:
-    return words[0] in ("export", "unset") or all(map(ASSIGNMENT.fullmatch, words))
-
-
-class _Script:
-    def __init__(self, name: str, environ: Mapping[str, str], cwd: Path) -> None:
-        self.scope = Scope(environ)
-        self.commands: list[ServerCommand] = []
-        self.notices: list[str] = []
-        self._name = name
-        self._inherited = {k: v for k, v in environ.items() if k.startswith("LLAMA_") and v}
-        self._cwd = cwd
+    def __init__(self, source: Source, scope: Scope, depth: int = 0) -> None:
+        self._source = source
+        self._scope = scope
+        self._depth = depth
         self._folder = ""
+        self._doubts: list[str] = []  # of every command from here on
+        self._count = 0
 
-    def follow(self, statement: Statement) -> None:
-        words = statement.words
+    def read(self, passage: Passage, shell: Shell | None) -> Iterator[Invocation]:
+        name = self._source.name
+        for statement in self._joined(read_statements(passage, name, self._scope, shell)):
+            try:
+                yield from self._follow(statement)
+            except ShellError as error:
+                raise ConfigError(f"{name}:{statement.line}: {error}.") from None
+
+    def _joined(self, statements: Iterator[Statement]) -> Iterator[Statement]:
+        """A line that starts with a flag continues a command whose mark a web page swallowed."""
+        held: Statement | None = None
+        for statement in statements:
+            self._count += 1
+            if held and flags.looks_like_flag(plain_dashes(statement.words[0]).partition("=")[0]):
+                held.words.extend(statement.words)
+                held = replace(held, relies_on=held.relies_on + statement.relies_on)
+            else:
+                yield from [held] if held else []
+                held = statement
+            if self._count > MAX_STATEMENTS or len(held.words) > MAX_WORDS:
+                raise ConfigError(
+                    f"{self._source.name}:{statement.line}: this is over {MAX_STATEMENTS} "
+                    f"statements, or {MAX_WORDS} words in one. Paste the commands alone."
+                )
+            if _sets_variables(held.words):  # the next statement may use them, so they cannot wait
+                yield held
+                held = None
+        yield from [held] if held else []
+
+    def _follow(self, statement: Statement) -> Iterator[Invocation]:
+        words, line = statement.words, statement.line
+        blocks = [block for block in statement.inside if not block.is_chain]
         if _sets_variables(words):
-            self._assign(words)
-        elif words[0].lower() in ("cd", "pushd", "set-location"):
-            if len(words) > 1 and not self._unresolved_in(words[-1]):
+            self._assign(statement)
+        elif words[0].lower() in ("cd", "pushd", "set-location") and len(words) > 1:
+            if blocks or statement.relies_on or any(u in words[-1] for u in self._scope.unresolved):
+                self._doubts.append(f"line {line} changes to a folder that is not certain")
+            elif words[-1].strip("/\\") != ".":
                 self._folder = join_path(self._folder, words[-1])
-        elif found := self._invocation(words):
-            if not found.args.has("--help", "--version", "--list-devices"):
-                self.commands.append(self._command(found))
-        elif _loads_a_model(words):
-            where, program = f"{self._name}:{statement.line}", program_name(words[0])
-            self.notices.append(f"{where} is skipped: {program} is not llama-server.")
+        elif _runs_another_script(words):
+            self._doubts.append(
+                f"line {line} runs {program_name(words[1])}, which may set variables"
+            )
+        else:
+            found = self.launched(words, self._scope.exported(), line)
+            guesses = dict.fromkeys(statement.relies_on + statement.inherits)
+            doubts = [
+                *(
+                    f"the command is inside {block.kind} on line {block.line}"
+                    for block in blocks[-1:]
+                ),
+                *(
+                    f"{name} is set by {block.kind} on line {block.line}"
+                    for name, block in guesses
+                    if block not in statement.inside
+                ),
+                *["the prose around the command may hold more settings"] * statement.has_more,
+            ]
+            for invocation in found:
+                invocation.doubts += self._doubts + doubts
+                invocation.run_in(self._folder)
+                yield invocation
+            if not found and programs.loads_a_gguf(words) and words[0] not in programs.MENTIONING:
+                self._source.notices.append(
+                    f"{self._source.name}:{line} is skipped: "
+                    f"{program_name(words[programs.start_of_program(words)])} is not llama-server."
+                )
 
-    def _assign(self, words: list[str]) -> None:
+    def _assign(self, statement: Statement) -> None:
+        words, scope = statement.words, self._scope
+        if words[0] == "set":
+            words = [f"@={BETWEEN_ITEMS.join(words[2:])}"]
         for word in words[words[0] in ("export", "unset") :]:
             name, equals, value = word.partition("=")
             if words[0] == "unset":
-                self.scope.unset(name)
-            elif name.isidentifier():
-                self.scope.set(
-                    name, expand_home(value) if equals else None, export=words[0] == "export"
-                )
+                scope.unset(name)
+            elif name.isidentifier() or name == "@":
+                scope.set(name, expand_home(value) if equals else None, export=words[0] == "export")
+            if equals or words[0] == "unset":
+                own = [(name, block) for block in statement.inside[-1:]]
+                earlier = scope.guesses.get(name.upper(), []) if own else []
+                guesses = dict.fromkeys([*earlier, *own, *statement.relies_on])
+                scope.guesses[name.upper()] = list(guesses)
 
-    def _invocation(self, words: list[str]) -> Invocation | None:
-        start = next(i for i, word in enumerate(words) if not ASSIGNMENT.fullmatch(word))
-        if program_name(words[start]) in (*WRAPPERS, "draftgate"):
-            programs = (i for i, word in enumerate(words) if _is_program(word))
-            start = next(programs, start)
+    def started(
+        self, words: list[str], env: Mapping[str, str], line: int, move: Move = str
+    ) -> list[Invocation]:
+        """As `launched`, for a service. A shell script that it starts is read too."""
+        at = programs.script_file(words)
+        if at is None:
+            return self.launched(words, env, line)
+        path = self._source.cwd / expand_home(move(words[at]))
+        if (text := self._source.given.read(path)) is None:
+            found = self.launched(words, env, line)
+            for invocation in found:
+                invocation.doubts.append(f"{path.name} is not here, and may add arguments")
+            if not found:
+                self._source.notices.append(
+                    f"{self._source.name}:{line} starts {path.name}, which is not here. If that "
+                    "runs llama-server, name it as a second file to import."
+                )
+            return found
+        assigned = dict(word.split("=", 1) for word in words[:at] if ASSIGNMENT.fullmatch(word))
+        scope, arguments = self._scope.child({**env, **assigned}), words[at + 1 :]
+        scope.spend(len(text))
+        for name, value in (*enumerate(arguments, start=1), ("@", BETWEEN_ITEMS.join(arguments))):
+            scope.set(str(name), value, export=False)
+        inner = self._inner(scope)
+        inner._source = replace(self._source, name=path.name)
+        inner._doubts += [f"{path.name} shifts its arguments"] * ("shift" in text.split())
+        found = list(inner.read(Passage(text), Shell.BASH))
+        for invocation in found:
+            invocation.notices.append(f"{words[at]} is read, as {self._source.name} starts it.")
+        return found
+
+    def launched(self, words: list[str], env: Mapping[str, str], line: int) -> list[Invocation]:
+        """The servers that these words start: none or one, or any number through `sh -c`."""
+        if len(words) > MAX_WORDS:
+            raise ShellError(f"the command has over {MAX_WORDS} words. Shorten it")
+        if not words:
+            return []
+        start = programs.start_of_program(words)
         before, (binary, *tokens) = words[:start], words[start:]
         assigned = (word.split("=", 1) for word in before if ASSIGNMENT.fullmatch(word))
-        env = self.scope.exported() | {name: expand_home(value) for name, value in assigned}
-        program = program_name(binary)
-        if program in _ENGINES:
+        env = {**env, **{name: expand_home(value) for name, value in assigned}}
+        if program_name(binary) in programs.ENGINES:
             if "run" not in tokens[:2]:
-                return None
+                return []
             rest = list(map(plain_dashes, tokens[tokens.index("run") + 1 :]))
-            found = from_docker(rest, self.scope, env, self._cwd)
-        elif plain_dashes(binary).startswith("-") and _loads_a_model(words):
-            found = Invocation(None, [binary, *tokens], self._inherited | env)
-        elif program == "llama" and tokens[:1] in [[word] for word in SUBCOMMANDS]:
-            is_prose = not _is_server("llama-server", tokens[1:], env)
-            found = (
-                None
-                if is_prose
-                else Invocation(f"{binary} {tokens[0]}", tokens[1:], self._inherited | env)
-            )
-        elif _is_server(binary, tokens, env):
-            found = Invocation(binary, tokens, self._inherited | env)
+            cwd = self._source.cwd / expand_home(self._folder)
+            found = self.contained(read_docker_run(rest, self._scope, env, cwd), line)
+        elif (text := programs.shell_script(words[start:])) is not None:
+            inner = self._inner(self._scope.child(env))
+            found = list(inner.read(Passage(text, line), Shell.BASH))
         else:
-            return None
-        if found:
-            found.notices += [
+            found = self._server(binary, tokens, env, line)
+        for invocation in found:
+            invocation.notices += [
                 f"{word} is left out. Put it before `draftgate serve`; backends inherit it."
-                for word in before
+                for word in map(program_name, before)
                 if word in PLACING_WRAPPERS
-            ] + [
-                f"{name} is taken from this shell's environment."
-                for name, value in self._inherited.items()
-                if found.env.get(name) == value and name not in env
             ]
         return found
 
-    def _command(self, found: Invocation) -> ServerCommand:
-        found.move_paths(lambda path: join_path(self._folder, path))
-        if found.binary and is_relative(found.binary) and re.search(r"[/\\]", found.binary):
-            found.binary = join_path(self._folder, found.binary)
-        args = LlamaArgs.of(map(_with_sound_json, found.args.options))
-        for option in args.only("--api-key", "--api-key-file", "--host", "--port").options:
-            if self._unresolved_in(*option.values):
-                raise ConfigError(
-                    f"{option.flag} holds a variable or a command that has no value here. "
-                    "Write the value itself, or single-quote a literal $."
-                )
-        command = read_command(found.binary, args.tokens, found.env)
-        written = (
-            found.binary or "",
-            *command.args.tokens,
-            *command.aliases,
-            *command.env.values(),
+    def contained(self, container: Container, line: int) -> list[Invocation]:
+        scope = self._scope.apart({})
+        scope.borrowed, scope.unresolved = self._scope.borrowed, self._scope.unresolved
+        found = self._inner(scope).started(
+            container.words(), container.env, line, container.on_host
         )
-        notices = [
-            f"warning: {text} has no value here and stays as written, since nothing pasted is "
-            "run. Replace it in the config."
-            for text in self._unresolved_in(*written)
-        ] + [
+        for invocation in found:
+            if invocation.binary and not programs.is_named_server(invocation.binary.split()[0]):
+                is_unified = invocation.binary.endswith(SUBCOMMANDS)
+                doubt = f"{program_name(invocation.binary)} may add arguments of its own"
+                invocation.doubts += [] if is_unified else [doubt]
+            container.bring_to_host(invocation)
+        return found
+
+    def _inner(self, scope: Scope) -> "Script":
+        if self._depth == MAX_SHELLS:
+            raise ShellError(f"shells are nested over {MAX_SHELLS} deep. Paste the command itself")
+        return Script(self._source, scope, self._depth + 1)
+
+    def _server(
+        self, binary: str, tokens: list[str], env: Mapping[str, str], line: int
+    ) -> list[Invocation]:
+        if plain_dashes(binary).startswith("-") and programs.loads_a_gguf([binary, *tokens]):
+            found = Invocation(None, [binary, *tokens], {})
+        elif program_name(binary) == "llama" and tokens[:1] in [[word] for word in SUBCOMMANDS]:
+            if not programs.is_server("llama-server", tokens[1:], env):
+                return []
+            found = Invocation(f"{binary} {tokens[0]}", tokens[1:], {})
+        elif programs.is_server(binary, tokens, env):
+            found = Invocation(binary, tokens, {})
+        else:
+            return []
+        if found.args.has("--help", "--version", "--list-devices"):
+            return []
+        inherited = {k: v for k, v in self._scope.inherited().items() if k not in env}
+        found.env, found.where = inherited | dict(env), f"{self._source.name}:{line}"
+        found.unresolved = list(self._scope.unresolved)
+        found.notices += [
             f"{name} is taken from this shell's environment."
-            for name in self.scope.borrowed
+            for name in (*inherited, *self._scope.borrowed)
             if name not in _HOME
         ]
-        return replace(command, notices=[*found.notices, *notices, *command.notices])
-
-    def _unresolved_in(self, *words: str) -> list[str]:
-        text = "\0".join(words)
-        return [written for written in dict.fromkeys(self.scope.unresolved) if written in text]
+        return [found]
 
 
-def _is_program(word: str) -> bool:
-    name = program_name(word)
-    return name in (*_ENGINES, "llama") or bool(
-        _SERVER.fullmatch(name) and not ASSIGNMENT.fullmatch(word)
-    )
+def _sets_variables(words: list[str]) -> bool:
+    is_command = words[0] in ("export", "unset") or words[:2] == ["set", "--"]
+    return is_command or all(map(ASSIGNMENT.fullmatch, words))
 
 
-def _loads_a_model(words: list[str]) -> bool:
-    args = LlamaArgs(map(plain_dashes, words))
-    return args.has("--hf-repo") or (args.value("--model") or "").lower().endswith(".gguf")
-
-
-def _is_server(binary: str, tokens: list[str], env: Mapping[str, str]) -> bool:
-    """A fork or a wrapper script may have any name, but not that of another llama.cpp tool."""
-    starts_with_flag = bool(tokens) and plain_dashes(tokens[0]).startswith("-")
-    if _SERVER.fullmatch(program_name(binary)):
-        is_prose = tokens and not starts_with_flag and not _loads_a_model(tokens)
-        return not is_prose and bool(tokens or any(name.startswith("LLAMA_ARG_") for name in env))
-    is_another_tool = re.match(r"llama-|python|echo$|main$|kobold", program_name(binary))
-    return starts_with_flag and _loads_a_model(tokens) and not is_another_tool
-
-
-def _with_sound_json(option: Option) -> Option:
-    """Undo a web page's curly quotes, and the backslashes that Windows PowerShell needs."""
-    if option.name not in _JSON_FLAGS or len(option.values) != 1:
-        return option
-    value = option.values[0]
-    for candidate in (value, re.sub('[“”]|\\\\"', '"', value)):
-        try:
-            json.loads(candidate)
-        except (ValueError, RecursionError):
-            continue
-        return Option(option.flag, (candidate,))
-    return option
+def _runs_another_script(words: list[str]) -> bool:
+    """In this shell, so that what it sets stays set."""
+    if len(words) < 2 or words[0].lower() not in ("source", ".", "call"):
+        return False
+    return bool(re.search(r"[./\\$%:]", words[1])) and not programs.names_a_model(words)

@@ -4,11 +4,13 @@ Each reader takes the text and a position, and returns the words and the next po
 redirections, stops at a pipe or a separator, and spells assignments as bash does.
 """
 
-import codecs
 import re
 from collections.abc import Callable
 from enum import StrEnum
 
+from draftgate.config.fields import expand_home
+from draftgate.importing.control import CMD_DEFAULT
+from draftgate.importing.expansion import VARIABLE, value_of
 from draftgate.importing.scope import Scope, ShellError
 
 Read = tuple[list[str], int]
@@ -33,18 +35,35 @@ _SHARED = r"""
   | (?<![^\s=])(?P<unclosed>[“”„‘’])
   | (?<!\S)(?P<comment>\#[^\n]*)
 """
-_BASH_VARIABLE = rf"\$(?:[A-Za-z_]\w*|\{{[^{{}}\n]*+\}}|[\d@*])|{_SUBSTITUTION}|`[^`]*+`"
-_BASH = re.compile(
-    rf"""(?P<joint>\\{_BREAK}|(?<!\S)\\[^\S\n]++(?=[-\#])) | {_SHARED}
+_BASH_VARIABLE = rf"{VARIABLE}|\$[\d@*]|{_SUBSTITUTION}|`[^`]*+`"
+_BASH_PIECES = rf"""(?P<joint>\\{_BREAK}|(?<!\S)\\[^\S\n]++(?=[-\#])) | {_SHARED}
   | (?<![^\s=])(?P<windows>(?:[A-Za-z]:|\.\.?)\\[^\s"';|&<>]++)
   | '(?P<literal>[^']*+)'
   | \$'(?P<ansi>(?:[^'\\]|\\.)*+)'
   | "(?P<quoted>(?:{_SUBSTITUTION}|[^"\\]|\\.)*+)"
   | (?P<variable>{_BASH_VARIABLE})
   | \\(?P<escaped>.)
-  | (?P<plain>[^\s"'`\\$;|&<>=]++|=|\$(?!\())""",
+  | (?P<plain>[^\s"'`\\$;|&<>=)]++|[=)]|\$(?!\())"""
+_BASH = re.compile(_BASH_PIECES, re.VERBOSE | re.DOTALL)
+# Inside an array a line's end is a gap, and the bracket ends it.
+_BASH_ARRAY = re.compile(
+    _BASH_PIECES.replace(r"(?P<end>\n|[;|&]+)", r"(?P<end>\))|(?P<newline>\n)"),
     re.VERBOSE | re.DOTALL,
 )
+_DECLARATION = r"(?:(?:local|declare|typeset|readonly)(?P<options>(?: +-\w+)*+) +)"
+_BASH_ASSIGNMENT = re.compile(
+    rf"{_DECLARATION}?(?P<name>[A-Za-z_]\w*+)(?P<adds>\+?)=(?P<array>\()?"
+)
+_WHOLE_ARRAY = re.compile(r"\$\{(\w+)\[[@*]\]\}|\$\{(\w+)\[@\]:?\+\"?\$\{\2\[@\]\}\"?\}")
+BETWEEN_ITEMS = "\0"  # of an array, which is kept as one value. No text holds this.
+# Relative paths start at the config's folder, so that stands for the script's own.
+_OWN_FOLDER = re.compile(
+    r"""\$\((?:cd[ ](?:--[ ])?"?\$\()?dirname[ ](?:--[ ])?"?
+        (?:\$\((?:readlink[ ]-f|realpath)[ ]"?)?\$\{?(?:0|BASH_SOURCE(?:\[0\])?)\}?[")]*+
+        (?:[^()]*&&[ ]*pwd(?:[ ]-P)?[ ]*\))?""",
+    re.VERBOSE,
+)
+_ANSI_ESCAPES = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
 _IN_BASH_QUOTES = re.compile(rf'\\(?P<escaped>[$`"\\])|\\\n|(?P<variable>{_BASH_VARIABLE})')
 _PS_VARIABLE = rf"\$(?:(?i:env):)?[A-Za-z_]\w*|\$\{{[^{{}}\n]*+\}}|{_SUBSTITUTION}"
 _POWERSHELL = re.compile(
@@ -75,8 +94,8 @@ class _Words:
 
     def add_split(self, text: str) -> None:
         """An unquoted variable's value, which bash splits unless it is being assigned."""
-        assigned = self.pieces[1:2] == ["="] and self.pieces[0].isidentifier()
-        for index, part in enumerate([text] if assigned else re.split(r"\s+", text)):
+        assigned = self.pieces[1:2] == ["="] and self.pieces[0].removesuffix("+").isidentifier()
+        for index, part in enumerate([text] if assigned else re.split(r"[\s\0]+", text)):
             if index:
                 self.end()
             self.pieces += [part] if part else []
@@ -97,7 +116,7 @@ def _read(
             # People leave out the space before the mark, never meaning to glue a flag on.
             if text.startswith(("-", "–", "—"), position):
                 words.end()
-        elif kind in ("gap", "comment", "redirect"):
+        elif kind in ("gap", "newline", "comment", "redirect"):
             words.end()
             words.redirected |= kind == "redirect" and not re.search(r"&[\d-]$", piece[0])
         elif kind == "typographic":
@@ -112,38 +131,62 @@ def _read(
 
 def read_bash(text: str, position: int, scope: Scope) -> Read:
     def variable(written: str) -> str:
-        if written in ("$@", "$*"):  # a script's own arguments
-            return ""
-        match = re.fullmatch(r"\$\{?(\w+)(?::?[-=]([^$]*?))?\}?", written)
-        if match is None:
-            return scope.leave(written)
-        value = scope.get(match[1])
-        if not value and match[2] is not None:
-            return match[2].strip("\"'")
-        return scope.leave(written) if value is None else value
+        if written in ("$@", "$*", "${@}"):  # a script's own arguments
+            return scope.get("@") or ""
+        if _OWN_FOLDER.fullmatch(written):
+            return "."
+        if array := _WHOLE_ARRAY.fullmatch(written):
+            value = scope.get(array[1] or array[2])
+            return scope.leave(written) if value is None else value
+        return value_of(written, scope).partition(BETWEEN_ITEMS)[0]
 
     def in_quotes(match: re.Match[str]) -> str:
-        return variable(match[0]) if match["variable"] else match["escaped"] or ""
+        value = variable(match[0]) if match["variable"] else match["escaped"] or ""
+        return value.replace(BETWEEN_ITEMS, " ")
 
     def expand(kind: str, written: str, words: _Words) -> None:
         if kind == "ansi":
             words.pieces.append(re.sub(r"\\([abfnrtv\\'\"]|x[0-7][0-9a-fA-F])", _unescape, written))
+        elif kind == "quoted" and "@" in written and re.fullmatch(_BASH_VARIABLE, written):
+            items = variable(written)
+            for index, item in enumerate(items.split(BETWEEN_ITEMS) if items else ()):
+                if index:
+                    words.end()
+                words.pieces.append(item)
         elif kind == "quoted":
-            words.pieces += [] if written == "$@" else [_IN_BASH_QUOTES.sub(in_quotes, written)]
+            words.pieces.append(_IN_BASH_QUOTES.sub(in_quotes, written))
         elif (value := variable(written)) == written:
             words.pieces.append(written)
         else:
             words.add_split(value)
 
-    return _read(text, position, _BASH, expand)
+    assignment = _BASH_ASSIGNMENT.match(text, position)
+    if assignment is None:
+        return _read(text, position, _BASH, expand)
+    name = assignment["name"]
+    if assignment["array"]:
+        items, position = _read(text, assignment.end(), _BASH_ARRAY, expand)
+        if text[position - 1] != ")":
+            raise ShellError(UNCLOSED)
+        earlier = scope.get(name) if assignment["adds"] else None
+        items = [earlier, *items] if earlier else items
+        return [f"{name}={BETWEEN_ITEMS.join(map(expand_home, items))}"], position
+    words, position = _read(text, assignment.start("name"), _BASH, expand)
+    if assignment["adds"]:
+        words[0] = f"{name}={scope.get(name) or ''}{words[0].partition('=')[2]}"
+    return ["export"] * ("x" in (assignment["options"] or "")) + words, position
 
 
 def _unescape(match: re.Match[str]) -> str:
-    return codecs.decode(match[0], "unicode_escape")
+    return (
+        chr(int(match[1][1:], 16)) if match[1][0] == "x" else _ANSI_ESCAPES.get(match[1], match[1])
+    )
 
 
 def read_powershell(text: str, position: int, scope: Scope) -> Read:
     def variable(written: str) -> str:
+        if written.lower() == "$psscriptroot":
+            return "."
         match = re.fullmatch(r"\$\{?(?:env:)?(\w+)\}?", written, re.IGNORECASE)
         value = scope.get(match[1], any_case=True) if match else None
         return scope.leave(written) if value is None else value
@@ -165,14 +208,26 @@ def read_powershell(text: str, position: int, scope: Scope) -> Read:
     start = assignment or _PS_CALL.match(text, position)
     words, position = _read(text, start.end() if start else position, _POWERSHELL, expand)
     if assignment is None:
-        return words, position
-    if len(words) != 1 or words[0].startswith(("@", "(")):  # an expression, not a value
-        return [], position
-    return ["export"] * bool(assignment[1]) + [f"{assignment[2]}={words[0]}"], position
+        return [scope.leave(w) if _is_splat(w, text) else w for w in words], position
+    name = scope.spelling(assignment[2])
+    written = text[assignment.end() : position].strip()
+    is_value = len(words) == 1 and not re.search(r"^[@(\[]|^[A-Za-z]+-\w+$|,$|[\"'],", written)
+    value = words[0] if is_value else scope.leave(f"${name}")
+    return ["export"] * bool(assignment[1]) + [f"{name}={value}"], position
+
+
+def _is_splat(word: str, text: str) -> bool:
+    """`@name`, which passes the items of an array."""
+    return bool(re.fullmatch(r"@\w+", word)) and f"${word[1:]}".lower() in text.lower()
 
 
 # cmd reads a line in three passes: %variables%, then its own marks, then the program's quoting.
-_CMD_VARIABLE = re.compile(r"%%|%\*|%~\w*?\d|%([A-Za-z_]\w*)%")
+_CMD_VARIABLE = re.compile(
+    r"%(?:%|\*|~\w*?\d|(?<![^\s\"=]%)\d(?![\w%])|([A-Za-z_]\w*)%|\w++:[^%\s]{1,80}%)"
+)
+_DELAYED = re.compile(r"!([A-Za-z_]\w*+)(:[^!\s]{1,80})?!")
+_CMD_DEFAULT = re.compile(CMD_DEFAULT, re.IGNORECASE)
+_CMD_CD = re.compile(r'@?(?:cd|chdir|pushd)\s+(?:/d\s+)?"?([^"]+)"?', re.IGNORECASE)
 _CMD = re.compile(
     rf"""(?P<joint>\^{_BREAK})
   | (?P<redirect>(?:(?<!\S)\d)?(?:>>?|<)(?:&\d|[^\S\n]*+(?:"[^"\n]*+"|[^\s&|]*+)))
@@ -194,6 +249,14 @@ def read_cmd(text: str, position: int, scope: Scope) -> Read:
         value = scope.get(match[1], any_case=True) if match[1] else fixed
         return scope.leave(match[0]) if value is None else value
 
+    def delayed(match: re.Match[str]) -> str:
+        value = None if match[2] else scope.get(match[1], any_case=True)
+        if value is None:  # where nothing turned it on, this is text
+            return scope.leave(match[0]) if scope.delays_expansion else match[0]
+        return value
+
+    default = _CMD_DEFAULT.match(text, position)
+    position = default.end() if default else position
     pieces = []
     while piece := _CMD.match(text, position):
         position, kind = piece.end(), piece.lastgroup
@@ -208,14 +271,18 @@ def read_cmd(text: str, position: int, scope: Scope) -> Read:
             pieces.append(piece[kind])
         elif kind == "redirect" or text.startswith(("-", "–", "—"), position):
             pieces.append(" ")
-    line = _CMD_VARIABLE.sub(variable, "".join(pieces)).strip()
+    if default and scope.get(default["undefined"] or default["empty"], any_case=True):
+        return [], position
+    line = _DELAYED.sub(delayed, _CMD_VARIABLE.sub(variable, "".join(pieces))).strip()
     if match := _CMD_SET.fullmatch(line):
-        name, value = match[1] or match[3], match[2] or match[4]
+        name, value = scope.spelling(match[1] or match[3]), match[2] or match[4]
         return (["export", f"{name}={value}"] if value else ["unset", name]), position
-    return _split_as_windows_does(line.removeprefix("@")), position
+    if match := _CMD_CD.fullmatch(line):  # which reads its own quotes, with no escapes
+        return ["cd", match[1]], position
+    return split_as_windows_does(line.removeprefix("@")), position
 
 
-def _split_as_windows_does(line: str) -> list[str]:
+def split_as_windows_does(line: str) -> list[str]:
     words = _Words()
     quoted, just_closed = False, -1
     for piece in _ARGV.finditer(line):

@@ -1,17 +1,16 @@
-"""Finds the statements in pasted text, past Markdown, prompts and prose, and their shell."""
+"""Finds the statements in pasted text, past prompts and prose, and their shell."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from draftgate.config.text import without_web_marks
 from draftgate.errors import ConfigError
-from draftgate.importing.scope import Scope, ShellError
-from draftgate.importing.shells import READERS, Shell
+from draftgate.importing.control import Block, find_blocks
+from draftgate.importing.markdown import Passage
+from draftgate.importing.prose import excerpt
+from draftgate.importing.scope import Guess, Scope, ShellError
+from draftgate.importing.shells import READERS, Read, Shell
 
-_FENCE = re.compile(r"\s*+(?:`{3,}+|~{3,}+)\s*+([\w+-]*+)\s*+")
-_INLINE_CODE = re.compile(r"[^`]*+(`++)([^`]++)\1[^`]*+")
-_STARTS_A_COMMAND = re.compile(r"(\$ |\w+=\S* )*+(docker |\S*llama[-_]server\S* [-–—])")
 _LANGUAGES = dict.fromkeys(("powershell", "pwsh", "ps", "ps1"), Shell.POWERSHELL) | dict.fromkeys(
     ("bat", "batch", "cmd", "dos"), Shell.CMD
 )
@@ -25,7 +24,6 @@ _PROMPT = re.compile(
           | (?:[~/][^\s$]*+\ ?|[\w.-]++)?\$[ ]
           | [%❯>›»][ ]
         )
-      | ExecStart=
     )?[^\S\n]*+""",
     re.VERBOSE,
 )
@@ -34,7 +32,10 @@ _SURE_SIGNS = (
         Shell.POWERSHELL,
         r" `[ \t]*+$|^(\(\S+\) )?PS( [^>\n]*+)?>|^[ \t]*+(\$env:|\$\w+ ?=|& ?[\"'$.])",
     ),
-    (Shell.CMD, r" \^[ \t]*+$|^@echo |^[ \t]*+set \"?\w+=|^[a-z]:\\[^>\n\"-]{0,200}(?<![\s\d])>"),
+    (
+        Shell.CMD,
+        r" \^[ \t]*+$|^@echo |^setlocal|^[ \t]*+set \"?\w+=|^[a-z]:\\[^>\n\"-]{0,200}(?<![\s\d])>",
+    ),
     (Shell.BASH, r" \\[ \t]*+$|^#!|^[ \t]*+(\$ |export )"),
 )
 _WINDOWS = re.compile(
@@ -45,7 +46,8 @@ _NOT_A_STATEMENT = re.compile(
     r"#|::|@?(?:rem|echo)\b|[^\"'=\n-]*\w['’](?:s|m|t|d|ve|re|ll)\s", re.IGNORECASE
 )
 _MAY_MATTER = re.compile(
-    r"(?<!\S)[-–—−]+[a-z]|[\\`^]\s*+$|=|llama[-_]server|^(?:cd|pushd|set-location|export|unset) ",
+    r"(?<!\S)[-–—−]+[a-z]|[\\`^]\s*+$|=|llama[-_]server|llama serve|^&? ?\"?[$%]"
+    r"|^\(?(?:cd|pushd|set-location|export|unset|source|\.|eval|exec|call|set --) ",
     re.IGNORECASE,
 )
 
@@ -54,64 +56,81 @@ _MAY_MATTER = re.compile(
 class Statement:
     line: int
     words: list[str]
+    inside: tuple[Block, ...] = ()
+    relies_on: tuple[Guess, ...] = ()  # through the variables that spell it
+    inherits: tuple[Guess, ...] = ()  # through those that a program would be started with
+    has_more: bool = False  # it was cut from prose that may hold settings too
 
 
-def read_statements(text: str, name: str, scope: Scope, shell: Shell | None) -> Iterator[Statement]:
+def read_statements(
+    passage: Passage, name: str, scope: Scope, shell: Shell | None
+) -> Iterator[Statement]:
     """Lazily, since the caller's assignments to `scope` bear on the statements after them."""
-    for first_line, language, block in _blocks(without_web_marks(text)):
-        usual = shell or _sure_shell(block) or _LANGUAGES.get(language) or _likely_shell(block)
-        line, position = first_line, 0
-        for paragraph in re.finditer(r"(?:[^\S\n]*+\S[^\n]*+(?:\n|\Z))++|[^\n]*+\n|[^\n]++", block):
-            read = READERS[shell or _sure_shell(paragraph[0]) or usual]
-            while position < paragraph.end():
-                start = position
-                words: list[str] = []
-                prompt = _PROMPT.match(block, position)
-                position = prompt.end() if prompt else position
-                if (end := _skipped_line(block, start, position)) is not None:
-                    position = end
-                else:
-                    try:
-                        words, position = read(block, position, scope)
-                    except ShellError as error:
-                        raise ConfigError(f"{name}:{line}: {error}.") from None
-                if words:
-                    yield Statement(line, words)
-                line += block.count("\n", start, position)
+    text, line, position = passage.text, passage.line, 0
+    usual = shell or _sure_shell(text) or _LANGUAGES.get(passage.language) or _likely_shell(text)
+    scope.delays_expansion |= "enabledelayedexpansion" in text.lower()
+    try:
+        ahead = find_blocks(text, line, is_cmd=usual is Shell.CMD)[::-1]
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}. Paste the llama-server commands alone.") from None
+    inside: list[Block] = []
+    for paragraph in re.finditer(r"(?:[^\S\n]*+\S[^\n]*+(?:\n|\Z))++|[^\n]*+\n|[^\n]++", text):
+        read = READERS[shell or _sure_shell(paragraph[0]) or usual]
+        while position < paragraph.end():
+            start = position
+            prompt = _PROMPT.match(text, position)
+            first = prompt.end() if prompt else position
+            try:
+                scope.relied_on = []
+                found, position, has_more = _next(text, start, first, read, scope)
+                # A separator belongs to the next statement, and so does a block that starts there.
+                end = first + len(text[first:position].rstrip("&|;\n"))
+                while ahead and ahead[-1].start < end:
+                    inside.append(ahead.pop())
+                    scope.enter(inside[-1])
+            except ShellError as error:
+                raise ConfigError(f"{name}:{line}: {error}.") from None
+            inside = [block for block in inside if block.end > first]
+            for words in filter(None, found):
+                guesses = tuple(dict.fromkeys(scope.relied_on)), tuple(scope.exported_guesses())
+                yield Statement(line, words, tuple(inside), *guesses, has_more)
+            line += text.count("\n", start, position)
 
 
-def _skipped_line(block: str, start: int, position: int) -> int | None:
-    """Where a line of prose, output or comment ends. Its apostrophes would open a quote."""
-    if start and block[start - 1] != "\n":
-        return None
-    end = block.find("\n", position) + 1 or len(block)
-    rest = block[position:end]
-    is_note = _NOT_A_STATEMENT.match(rest) and not re.search("&&|;", rest.partition("#")[0])
-    return end if is_note or not _MAY_MATTER.search(rest) else None
+def _next(
+    text: str, start: int, first: int, read: Callable[[str, int, Scope], Read], scope: Scope
+) -> tuple[list[list[str]], int, bool]:
+    """The statements from `first` on, where they end, and whether prose may add to them."""
+    if not start or text[start - 1] == "\n":
+        end = text.find("\n", first) + 1 or len(text)
+        if cut := excerpt(text[first:end].rstrip()):
+            found, position = [], 0
+            while position < len(cut.commands):
+                words, position = read(cut.commands, position, scope)
+                found.append(words)
+            return found, end, cut.has_more
+        if _is_skipped(text[first:end]):
+            return [], end, False
+    words, end = read(text, first, scope)
+    return [_ungrouped(words, text[first:end].rstrip(" \t\n;&|"))], end, False
 
 
-def _blocks(text: str) -> list[tuple[int, str, str]]:
-    """Each fenced block with its first line and language, or else the whole text."""
-    lines = text.split("\n")
-    if all(line.startswith(">") for line in lines if line.strip()):  # a Markdown quotation
-        lines = [line[1:] for line in lines]
-    fences = [
-        (n, match[1].lower()) for n, line in enumerate(lines) if (match := _FENCE.fullmatch(line))
-    ]
-    if len(fences) > 1:
-        ends = [n for n, _ in fences[1::2]] + [len(lines)]
-        return [
-            (start + 2, language, "\n".join(lines[start + 1 : end]))
-            for (start, language), end in zip(fences[::2], ends, strict=False)
-        ]
-    # A lone fence is what is left of a careless selection.
-    bare = ("" if _FENCE.fullmatch(line) else _without_backticks(line) for line in lines)
-    return [(1, "", "\n".join(bare))]
+def _ungrouped(words: list[str], written: str) -> list[str]:
+    """Without the brackets of a group that starts or ends here, as in `(cd a && b)`."""
+    for opening, closing in ("()", "{}"):
+        if words and written.startswith(opening):
+            words = [words[0][1:], *words[1:]] if words[0][1:] else words[1:]
+            written = written[1:]
+        is_open = written.count(closing) > written.count(opening) and written[-2:-1] != "\\"
+        if words and is_open and written.endswith(closing) and words[-1].endswith(closing):
+            words = [*words[:-1], words[-1][:-1]] if words[-1][:-1] else words[:-1]
+    return words
 
 
-def _without_backticks(line: str) -> str:
-    code = _INLINE_CODE.fullmatch(line) if line.count("`") in (2, 6) else None
-    return code[2] if code and _STARTS_A_COMMAND.match(code[2]) else line
+def _is_skipped(line: str) -> bool:
+    """Prose, output or a comment, whose apostrophes would open a quote."""
+    is_note = _NOT_A_STATEMENT.match(line) and not re.search("&&|;", line.partition("#")[0])
+    return bool(is_note) or not _MAY_MATTER.search(line)
 
 
 def _sure_shell(text: str) -> Shell | None:

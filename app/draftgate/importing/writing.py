@@ -90,12 +90,13 @@ def _quoted(token: str) -> str:
     return token if re.fullmatch(r"~/[\w./-]*", token) else shlex.quote(token)
 
 
-def _scalar(value: str | bool) -> str:
+def _scalar(value: str | int) -> str:
     """Quoted wherever any YAML reader, 1.1 included, could take it for something else."""
-    if isinstance(value, bool):
+    if isinstance(value, int):
         return str(value).lower()
     if _PLAIN.fullmatch(value) and not _NOT_TEXT.fullmatch(value):
         return value
     if value.isprintable():
         return "'" + value.replace("'", "''") + "'"
-    return '"' + value.encode("unicode_escape").decode().replace('"', '\\"') + '"'
+    escaped = (c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in value)
+    return f'"{"".join(escaped)}"'

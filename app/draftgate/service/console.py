@@ -1,5 +1,6 @@
 """Log lines, written by a thread of their own: a full pipe must not stall the event loop."""
 
+import io
 import logging
 import sys
 import threading
@@ -45,14 +46,15 @@ class _Console(logging.Handler):
                 f"{time.strftime('%X', time.localtime(t))} {line}\n" for t, line in entries
             )
             with suppress(OSError, ValueError):
-                encoding = sys.stdout.encoding or "utf-8"
-                sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+                sys.stdout.write(text)
                 sys.stdout.flush()
             time.sleep(0 if self._closing else FLUSH_EVERY)
 
 
 @contextmanager
 def console_logging() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     console, ours = _Console(), logging.getLogger("draftgate")
     # uvicorn would complain of every reply that a client's leaving cut short.
     muted = logging.getLogger("uvicorn")

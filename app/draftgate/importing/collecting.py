@@ -1,0 +1,87 @@
+"""The commands of all the texts of one import."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from draftgate.config.server_command import ServerCommand
+from draftgate.config.text import printable
+from draftgate.errors import ConfigError
+from draftgate.importing.commands import commands_of
+from draftgate.importing.exposure import no_more_open
+from draftgate.importing.formats import Reading, read_source
+from draftgate.importing.given import Given
+from draftgate.importing.invocation import Invocation
+from draftgate.importing.preset import read_preset
+from draftgate.importing.scope import ShellError
+from draftgate.importing.shells import Shell
+from draftgate.importing.source import Source
+
+MAX_COMMANDS = 256
+_WAY_OUT = (
+    "To be sure, paste the running server's command line (`pgrep -a llama-server`), after any "
+    "LLAMA_ variables that it has."
+)
+
+
+def collect(
+    given: Given, environ: Mapping[str, str], shell: Shell | None
+) -> tuple[list[ServerCommand], list[str]]:
+    """With the notices that belong to no one command."""
+    read = list(_readings(given, environ, shell))
+    found = [invocation for _, reading in read for invocation in reading.invocations]
+    presets = Given(given.cwd, [(s.name, text) for s, reading in read for text in reading.presets])
+    commands, faults = _commands(found, presets)
+    unnamed = dict.fromkeys(name for name, _ in presets.texts if name not in presets.taken)
+    commands += _commands(list(map(read_preset, unnamed)), presets)[0]
+    if not commands:
+        raise ConfigError("\n".join(faults))
+    notices = [notice for source, _ in read for notice in source.notices]
+    notices += [f"warning: {fault}" for fault in faults]
+    is_certain = not any(invocation.doubts for invocation in found)
+    notices += [] if is_certain else [_WAY_OUT]
+    has_key = any(command.keys or command.key_files for command in commands)
+    if not has_key and any(reading.mentions_a_key for _, reading in read):
+        is_certain = False
+        notices.append("warning: the text mentions a key, but none was found for a command.")
+    commands, closing = no_more_open(commands, is_certain=is_certain)
+    return commands, notices + closing
+
+
+def _readings(
+    given: Given, environ: Mapping[str, str], shell: Shell | None
+) -> Iterator[tuple[Source, Reading]]:
+    def is_named(name: str) -> bool:
+        return any(Path(name).name in text for other, text in given.texts if other != name)
+
+    # A script that a service starts is read there, with the service's variables, and only there.
+    for name, text in sorted(given.texts, key=lambda pair: is_named(pair[0])):
+        if name in given.taken:
+            continue
+        source = Source(name, environ, given, shell)
+        try:
+            reading = read_source(text, source)
+        except ShellError as error:
+            raise ConfigError(f"{name}: {error}.") from None
+        if not reading.invocations and not reading.presets:
+            absence = f"{name} holds no llama-server command."
+            hints = source.notices or ["Paste one like `llama-server -m FILE`."]
+            raise ConfigError("\n".join([absence, *map(printable, hints)]))
+        yield source, reading
+
+
+def _commands(found: list[Invocation], presets: Given) -> tuple[list[ServerCommand], list[str]]:
+    """With the faults of the entries that are left out. Any other fault is raised."""
+    commands: list[ServerCommand] = []
+    faults = []
+    for invocation in found:
+        try:
+            commands += commands_of(invocation, presets)
+        except ConfigError as error:
+            doubts = "; ".join(dict.fromkeys(invocation.doubts))
+            cause = f"{error} Also, {doubts}. {_WAY_OUT}" if doubts else str(error)
+            if invocation.entry is None:
+                raise ConfigError(printable(f"{invocation.where}: {cause}")) from None
+            faults.append(printable(f"{invocation.where}: {invocation.entry} is left out: {cause}"))
+        if len(commands) > MAX_COMMANDS:
+            raise ConfigError(f"there are over {MAX_COMMANDS} commands. Import fewer at a time.")
+    return commands, faults

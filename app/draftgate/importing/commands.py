@@ -1,0 +1,125 @@
+"""What a reader found, as commands that can be served, with all that is uncertain named."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from draftgate.config.fields import expand_home, plain_dashes
+from draftgate.config.router_command import as_entry, read_router
+from draftgate.config.server_command import ServerCommand, read_command
+from draftgate.engine import flags, switches
+from draftgate.engine.llama_args import LlamaArgs, Option
+from draftgate.engine.variables import lift_variables
+from draftgate.errors import ConfigError
+from draftgate.importing.given import Given
+from draftgate.importing.invocation import Invocation
+
+_JSON_FLAGS = ("--chat-template-kwargs", "--json-schema", "--webui-config")
+_ACCESS = ("--api-key", "--api-key-file", "--host", "--port")
+
+
+def commands_of(found: Invocation, presets: Given) -> list[ServerCommand]:
+    """One, or one for each model of a router. Adds to the doubts of `found`."""
+
+    def locate(path: str) -> Path:
+        return presets.cwd / expand_home(found.moved(path))
+
+    def read(path: Path) -> str:
+        if (text := presets.read(path, or_only=True)) is None:
+            raise ConfigError(f"the preset {path} is not here. Name it as a second file to import.")
+        return text
+
+    written = _without_strays(found, LlamaArgs(map(plain_dashes, found.tokens)))
+    router = read_router(written.tokens, found.env, locate, read)
+    if router is None:
+        commands = [_command(found, written, found.env)]
+    else:
+        found.notices += router.notices
+        commands = [
+            as_entry(_command(found, args, router.env), name)
+            for name, args in router.models.items()
+        ]
+    if found.names and router is None:
+        commands = [replace(commands[0], aliases=found.names, is_entry=True)]
+    warnings = [f"warning: {found.where}: {doubt}." for doubt in dict.fromkeys(found.doubts)]
+    notices = [*dict.fromkeys(found.notices), *warnings]
+    return [
+        replace(command, ttl=found.ttl, notices=[*notices * (not number), *command.notices])
+        for number, command in enumerate(commands)
+    ]
+
+
+def _without_strays(found: Invocation, args: LlamaArgs) -> LlamaArgs:
+    """A variable that is no flag's value may stand for any flags, a key among them."""
+    options = []
+    for option in args.options:
+        room = switches.most_values(option.flag) if option.flag else 0
+        spare = option.values[room:]
+        strays = [word for word in spare if found.unresolved_in(word)]
+        found.doubts += [
+            f"{_shown(text)} has no value here, and is left out"
+            for text in found.unresolved_in(*strays)
+        ]
+        if len(spare) > len(strays) and option.flag:
+            found.doubts.append(f"{option.flag} is followed by more words than it takes")
+        values = (*option.values[:room], *(word for word in spare if word not in strays))
+        options += [Option(option.flag, values)] if option.flag or values else []
+    return LlamaArgs.of(options)
+
+
+def _command(found: Invocation, written: LlamaArgs, variables: dict[str, str]) -> ServerCommand:
+    args, env = lift_variables(written, variables)
+    for option in args.only(*_ACCESS).options:
+        if texts := found.unresolved_in(*option.values):
+            # Part of a key may only look like a variable.
+            is_safe = option.name != "--api-key" or texts[0] in option.values
+            raise ConfigError(
+                f"{option.flag} holds a variable or a command that has no value here"
+                f"{f' ({_shown(texts[0])})' * is_safe}. "
+                "Set it, write the value itself, or single-quote a literal $."
+            )
+    args = LlamaArgs.of(_with_sound_json(_moved(found, option)) for option in args.options)
+    command = read_command(found.binary, args.tokens, env)
+    if not command.keys and not command.key_files:
+        found.doubts += ["--api-key is empty"] * args.has("--api-key")
+        found.doubts += [
+            f"{name} looks like a key, but gives llama-server none"
+            for name in variables
+            if re.search("API_?KEY", name, re.IGNORECASE)
+        ]
+    kept = (found.binary or "", *command.args.tokens, *command.aliases, *command.env.values())
+    found.notices += [
+        f"warning: {found.where}: {_shown(text)} has no value here and stays as written, since "
+        "nothing pasted is run. Replace it in the config."
+        for text in found.unresolved_in(*kept)
+    ]
+    return command
+
+
+def _shown(unresolved: str) -> str:
+    """Its start alone, since the rest may hold a key."""
+    start = re.match(r"\$\(\S+ |`\S+ |\$\{\w+[^\w}\[]", unresolved)
+    return f"{start[0]}…" if start else unresolved[:80]
+
+
+def _moved(found: Invocation, option: Option) -> Option:
+    if option.name not in flags.PATHS or not option.values:
+        return option
+    first, *rest = option.values
+    paths = first.split(",") if option.name in flags.ADAPTERS else [first]
+    return Option(option.flag, (",".join(map(found.moved, paths)), *rest))
+
+
+def _with_sound_json(option: Option) -> Option:
+    """Undo a web page's curly quotes, and the backslashes that Windows PowerShell needs."""
+    if option.name not in _JSON_FLAGS or len(option.values) != 1:
+        return option
+    value = option.values[0]
+    for candidate in (value, re.sub('[“”]|\\\\"', '"', value)):
+        try:
+            json.loads(candidate)
+        except (ValueError, RecursionError):
+            continue
+        return Option(option.flag, (candidate,))
+    return option

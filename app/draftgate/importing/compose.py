@@ -1,0 +1,132 @@
+"""Reads the services of a Compose file."""
+
+import os
+from collections.abc import Iterator
+
+from draftgate.config.fields import expand_home
+from draftgate.importing.container import Container
+from draftgate.importing.entries import Entry
+from draftgate.importing.env_file import read_for_compose
+from draftgate.importing.expansion import expand
+from draftgate.importing.invocation import Invocation, join_path
+from draftgate.importing.scope import Scope, ShellError
+from draftgate.importing.script import Script
+from draftgate.importing.source import Source
+
+_OVERRIDES = [f"{n}.override.{e}" for n in ("compose", "docker-compose") for e in ("yaml", "yml")]
+
+
+def read_compose(top: Entry, services: Entry, source: Source) -> Iterator[Invocation]:
+    folder = source.cwd / source.folder
+    has_dotenv = (folder / ".env").is_file()
+    dotenv = (
+        read_for_compose(folder / ".env", source.scope.apart(source.environ)) if has_dotenv else {}
+    )
+    beside = [n for n in _OVERRIDES if (folder / n).is_file() and not source.name.endswith(n)]
+    if top["include"]:
+        source.notices.append("warning: `include` is not followed. Import those files too.")
+    others = []
+    for name, service in services.pairs():
+        scope = source.scope.apart(dotenv | dict(source.environ))
+        try:
+            container = _Service(top, service, source, scope).container()
+            scope.borrowed = [name for name in scope.borrowed if name in source.environ]
+            found = Script(source, scope).contained(container, service.line)
+        except ShellError as error:
+            raise service.error(str(error)) from None
+        for invocation in found:
+            invocation.entry = name
+            invocation.where = f"{source.name}:{service.line}"
+            invocation.doubts += [f"{file} may change this service" for file in beside]
+            if service["extends"]:
+                invocation.doubts.append("`extends` is not followed")
+            yield invocation
+        if not found:
+            is_swap = "llama-swap" in container.image
+            others.append(name + " (llama-swap: import its config)" * is_swap)
+    if others:
+        source.notices.append(f"left out, as no llama-server command shows: {', '.join(others)}.")
+
+
+class _Service:
+    def __init__(self, top: Entry, service: Entry, source: Source, scope: Scope) -> None:
+        self._top, self._service, self._source, self._scope = top, service, source, scope
+
+    def container(self) -> Container:
+        service = self._service
+        container = Container(
+            self._text(service["image"]),
+            entrypoint=self._words(service["entrypoint"]),
+            command=self._words(service["command"]),
+            published=list(map(self._port, service["ports"].items())),
+            on_host_network=self._text(service["network_mode"]) == "host",
+            workdir=self._text(service["working_dir"]) or None,
+            gpus=",".join(self._gpus()) or None,
+        )
+        for item in service["env_file"].items():
+            name = self._text(item["path"] if isinstance(item.value, dict) else item)
+            path = self._source.cwd / expand_home(self._on_host(name))
+            if os.access(path, os.R_OK):
+                container.env |= read_for_compose(path, self._scope)
+            else:
+                container.doubts.append(f"the variables in {name} cannot be read here")
+        container.env |= self._environment()
+        container.mounts = {target: self._on_host(path) for target, path in self._mounts() if path}
+        return container
+
+    def _text(self, entry: Entry) -> str:
+        return expand(entry.text(), self._scope)
+
+    def _on_host(self, path: str) -> str:
+        return join_path(self._source.folder, path)
+
+    def _words(self, entry: Entry) -> list[str]:
+        if isinstance(entry.value, list):
+            return list(map(self._text, entry.items()))
+        return entry.words(self._text(entry))
+
+    def _port(self, entry: Entry) -> str:
+        if not isinstance(entry.value, dict):
+            return self._text(entry)
+        parts = (self._text(entry[key]) for key in ("host_ip", "published", "target"))
+        return ":".join(parts).lstrip(":")
+
+    def _environment(self) -> dict[str, str]:
+        """A name with no value takes that of whoever runs Compose."""
+        entry, found = self._service["environment"], dict[str, str | None]()
+        if isinstance(entry.value, dict):
+            found = {k: None if v.value is None else self._text(v) for k, v in entry.pairs()}
+        else:
+            pairs = (self._text(item).partition("=") for item in entry.items())
+            found = {name: value if equals else None for name, equals, value in pairs}
+        return {k: expand(f"${{{k}}}", self._scope) if v is None else v for k, v in found.items()}
+
+    def _mounts(self) -> Iterator[tuple[str, str]]:
+        """Each target, with the host's path where there is one."""
+        for item in self._service["volumes"].items():
+            if isinstance(item.value, dict):
+                origin, target = self._text(item["source"]), self._text(item["target"])
+            else:
+                origin, colon, rest = self._text(item).partition(":/")
+                if len(origin) == 1 and origin.isalpha() and ":/" in rest:  # C:/models:/models
+                    path, _, rest = rest.partition(":/")
+                    origin += colon + path
+                target = "/" + rest.partition(":")[0]
+                origin = origin if colon else ""
+            if origin and not origin.startswith((".", "/", "~", "$")) and ":" not in origin:
+                options = self._top["volumes"][origin]["driver_opts"]
+                origin = self._text(options["device"]) if "bind" in options["o"].text() else ""
+            yield target, origin
+        for kind, folder in (("secrets", "/run/secrets"), ("configs", "/")):
+            for item in self._service[kind].items():
+                is_long = isinstance(item.value, dict)
+                name = self._text(item["source"] if is_long else item)
+                target = (is_long and self._text(item["target"])) or name
+                yield join_path(folder, target), self._text(self._top[kind][name]["file"])
+
+    def _gpus(self) -> Iterator[str]:
+        reserved = self._service["deploy"]["resources"]["reservations"]["devices"]
+        for device in (*reserved.items(), *self._service["gpus"].items()):
+            if isinstance(device.value, dict):
+                ids = map(self._text, device["device_ids"].items())
+                yield from (name.rpartition("=")[2] for name in ids)
