@@ -144,7 +144,7 @@ def prepare(arguments: list[str], environ: Environment, secrets_folder: Path) ->
     """Draftgate's arguments. `environ` is changed to go with them."""
     verb, *options = arguments or ["serve"]
     in_use = secrets_folder / "scrape-key"
-    if verb == "status" and not environ.get(KEYS):
+    if verb in ("status", "unload", "tune") and not environ.get(KEYS):
         environ[KEYS] = json.dumps([read(in_use)]) if read(in_use) else ""
     names_its_own = any(
         word.partition("=")[0] in ("--config", "--help") or "llama-server" in word
@@ -154,6 +154,8 @@ def prepare(arguments: list[str], environ: Environment, secrets_folder: Path) ->
         return arguments
     source = choose_source(environ)
     if verb == "serve":
+        for name in environ.get("LEFT_OUT", "").split():
+            say(f"{name} in .env is left out: the container sets that itself.")
         write(in_use, settle_key(source.load(environ), environ, secrets_folder), 0o640)
     else:
         environ.update(ON_LOOPBACK)

@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from draftgate.api.guard import Guard
+from draftgate.api.guard import LOGGED_OF_A_KIND, Guard
 from draftgate.config.load import validate
 from draftgate.errors import ConfigError, RequestError
 from tests.support.apis import CHAT, PATHS, error_of, request_for
@@ -11,6 +11,8 @@ from tests.support.fake_llama import launches, received
 
 KEY, OTHER_KEY = "first-secret-key", "second-secret-key"
 APP = "https://app.example"
+OPEN = {"allow_anonymous": True}
+PRIVATE_NAMES = ("draftgate:8080", "host.docker.internal", "box.local.", "Box.LAN", "a.home.arpa")
 MODELS = {"m": {"args": "-m model.gguf"}}
 
 
@@ -49,6 +51,17 @@ def refusal(headers, **settings):
         ({"host": "192.0.2.7", "via": "1.1 proxy"}, {"allow_anonymous": True}, None),
         ({"host": "box.example"}, {"allow_anonymous": True}, "allowed_hosts"),
         ({"origin": APP}, {"allow_anonymous": True}, "cors_origins"),
+        *(({"host": name}, OPEN, None) for name in PRIVATE_NAMES),
+        *(({"host": name}, {}, "allowed_hosts") for name in PRIVATE_NAMES),
+        *(({"host": name}, OPEN, "allowed_hosts") for name in ("", "ai.", "box.lan.example.com")),
+        ({"host": "box.lan:8080", "origin": "http://box.lan:8080"}, OPEN, None),
+        ({"host": "box.lan:8080", "origin": "http://other.lan"}, OPEN, "cors_origins"),
+        ({"origin": "http://localhost:3000"}, OPEN, None),
+        ({"origin": "https://[::1]:3000"}, OPEN, None),
+        ({"origin": "http://localhost.example.com"}, OPEN, "cors_origins"),
+        ({"origin": "null"}, OPEN, "cors_origins"),
+        ({"origin": "http://127.0.0.1:5173"}, {"cors_origins": ["localhost"]}, None),
+        ({"origin": "localhost"}, {"cors_origins": ["localhost"]}, "cors_origins"),
     ],
 )
 def test_a_keyless_gateway_says_which_setting_would_admit(headers, settings, remedy):
@@ -78,6 +91,19 @@ def test_a_keyless_gateway_says_which_setting_would_admit(headers, settings, rem
 def test_keys(headers, admitted):
     error = refusal(headers, api_keys=[KEY, OTHER_KEY], allow_anonymous=True)
     assert (error and error.status) == (None if admitted else 401)
+
+
+def test_each_refusal_is_logged_once_with_its_setting_and_a_flood_is_not(caplog):
+    guard = Guard(validate({"models": MODELS}))
+    hosts = ["box.example", "box.example", "$(reboot)\x1b", *(f"{n}.example" for n in range(99))]
+    for headers in [*({"host": host} for host in hosts), {"origin": APP}, {"via": "proxy"}]:
+        with pytest.raises(RequestError):
+            guard.admit(headers)
+    assert len(caplog.messages) == LOGGED_OF_A_KIND + 2
+    assert caplog.text.count("DRAFTGATE_ALLOWED_HOSTS=box.example,") == 1
+    assert f"DRAFTGATE_CORS_ORIGINS={APP}," in caplog.text
+    assert "DRAFTGATE_ALLOW_ANONYMOUS=true" in caplog.text
+    assert "reboot" not in caplog.text
 
 
 def test_a_public_address_needs_a_key_or_leave():

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from draftgate.config.environment import KEYS
 from draftgate.config.schema import Config
 from draftgate.config.values import parse_seconds
 from tests.support.tools import REPOSITORY, tool
@@ -125,7 +126,8 @@ def test_attaching_names_a_missing_setting(compose):
 def test_the_example_has_every_setting_and_works_when_uncommented(compose):
     files = "".join(path.read_text() for path in REPOSITORY.glob("compose*.yaml"))
     offered = set(re.findall(r"^#(\w+)=", EXAMPLE, re.MULTILINE))
-    assert offered == {"COMPOSE_FILE", *re.findall(r"\$\{(\w+)", files)}
+    passed_on = {"DRAFTGATE_IDLE_AFTER", "CUDA_VISIBLE_DEVICES"}
+    assert offered == {"COMPOSE_FILE", *passed_on, *re.findall(r"\$\{(\w+):[-?]", files)}
     project = compose(["compose.attach.yaml"], re.sub(r"(?m)^#(?=\w+=)", "", EXAMPLE))
     assert project["services"]["draftgate"]["environment"]["MODEL_ARGS"].endswith("draft-dflash")
 
@@ -133,3 +135,14 @@ def test_the_example_has_every_setting_and_works_when_uncommented(compose):
 def test_the_dockerfile_and_compose_default_to_the_same_base(compose):
     image = compose()["services"]["draftgate"]["build"]["args"]["LLAMA_IMAGE"]
     assert f"ARG LLAMA_IMAGE={image}\n" in (REPOSITORY / "Dockerfile").read_text()
+
+
+def test_every_setting_in_dot_env_is_passed_on_or_named_as_left_out(compose):
+    names = {"CUDA_VISIBLE_DEVICES", *(f"DRAFTGATE_{key.upper()}" for key in KEYS)}
+    dot_env = "".join(f"{name}=1\n" for name in names)
+    given = compose(dot_env=dot_env)["services"]["draftgate"]["environment"]
+    left_out = set(given["LEFT_OUT"].split())
+    assert left_out == {"DRAFTGATE_LISTEN", "DRAFTGATE_STATE_DIR", "DRAFTGATE_LLAMA_SERVER"}
+    assert {name for name, value in given.items() if value == "1"} == names - left_out
+    unset = compose()["services"]["draftgate"]["environment"]
+    assert (unset.get("CUDA_VISIBLE_DEVICES"), unset["LEFT_OUT"].split()) == (None, [])

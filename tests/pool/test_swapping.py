@@ -26,6 +26,7 @@ def test_a_rule_forces_a_swap_that_keeps_every_conversations_cache(tmp_path):
             assert reply.json()["timings"]["cache_n"] >= 2000
         assert gateway.metric("switches_total", kind="swap") == 1
     assert seen.most == 1
+    assert "to make room for m@off, as a rule leaves" in gateway.output()
 
 
 def test_off_is_timed_once_before_the_drafter_takes_the_memory(tmp_path):

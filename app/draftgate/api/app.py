@@ -11,7 +11,7 @@ from draftgate.api.errors import shutting_down
 from draftgate.api.exchange import route
 from draftgate.api.gateway import Gateway
 from draftgate.api.guard import Guard
-from draftgate.api.info import PAGE_FILES, create_info_app
+from draftgate.api.info import CONTROL_ROUTES, PAGE_FILES, create_info_app
 from draftgate.api.wire.chat import Chat
 from draftgate.api.wire.codec import Codec
 from draftgate.api.wire.completions import Completions
@@ -86,6 +86,8 @@ class App:
             if path in _CODECS:
                 gateway.metrics.request_ended(UNKNOWN, UNKNOWN, UNKNOWN, "refused", 0, None)
             raise
+        if path in CONTROL_ROUTES:
+            self._guard.admit_to_control(client.headers)
         if path not in _POSTED and (path, client.method) != (routes.PROPS, "GET"):
             return False
         if path in _POSTED and client.method != "POST":

@@ -12,7 +12,7 @@ from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
 from draftgate import __version__
-from draftgate.api import searching
+from draftgate.api import searching, unloading
 from draftgate.api.errors import error_reply, no_route
 from draftgate.api.gateway import Gateway
 from draftgate.errors import RequestError
@@ -20,6 +20,7 @@ from draftgate.pool.model import ServedModel
 from draftgate.pool.report import describe_pool, read_gauges
 from draftgate.telemetry.requests import KEPT
 
+CONTROL_ROUTES = (searching.PATH, unloading.PATH)
 _PAGE_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -85,6 +86,10 @@ def create_info_app(gateway: Gateway) -> FastAPI:
     @app.post(searching.PATH)
     async def search(request: Request) -> Response:
         return await searching.search(gateway, request)
+
+    @app.post(unloading.PATH)
+    async def unload(request: Request) -> Response:
+        return _json(await unloading.unload(gateway, request))
 
     @app.get("/draftgate")
     async def to_the_page() -> Response:

@@ -6,36 +6,23 @@ from collections.abc import AsyncIterator
 import orjson
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from draftgate.api.errors import shutting_down
 from draftgate.api.gateway import Gateway
+from draftgate.api.orders import read_order
 from draftgate.errors import RequestError
 from draftgate.pool.idle.errands import Order, errand_for, outcome_of
 from draftgate.pool.idle.session import Errand
 
 PATH = "/draftgate/search"
-LARGEST_ORDER = 4096  # bytes
 _ORDER = TypeAdapter(Order)
 
 
 async def search(gateway: Gateway, request: Request) -> Response:
     lines: list[str] = []
-    errand = errand_for(gateway.pool, await _read_order(request), lines.append)
+    errand = errand_for(gateway.pool, await read_order(request, _ORDER), lines.append)
     return StreamingResponse(_follow(gateway, errand, lines), media_type="application/x-ndjson")
-
-
-async def _read_order(request: Request) -> Order:
-    body = b""
-    async for chunk in request.stream():
-        if len(body := body + chunk) > LARGEST_ORDER:
-            raise RequestError(413, "request_too_large", f"The limit is {LARGEST_ORDER} bytes.")
-    try:
-        return _ORDER.validate_json(body or b"{}")
-    except ValidationError as error:
-        fault = error.errors()[0]
-        message = f"{fault['loc'][0] if fault['loc'] else 'The body'}: {fault['msg']}."
-        raise RequestError(400, "invalid_request", message) from None
 
 
 async def _follow(gateway: Gateway, errand: Errand, lines: list[str]) -> AsyncIterator[bytes]:

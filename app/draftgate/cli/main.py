@@ -20,6 +20,7 @@ COMMANDS = {
     "doctor": "doctor",
     "tune": "tune",
     "status": "status",
+    "unload": "unload",
     "simulate": "simulate",
 }
 # These end in a llama-server command, whose flags are not ours to parse.
@@ -37,12 +38,17 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Run each request on the llama-server speculative config that finishes it soonest."""
+    """Serve a llama-server command on its fastest speculative config, and show the gain."""
 
 
 def build_app(only: str | None = None) -> typer.Typer:
     """Load just the command asked for, so that serving never imports the others."""
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # its rich help gives every switch a type
+    )
     app.callback()(_root)
     for name, module in COMMANDS.items():
         if only in COMMANDS and name != only:

@@ -1,40 +1,31 @@
 """`draftgate status`: what a running gateway has learned."""
 
 import json
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
-import httpx
 import typer
-from pydantic import TypeAdapter, ValidationError
 from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from draftgate.config.environment import read_overrides
-from draftgate.config.fields import ApiKeys
-from draftgate.errors import ConfigError, DraftgateError
+from draftgate.cli.remote import Key, Remote, Url
+from draftgate.errors import DraftgateError
 
-TIMEOUT = 10
 STATE_STYLES = {"ready": "green", "starting": "yellow", "failed": "red"}
 # An error line is a backend's output, and must not steer the terminal.
 NO_CONTROLS = dict.fromkeys([*range(10), *range(11, 32), *range(127, 160)], " ")
 
 
 def command(
-    url: Annotated[str, typer.Option(help="The gateway's address.")] = "http://127.0.0.1:8080",
-    api_key: Annotated[
-        str | None,
-        typer.Option(help="Its key, if it has one. Default: the first in DRAFTGATE_API_KEYS."),
-    ] = None,
+    url: Url = None,
+    api_key: Key = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON.")] = False,
 ) -> None:
     """Show what a running gateway has learned."""
-    address = _status_address(url)
-    status = _fetch(address, api_key or _key_from_environment())
+    gateway = Remote(url, api_key)
+    status = gateway.call("status", expected="models")
     if as_json:
         typer.echo(json.dumps(status, indent=2))
         return
@@ -42,63 +33,12 @@ def command(
         parts = list(_report(status))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise DraftgateError(
-            f"cannot read the status from {address}, which may be another version's. "
+            f"cannot read the status from {gateway.address}, which may be another version's. "
             "--json prints it as it is."
         ) from error
     console = Console()
     for part in parts:
         console.print(part, soft_wrap=isinstance(part, Text))
-
-
-def _status_address(url: str) -> httpx.URL:
-    """Takes the address as clients are given it, too: with /v1, or without a scheme."""
-    text = url.strip()
-    try:
-        parsed = httpx.URL(text if "://" in text else f"http://{text}")
-    except httpx.InvalidURL:
-        parsed = httpx.URL()
-    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
-        raise ConfigError(f"--url {url!r} is not an address such as http://127.0.0.1:8080")
-    root = parsed.path.rstrip("/")
-    for ending in ("/v1", "/draftgate", "/draftgate/status"):
-        root = root.removesuffix(ending)
-    return parsed.copy_with(path=f"{root}/draftgate/status", userinfo=b"")
-
-
-def _key_from_environment() -> str | None:
-    written = read_overrides(os.environ, [Path.cwd()]).values.get("api_keys", [])
-    try:
-        keys: list[str] = TypeAdapter(ApiKeys).validate_python(written)
-    except ValidationError:
-        raise ConfigError("DRAFTGATE_API_KEYS: expected keys, separated by commas") from None
-    return keys[0] if keys else None
-
-
-def _fetch(address: httpx.URL, key: str | None) -> dict[str, Any]:
-    key = (key or "").strip()
-    if not key.isprintable():
-        raise ConfigError("the API key holds a line break or another control character")
-    headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
-    try:
-        # The gateway is on this machine or its network, where a proxy would only see the key.
-        response = httpx.get(address, headers=headers, timeout=TIMEOUT, trust_env=False)
-    except httpx.HTTPError as error:
-        raise DraftgateError(
-            f"no answer from {address}: {error}. Start the gateway, or give its address with --url."
-        ) from error
-    if response.status_code == httpx.codes.UNAUTHORIZED:
-        problem = "refused the key" if key else "asks for a key"
-        raise DraftgateError(f"the gateway {problem}. Set DRAFTGATE_API_KEYS, or give --api-key.")
-    try:
-        status = response.json()
-    except ValueError:
-        status = None
-    if not isinstance(status, dict) or "models" not in status:
-        raise DraftgateError(
-            f"{address} answered {response.status_code}, but not with a gateway's status. "
-            "Check --url."
-        )
-    return status
 
 
 def _text(value: object, style: str = "") -> Text:

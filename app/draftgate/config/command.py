@@ -60,6 +60,8 @@ def config_from_command(
     )
     if "api_keys" in settings:
         settings["api_keys"] += more_keys if isinstance(more_keys, list) else [more_keys]
+    if "cors_origins" in overrides.values:  # it is the gateway's own setting, so it wins
+        settings.pop("cors_origins", None)
     if SEARCH in overrides.values:
         search = overrides.values.pop(SEARCH)
         for model in settings["models"].values():

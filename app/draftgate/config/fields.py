@@ -15,6 +15,7 @@ MAX_NAME = 256
 _PROFILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._+-]{0,63}")
 _KEY = re.compile(r"[!-~]([ -~]{0,1022}[!-~])?")
 _TYPOGRAPHIC_DASH = re.compile(r"^[-‐‑‒–—―−]+(?=[A-Za-z][\w.‐‑-]*(=|$))")
+LOOPBACK_ORIGINS = "localhost"  # in cors_origins, as in llama-server: any page on this machine
 
 
 def _text(value: Any) -> str:
@@ -148,10 +149,11 @@ def _allowed_host(value: Any) -> str:
     return values.parse_host(host or "")
 
 
-def _origin(value: Any) -> str:
+def read_origin(value: Any) -> str:
     """As a browser sends it: in lower case, with no path and no default port."""
     text = _line(value).lower().removesuffix("/")
-    if text != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/\s*@?#]+", text):
+    is_origin = re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/\s*@?#]+", text)
+    if not is_origin and text not in ("*", LOOPBACK_ORIGINS):
         raise ValueError("expected an origin such as https://chat.example.com, with no path")
     return text.removesuffix(":443" if text.startswith("https:") else ":80")
 
@@ -207,7 +209,7 @@ Aliases = Annotated[list[ModelName], BeforeValidator(as_list)]
 ApiKey = Annotated[str, PlainValidator(read_key)]
 ApiKeys = Annotated[list[ApiKey], BeforeValidator(as_list)]
 Hosts = Annotated[list[Annotated[str, PlainValidator(_allowed_host)]], BeforeValidator(as_list)]
-Origins = Annotated[list[Annotated[str, PlainValidator(_origin)]], BeforeValidator(as_list)]
+Origins = Annotated[list[Annotated[str, PlainValidator(read_origin)]], BeforeValidator(as_list)]
 Listen = Annotated[values.Address, PlainValidator(values.parse_address)]
 ServerUrl = Annotated[str, PlainValidator(lambda value: values.parse_server_url(_line(value)))]
 Size = Annotated[int, PlainValidator(values.parse_size)]

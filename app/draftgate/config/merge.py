@@ -5,6 +5,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from draftgate.config.origins import origins_of
 from draftgate.config.schema import OFF, Address, name_for
 from draftgate.config.server_command import ServerCommand
 from draftgate.engine import answers, flags, variables
@@ -107,7 +108,8 @@ def _front(
             "DRAFTGATE_API_KEYS."
         )
     listen = str(addresses[0]) if addresses else None
-    return _filled(listen=listen, api_keys=keys, allow_anonymous=is_open)
+    origins = origins_of(commands, notices)
+    return _filled(listen=listen, api_keys=keys, allow_anonymous=is_open, cors_origins=origins)
 
 
 def _model(

@@ -56,7 +56,9 @@ class Chooser:
             ticket.committed = decision if loads else None
         offer = offers[decision.profile]
         transfer = None if decision.reread else offer.transfer
-        return Route(offer.host.backend, offer.host.fields, decision, offer.option.cached, transfer)
+        absent = tuple(name for name, each in offers.items() if not each.option.resident)
+        host, cached = offer.host, offer.option.cached
+        return Route(host.backend, host.fields, decision, cached, transfer, absent)
 
     def review(
         self, lease: Lease, progress: Progress, held: int, running: int, now: float

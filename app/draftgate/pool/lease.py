@@ -34,6 +34,7 @@ class Route:
     decision: Decision
     cached: int = 0
     transfer: Transfer | None = None
+    not_loaded: tuple[str, ...] = ()  # profiles whose predicted times include a load
 
 
 class Fault(Enum):

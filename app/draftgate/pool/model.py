@@ -48,7 +48,7 @@ class ServedModel:
         self.context: int | None = None
         self.meta: dict[str, Any] = {}  # as llama-server lists it
         self.last_used = now
-        self.wanted = True  # False once its ttl has run out
+        self.wanted = True  # False once its ttl has run out, or it was unloaded
         self._sleeps_after: float | None = None
         self.waiting = 0
         self.unsaved = False

@@ -10,7 +10,10 @@ from contextlib import suppress
 from draftgate.config.schema import Config
 from draftgate.errors import ConfigError, RequestError
 from draftgate.memory import Budget
+from draftgate.notices import log_notices
+from draftgate.pool.backend import Backend
 from draftgate.pool.chooser import Chooser
+from draftgate.pool.fallback import Fallback
 from draftgate.pool.handoff import Handoffs
 from draftgate.pool.idle.session import Rig
 from draftgate.pool.idle.worker import AsRequest, IdleWork
@@ -54,6 +57,8 @@ class Pool:
         self._residency = Residency(self.placement, self.scheduler, loader, self.handoffs)
         self._workspace = workspace
         self._staffing = Staffing(workspace, self.placement, self.scheduler, self.watchdog, metrics)
+        self._staffing.on_failure = self._go_back
+        self._fallbacks: dict[str, Fallback] = {}
         rig = Rig(workspace, self.placement, self._residency, self._staffing)
         self.idle = IdleWork(rig, self.scheduler, lambda: self.models, as_request)
         self.names: dict[str, ServedModel] = {}
@@ -114,9 +119,14 @@ class Pool:
             is_new = not (old and old.runs_like(plan))
             if is_new and (failure := await asyncio.to_thread(plan.foreseen_failure)):
                 raise ConfigError(f"{plan.label}: {failure}")
-        for notice in notices:
-            log.warning("%s", notice)
+        log_notices(notices)
         await self._apply(config, plans)
+
+    def unload(self, model: ServedModel) -> None:
+        """Its backends stop once their requests have ended, and load for the next one."""
+        log.info("%s: unloading, as was asked", model.name)
+        model.wanted = False
+        self.idle.interrupt()
 
     async def save(self) -> None:
         if await self._workspace.repair() or any(model.unsaved for model in self.models.values()):
@@ -153,7 +163,12 @@ class Pool:
         # Nothing below waits or fails, so no request sees half a config.
         self.idle.interrupt()
         self._collect()
-        explore_changed = config.explore != workspace.config.explore
+        now, former = time.monotonic(), workspace.config
+        self._fallbacks = {
+            name: self._fallback_for(model, former, now)
+            for name, model in self.models.items()
+            if name in plans
+        }
         workspace.config, workspace.plans, self.placement.budget = config, plans, budget
         self.scheduler.max_queue = config.max_queue
         self.handoffs.enabled, self.handoffs.files.cap = config.handoff, config.slot_files_size
@@ -163,25 +178,52 @@ class Pool:
             if name not in plans:
                 self._staffing.staff(model, Roster({}, {}, None))
         for name, roster in rosters.items():
-            served, profiles = before.get(name), roster.plans
-            if (
-                served is None
-                or explore_changed
-                or _policy_of(served.plans) != _policy_of(profiles)
-            ):
-                router = restore_router(workspace.store, name, profiles, explore=config.explore)
-            else:
-                router = served.router
-            served = served or ServedModel(name, config.models[name], router, time.monotonic())
-            served.config, served.router = config.models[name], router
-            self._staffing.staff(served, roster)
-            served.context = served.context or _stated_context(profiles)
-            self.models[name] = served
+            self._serve(name, before.get(name), roster, anew=config.explore != former.explore)
         self.names = {
             name: model
             for model in self.models.values()
             for name in (model.name, *model.config.aliases)
         }
+        self.scheduler.reroute(self.placement.backends)
+
+    def _serve(self, name: str, served: ServedModel | None, roster: Roster, *, anew: bool) -> None:
+        config, profiles = self.config, roster.plans
+        if served is None or anew or _policy_of(served.plans) != _policy_of(profiles):
+            router = restore_router(self._workspace.store, name, profiles, explore=config.explore)
+        else:
+            router = served.router
+        served = served or ServedModel(name, config.models[name], router, time.monotonic())
+        served.config, served.router = config.models[name], router
+        self._staffing.staff(served, roster)
+        served.context = served.context or _stated_context(profiles)
+        self.models[name] = served
+
+    def _fallback_for(self, model: ServedModel, config: Config, now: float) -> Fallback:
+        """A config that is replaced before any of it has loaded is none to go back to."""
+        has_loaded = any(b.life.ready_since is not None for b in model.backends.values())
+        earlier = None if has_loaded else self._fallbacks.get(model.name)
+        return earlier or Fallback.of(model, config, now)
+
+    def _go_back(self, backend: Backend) -> None:
+        """With the whole model, since old and new profiles side by side might answer apart."""
+        workspace, name = self._workspace, backend.plan.model
+        model, fallback = self.models.get(name), self._fallbacks.get(name)
+        if not (model and fallback and model.backends.get(backend.name) is backend):
+            return
+        if not fallback.is_needed_after(backend, time.monotonic()):
+            return
+        log.error(
+            "%s does not load as changed, so %s goes back to how it was.", backend.label, name
+        )
+        del self._fallbacks[name]
+        self._collect()
+        kept = fallback.config.model_copy(update={"aliases": model.config.aliases})
+        workspace.config = self.config.model_copy(
+            update={"models": self.config.models | {name: kept}}
+        )
+        own = {key: plan for key, plan in fallback.roster.plans.items() if not plan.parent}
+        workspace.plans = workspace.plans | {name: own}
+        self._serve(name, model, fallback.roster, anew=False)
         self.scheduler.reroute(self.placement.backends)
 
 

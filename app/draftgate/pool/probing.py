@@ -12,7 +12,7 @@ from draftgate.pool.backend import Backend
 from draftgate.pool.handoff import Handoffs
 from draftgate.pool.model import ServedModel
 from draftgate.pool.workspace import Workspace
-from draftgate.routing.types import Situation
+from draftgate.routing.types import Observation, Situation
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,7 @@ class Prober:
             seen = await probe_speed(server, hosts[0].fields) if hosts else None
             if seen and self._is_quiet() and profile in model.plans:
                 model.router.seed(profile, Situation(0, seen.prompt_tokens), seen, probe=True)
+                log.info("%s@%s: probe: %s", model.name, profile, _speeds(seen))
 
     async def _drafting(self, backend: Backend, server: Server) -> None:
         plan, store = backend.plan, self._workspace.store
@@ -96,3 +97,12 @@ class Prober:
                 model.trust.break_down(time.monotonic())
                 await server.stop(grace=0)  # it is dead or stuck, and is loaded again
         return None
+
+
+def _speeds(seen: Observation) -> str:
+    facts = [f"{seen.tokens_per_second or 0:.1f} tok/s"]
+    if seen.prefill_seconds:
+        facts.append(f"prefill {seen.prompt_tokens / seen.prefill_seconds:.0f} tok/s")
+    if seen.acceptance is not None:
+        facts.append(f"acceptance {seen.acceptance:.0%}")
+    return ", ".join(facts)

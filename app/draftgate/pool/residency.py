@@ -8,15 +8,25 @@ from contextlib import suppress
 
 from draftgate.pool.backend import Backend
 from draftgate.pool.handoff import Handoffs
+from draftgate.pool.lease import Ticket
 from draftgate.pool.life import Event, State
 from draftgate.pool.loader import Loader
 from draftgate.pool.placement import Placement
 from draftgate.pool.scheduler import Scheduler
+from draftgate.routing.types import Reason
 
 log = logging.getLogger(__name__)
 
 TICK = 0.25
 KEPT_FOR_A_PIN = 120.0  # seconds, for a derived profile that is not routed to
+_REASONS = {
+    Reason.PINNED: "which a request has pinned",
+    Reason.RULE: "as a rule leaves a request no other profile",
+    Reason.REQUIRED: "which a request needs",
+    Reason.BEST: "which is expected to save more time than the swap costs",
+    Reason.EXPLORE: "to give it a trial",
+    Reason.FAILOVER: "as a request's backend has failed",
+}
 
 
 class Residency:
@@ -124,7 +134,7 @@ class Residency:
                 await self._loader.stop(backend, "as it is not the search's winner", grace=0)
                 return True
             if not model.wanted:
-                await self._loader.stop(backend, "as it has been idle for long enough")
+                await self._loader.stop(backend, "until a request needs it")
                 return True
         return False
 
@@ -153,11 +163,11 @@ class Residency:
             self._scheduler.dispatch()
 
     async def _swap(self, target: Backend, victims: list[Backend]) -> None:
-        for_idle_work = not target.waiting
+        for_idle_work, reason = not target.waiting, _reason(self._scheduler.waiting_for(target))
         for victim in victims:
             victim.on(Event.STOP, time.monotonic())
         for victim in victims:
-            await self._stop(victim, f"to make room for {target.label}")
+            await self._stop(victim, f"to make room for {target.label}, {reason}")
         measured = [ticket for ticket in self._scheduler.waiting_for(target) if ticket.match]
         if measured and any(not victim.retired for victim in victims):
             min(measured, key=lambda ticket: ticket.number).swapped = True
@@ -175,6 +185,7 @@ class Residency:
             if (
                 backend.may_load(now)
                 and not backend.retired
+                and self._placement.models[backend].wanted
                 and not self._placement.victims(backend)
             ):
                 return backend
@@ -198,7 +209,8 @@ class Residency:
                 outranked = (
                     spare and not backend.waiting and self._longest_awaited(time.monotonic())
                 )
-                if backend.retired or outranked:
+                is_wanted = self._placement.models[backend].wanted or backend.waiting
+                if backend.retired or outranked or not is_wanted:
                     break
         finally:
             loading.cancel()
@@ -209,3 +221,14 @@ class Residency:
         elif error := loading.exception():
             log.error("%s: a fault in draftgate, please report it: %r", backend.label, error)
             await self._loader.give_up(backend, f"a fault in draftgate: {type(error).__name__}")
+
+
+def _reason(waiting: list[Ticket]) -> str:
+    """For a swap to the backend that these wait for."""
+    if not (waiting and (route := waiting[0].route)):
+        return "for the search"
+    if not any(backend.holds_memory for backend in waiting[0].model.backends.values()):
+        return "as its model is asked for"
+    if waiting[0].cause == "rescue":
+        return "as an answer is too slow where it is"
+    return _REASONS[route.decision.reason]

@@ -49,10 +49,10 @@ class Scheduler:
         now = self._clock()
         self._last_active = now
         self.on_arrival()
-        ticket.model.note_use(now)
         ticket.route = None
         is_new = not ticket.number
         if is_new:
+            ticket.model.note_use(now)
             ticket.number = self.last_number = self.last_number + 1
         route = self._choose(ticket, None, now) if is_new and self.is_open else None
         if route and self._may_start(ticket, route, now):

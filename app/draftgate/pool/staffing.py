@@ -1,7 +1,7 @@
 """Give each model its profiles, the user's own and the derived, with a backend for each."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from draftgate.config.schema import Config
@@ -44,6 +44,7 @@ class Staffing:
         self._scheduler = scheduler
         self._watchdog = watchdog
         self._metrics = metrics
+        self.on_failure: Callable[[Backend], None] = lambda _: None
 
     def draw_up(
         self, config: Config, own: dict[str, ProfilePlan], before: ServedModel | None
@@ -162,6 +163,8 @@ class Staffing:
 
     def _changed(self, backend: Backend, setback: bool) -> None:
         self._watchdog.watch(backend)
+        if setback:  # before those who wait for it are refused
+            self.on_failure(backend)
         self._scheduler.backend_changed(backend, setback)
 
     def _footprint(self, plan: ProfilePlan) -> Footprint:

@@ -1,13 +1,9 @@
 """What any command needs to launch backends: the state folder, locked, and a way to start one."""
 
 import asyncio
-import logging
 import re
-import shutil
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from pathlib import Path
 
 from draftgate.config.schema import Config
 from draftgate.engine.child_log import ChildLog
@@ -19,10 +15,10 @@ from draftgate.engine.starting import Starter
 from draftgate.engine.upstream import create_session
 from draftgate.errors import DraftgateError
 from draftgate.memory import Devices, read_devices
+from draftgate.notices import WARNING, log_notices
 from draftgate.pool.plan import Plans, ProfilePlan, make_plans
-from draftgate.telemetry.store import StateLock, Store
-
-log = logging.getLogger(__name__)
+from draftgate.telemetry.state_lock import StateLock
+from draftgate.telemetry.store import Store
 
 
 class Workspace:
@@ -49,13 +45,12 @@ class Workspace:
         """Lock `state_dir` in the name of the command `purpose`. Children end with the block."""
         devices = await asyncio.to_thread(read_devices)
         plans, notices = await asyncio.to_thread(make_plans, config, devices)
-        for notice in notices:
-            log.warning("%s", notice)
+        log_notices(notices + await asyncio.to_thread(_notices_of_the_machine))
         async with AsyncExitStack() as stack:
             lock = stack.enter_context(StateLock(config.state_dir, purpose))
             store = Store(config.state_dir)
             await asyncio.to_thread(store.load)
-            folder = await asyncio.to_thread(_new_private_folder, config.state_dir)
+            folder = lock.private_folder
             reaper = await asyncio.to_thread(Reaper, folder)
             stack.push_async_callback(asyncio.to_thread, reaper.close)
             starter = Starter(await stack.enter_async_context(create_session()), folder, reaper)
@@ -68,7 +63,7 @@ class Workspace:
 
     async def save(self) -> None:
         await self.repair()
-        await asyncio.to_thread(self.store.write, self.store.dump())
+        await asyncio.to_thread(self.store.snapshot())
 
     async def repair(self) -> bool:
         """Make the state folder again if it was deleted. Returns whether the speeds went too."""
@@ -108,12 +103,6 @@ class Workspace:
             (folder / f"{name}.log").write_text("\n".join(output.startup) + "\n", encoding="utf-8")
 
 
-def _new_private_folder(state_dir: Path) -> Path:
-    """Slot files hold users' text, so those that a power cut left go first."""
-    for stale in state_dir.glob("private-*"):
-        shutil.rmtree(stale, ignore_errors=True)
-    if SYSTEM_CONFIG.exists():
-        log.warning(
-            "%s exists, and newer llama-server builds apply it to every profile.", SYSTEM_CONFIG
-        )
-    return Path(tempfile.mkdtemp(prefix="private-", dir=state_dir)).absolute()
+def _notices_of_the_machine() -> list[str]:
+    applies = "exists, and newer llama-server builds apply it to every profile."
+    return [f"{WARNING}{SYSTEM_CONFIG} {applies}"] if SYSTEM_CONFIG.exists() else []

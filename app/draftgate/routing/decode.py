@@ -76,6 +76,13 @@ class DecodeModel:
         """Of a second stream, on another backend."""
         return self._structure.fit.mean[f.PAIR] + self._structure.fit.mean[f.APART]
 
+    @property
+    def collapses_past(self) -> float | None:
+        """The depth of its first fall that both sides bear out."""
+        cliffs = enumerate(self._structure.cliffs, f.COUNT)
+        falls = [c for n, c in cliffs if self._structure.fit.mean[n] > 0 and min(c[2:]) > 1]
+        return min([math.sqrt(cliff.low * cliff.high) for cliff in falls], default=None)
+
     def long_run(self, point: f.Point) -> float | None:
         """Log seconds per token in such situations, with no drift erasing the past."""
         found = self._long_run.get(_kind(point))

@@ -7,6 +7,7 @@ from typing import Any
 from draftgate.routing import learning, saved
 from draftgate.routing.chances import Chances
 from draftgate.routing.exploration import Explorer
+from draftgate.routing.gain import Part, Tally, compared
 from draftgate.routing.knowledge import Knowledge
 from draftgate.routing.notes import Notes, notes_of
 from draftgate.routing.pricing import Pricing, Quote, Quotes
@@ -153,6 +154,15 @@ class Router:
                     -record.decode.typical(self._knowledge.point(situation, situation.context))
                 )
         return None
+
+    def compared(
+        self, against: str, situation: Situation, parts: Sequence[Part], waited: float
+    ) -> Tally:
+        """A request that has ended and been observed, beside what `against` would have taken."""
+        return compared(self._knowledge, against, situation, parts, waited)
+
+    def collapses_past(self, profile: str) -> float | None:
+        return self._knowledge.records[profile].decode.collapses_past
 
     def worth(self, profile: str) -> float:
         """Higher for a profile that is better kept resident. Ties go by the user's order."""

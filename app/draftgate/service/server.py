@@ -17,6 +17,7 @@ from draftgate.api.gateway import Gateway
 from draftgate.api.replay import Replayed
 from draftgate.config.schema import Config
 from draftgate.errors import DraftgateError
+from draftgate.notices import log_notices
 from draftgate.pool.pool import Pool
 from draftgate.pool.report import rule_warnings
 from draftgate.pool.workspace import Workspace
@@ -53,8 +54,7 @@ async def serve(
     With no `reread`, nothing can mend a start at which every backend failed, so that raises.
     """
     with console_logging():
-        for notice in config.notices:
-            log.warning("%s", notice)
+        log_notices(config.notices)
         allow_many_connections()
         async with Workspace.open(config, purpose) as workspace:
             with listening(config.listen) as sockets:
@@ -154,8 +154,7 @@ class _Service:
             except DraftgateError as error:
                 log.error("The config was not reloaded, and the old one goes on: %s", error)
                 continue
-            for notice in new.notices:
-                log.warning("%s", notice)
+            log_notices(new.notices)
             log.info("The config was reloaded.")
 
     @contextmanager

@@ -3,86 +3,32 @@
 import logging
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, get_args
 
 import orjson
-from filelock import FileLock, Timeout
-
-from draftgate.errors import DraftgateError
+from filelock import FileLock
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 FILE_NAME = "speeds.json"
-HOLDER = "holder"  # apart from the lock, which Windows would not let us read
 MAX_FILE_SIZE = 64 * 2**20
+LOCK_TIMEOUT = 10.0
 ENTRIES_KEPT = 400  # in each section; those unused for longest go first
 
 Section = Literal["profiles", "models", "binaries"]
-
-
-class StateLock:
-    """Holds `state_dir` for one command. The system frees the lock however the process ends."""
-
-    def __init__(self, state_dir: Path, purpose: str) -> None:
-        self._folder = state_dir
-        self._name = f"draftgate {purpose} (pid {os.getpid()})"
-        self._lock = FileLock(state_dir / "lock", thread_local=False)
-
-    def __enter__(self) -> Self:
-        self._acquire()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release(force=True)
-
-    def publish(self, url: str) -> None:
-        """Where `tune` finds the gateway that holds the folder. Blocks."""
-        self._name += f" at {url}"
-        with suppress(DraftgateError):
-            self._acquire()
-
-    def gateway_url(self) -> str | None:
-        """Of the gateway that holds the folder now, if one does. Blocks."""
-        with suppress(DraftgateError), self:
-            return None
-        return self._holder().partition(") at ")[2] or None
-
-    def renew(self) -> None:
-        """A lock on a file that was deleted keeps nobody out. Blocks; raises DraftgateError."""
-        if not (self._lock.is_locked and Path(self._lock.lock_file).exists()):
-            self._lock.release(force=True)
-            self._acquire()
-
-    def _holder(self) -> str:
-        with suppress(OSError, ValueError):
-            return (self._folder / HOLDER).read_text(encoding="utf-8")
-        return ""
-
-    def _acquire(self) -> None:
-        try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock.acquire(timeout=0)
-            (self._folder / HOLDER).write_text(self._name, encoding="utf-8")
-        except Timeout:
-            name = self._holder() or "another draftgate"
-            raise DraftgateError(
-                f"{self._folder} is in use by {name}. Stop it, or give this one another state_dir "
-                "(DRAFTGATE_STATE_DIR)."
-            ) from None
-        except OSError as error:
-            raise DraftgateError(
-                f"cannot write to the state folder {self._folder}: {error.strerror}. "
-                "Set state_dir (DRAFTGATE_STATE_DIR) to a folder that this user can write."
-            ) from None
+Sections = dict[str, dict[str, dict[str, Any]]]
 
 
 class Store:
     def __init__(self, state_dir: Path) -> None:
         self.path = state_dir / FILE_NAME
-        self._sections: dict[str, dict[str, dict[str, Any]]] = {s: {} for s in get_args(Section)}
+        self._sections: Sections = {s: {} for s in get_args(Section)}
+        self._own: set[tuple[str, str]] = set()  # entries that this process has put
         self._writable = True
         self._warned = False
 
@@ -135,28 +81,47 @@ class Store:
     def put(self, section: Section, key: str, **fields: Any) -> None:
         entries = self._sections[section]
         entries[key] = {**entries.get(key, {}), **fields, "used": int(time.time())}
+        self._own.add((section, key))
         if len(entries) > ENTRIES_KEPT:
             del entries[min(entries, key=lambda name: entries[name]["used"])]
 
-    def dump(self) -> bytes:
-        return orjson.dumps({"format": FORMAT, **self._sections}, option=orjson.OPT_NON_STR_KEYS)
+    def snapshot(self) -> Callable[[], None]:
+        """Returns the write of what is known now, which blocks."""
+        sections = {name: dict(entries) for name, entries in self._sections.items()}
+        return partial(self._write, sections, frozenset(self._own))
 
-    def write(self, data: bytes) -> None:
-        """Blocks. A reader finds the old file or the new one, never a part."""
+    def _write(self, sections: Sections, own: frozenset[tuple[str, str]]) -> None:
+        """A reader finds the old file or the new one, never a part."""
         if not self._writable:
             return
-        partial = self.path.with_suffix(".partial")
+        part = self.path.with_suffix(".partial")
         try:
-            with partial.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path)
+            with FileLock(self.path.with_suffix(".lock"), timeout=LOCK_TIMEOUT):
+                whole = {"format": FORMAT, **self._with_those_of_others(sections, own)}
+                with part.open("wb") as file:
+                    file.write(orjson.dumps(whole, option=orjson.OPT_NON_STR_KEYS))
+                    file.flush()
+                    os.fsync(file.fileno())
+                part.replace(self.path)
             self._warned = False
         except OSError as error:
             if not self._warned:
-                log.warning("Learned speeds cannot be saved to %s: %s.", self.path, error.strerror)
+                cause = error.strerror or "another draftgate keeps it locked"
+                log.warning("Learned speeds cannot be saved to %s: %s.", self.path, cause)
             self._warned = True
+
+    def _with_those_of_others(
+        self, sections: Sections, own: frozenset[tuple[str, str]]
+    ) -> Sections:
+        """Another `run` may have written since."""
+        theirs = Store(self.path.parent)
+        theirs.load()
+        merged = {}
+        for name, entries in sections.items():
+            news = {k: e for k, e in theirs._sections[name].items() if (name, k) not in own}
+            by_use = sorted((entries | news).items(), key=lambda item: item[1]["used"])
+            merged[name] = dict(by_use[-ENTRIES_KEPT:])
+        return merged
 
 
 def _is_entry(entry: object) -> bool:

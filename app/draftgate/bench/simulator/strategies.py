@@ -12,6 +12,7 @@ from draftgate.bench.simulator.idle import IdleWork
 from draftgate.bench.simulator.machine import Machine
 from draftgate.bench.simulator.scenario import OFF, Scenario
 from draftgate.bench.simulator.workload import DRAFT_NOISE, OFF_NOISE, Request
+from draftgate.routing.gain import Part, Tally
 from draftgate.routing.router import Router
 from draftgate.routing.types import Content, Decision, Observation, Profile, Reason, Situation
 
@@ -86,6 +87,8 @@ class Policy(Strategy):
         self._scenario, self._random = scenario, Random(f"start {seed}")
         self.router = self._router_of(self.order)
         self.idle = IdleWork(scenario, seed)
+        self.gain = Tally()  # as the gateway would show it
+        self._attempts: dict[int, list[tuple[Part, float]]] = {}  # of each request, with its waits
 
     def _router_of(self, names: list[str]) -> Router:
         tables = [self._scenario.profiles.get(name) for name in names]
@@ -146,6 +149,17 @@ class Policy(Strategy):
         seen = attempt.observation()
         self.router.observe(attempt.request.situation, attempt.decision, seen, now)
         self.idle.saw(attempt.request, attempt.decision.profile, seen)
+        self._count_the_gain(attempt, seen)
+
+    def _count_the_gain(self, attempt: Attempt, seen: Observation) -> None:
+        request, start = attempt.request, attempt.start
+        lost = max(0, request.situation.context - request.fresh - start.cached)
+        part = Part(attempt.decision.profile, seen, lost)
+        waited = start.load + start.saving + start.handoff
+        self._attempts.setdefault(request.index, []).append((part, waited))
+        if attempt.done:
+            parts, waits = zip(*self._attempts.pop(request.index), strict=True)
+            self.gain.add(self.router.compared(self.order[0], request.situation, parts, sum(waits)))
 
     def rest(self, machine: Machine, now: float, until: float) -> float:
         before = self.idle.seconds

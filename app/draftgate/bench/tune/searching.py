@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import httpx
@@ -26,7 +27,7 @@ from draftgate.pool.plan import make_plans
 from draftgate.pool.pool import Pool
 from draftgate.pool.workspace import Workspace
 from draftgate.telemetry.metrics import Metrics
-from draftgate.telemetry.store import StateLock
+from draftgate.telemetry.state_lock import running_gateways
 
 _OUTCOME = TypeAdapter(Outcome)
 
@@ -39,12 +40,12 @@ def can_search(config: Config) -> bool:
 
 def search(config: Config, settings: Settings, tokens: int | None, progress: Progress) -> Report:
     order = Order(budget=min(settings.budget, LONGEST_SEARCH), tokens=tokens, fresh=settings.fresh)
-    url = StateLock(config.state_dir, "tune").gateway_url()
-    if url and not settings.seed:
-        raise DraftgateError(f"--no-seed cannot hold in the gateway at {url}. Stop that first.")
-    if url:
+    urls = running_gateways(config.state_dir)
+    if urls and not settings.seed:
+        raise DraftgateError(f"--no-seed cannot hold in the gateway at {urls[0]}. Stop that first.")
+    if urls:
         key, interrupted = next(iter(config.api_keys), None), False
-        outcomes = _search_through(url, key, _orders_for(config, order), progress)
+        outcomes = _search_in_one_of(urls, key, _orders_for(config, order), progress)
     else:
         outcomes, interrupted = asyncio.run(
             _search_here(config, order, progress, seed=settings.seed)
@@ -109,6 +110,19 @@ def _orders_for(config: Config, order: Order) -> list[Order]:
     return [replace(order, key=p.key) for p in firsts if p.launch and p.launch.generates]
 
 
+class _NotThisGateway(DraftgateError):
+    pass
+
+
+def _search_in_one_of(
+    urls: Sequence[str], key: str | None, orders: Sequence[Order], progress: Progress
+) -> list[Outcome]:
+    for url in urls[:-1]:
+        with suppress(_NotThisGateway):
+            return _search_through(url, key, orders, progress)
+    return _search_through(urls[-1], key, orders, progress)
+
+
 def _search_through(
     url: str, key: str | None, orders: Sequence[Order], progress: Progress
 ) -> list[Outcome]:
@@ -125,11 +139,12 @@ def _search_through(
 def _follow(client: httpx.Client, order: Order, progress: Progress) -> Outcome:
     with client.stream("POST", PATH, content=orjson.dumps(order)) as reply:
         if reply.status_code == httpx.codes.UNAUTHORIZED:
-            raise DraftgateError("the gateway asks for its key. Set DRAFTGATE_API_KEYS.")
+            raise _NotThisGateway("the gateway asks for its key. Set DRAFTGATE_API_KEYS.")
         for line in map(loose.mapping, map(orjson.loads, reply.iter_lines())):
             if "outcome" in line:
                 return _OUTCOME.validate_python(line["outcome"])
             if "error" in line:
-                raise DraftgateError(loose.text(loose.mapping(line["error"]).get("message")))
+                fault = _NotThisGateway if reply.is_client_error else DraftgateError
+                raise fault(loose.text(loose.mapping(line["error"]).get("message")))
             progress.say(loose.text(line.get("progress")))
     raise ValueError("there was no outcome")

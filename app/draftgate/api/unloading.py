@@ -1,0 +1,42 @@
+"""`POST /draftgate/unload`: give the memory back, and answer once it is free."""
+
+import asyncio
+
+from fastapi import Request
+from pydantic import BaseModel, TypeAdapter
+
+from draftgate.api.gateway import Gateway
+from draftgate.api.orders import read_order
+from draftgate.errors import RequestError
+from draftgate.pool.model import ServedModel
+
+PATH = "/draftgate/unload"
+POLL = 0.05
+
+
+class _Order(BaseModel, extra="forbid"):  # or a misspelt key would unload every model
+    model: str | None = None
+
+
+_ORDER = TypeAdapter(_Order)
+
+
+async def unload(gateway: Gateway, request: Request) -> dict[str, list[str]]:
+    pool, name = gateway.pool, (await read_order(request, _ORDER)).model
+    if name is not None and name not in pool.names:
+        message = f"There is no model {name[:200]!r}. The models are {', '.join(pool.names)}."
+        raise RequestError(404, "model_not_found", message)
+    models = list(pool.models.values()) if name is None else [pool.names[name]]
+    for model in models:
+        pool.unload(model)
+
+    def is_stopping(model: ServedModel) -> bool:
+        holders = (pool.placement.models[backend] for backend in pool.placement.holders())
+        return not model.wanted and (model.waiting > 0 or model in holders)
+
+    while any(map(is_stopping, models)) and not gateway.draining:  # noqa: ASYNC110
+        await asyncio.sleep(POLL)
+    return {
+        "unloaded": [model.name for model in models if not model.wanted],
+        "in_use": [model.name for model in models if model.wanted],
+    }

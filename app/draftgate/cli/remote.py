@@ -1,0 +1,110 @@
+"""The running gateway, as `status` and `unload` find it and call it."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import httpx
+import typer
+from pydantic import TypeAdapter, ValidationError
+
+from draftgate import loose
+from draftgate.config.environment import read_overrides
+from draftgate.config.fields import ApiKeys, expand_home
+from draftgate.config.load import DEFAULT_PATH, load_config
+from draftgate.config.schema import Config
+from draftgate.errors import ConfigError, DraftgateError
+from draftgate.telemetry.state_lock import running_gateways
+
+USUAL_URL = "http://127.0.0.1:8080"
+TIMEOUT = 10
+
+Url = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="The gateway's address. Default: the one that is running."),
+]
+Key = Annotated[
+    str | None,
+    typer.Option(metavar="KEY", help="Its key, if any. Default: the first in DRAFTGATE_API_KEYS."),
+]
+
+
+class Remote:
+    def __init__(self, url: str | None, key: str | None) -> None:
+        found, keys = (url, []) if url else _find()
+        self.address = _root(found)
+        self._key = (key or next(iter(_keys_in_environment() or keys), "")).strip()
+        if not self._key.isprintable():
+            raise ConfigError("the API key holds a line break or another control character")
+
+    def call(self, route: str, expected: str, body: object = None) -> dict[str, Any]:
+        """A POST where there is a body, with no limit on its time. `expected` is in the reply."""
+        address = self.address.copy_with(path=f"{self.address.path.rstrip('/')}/draftgate/{route}")
+        try:
+            # The gateway is on this machine or its network, where a proxy would only see the key.
+            response = httpx.request(
+                "GET" if body is None else "POST",
+                address,
+                json=body,
+                headers={b"Authorization": f"Bearer {self._key}".encode()} if self._key else {},
+                timeout=httpx.Timeout(TIMEOUT, read=TIMEOUT if body is None else None),
+                trust_env=False,
+            )
+        except httpx.HTTPError as error:
+            fix = "Start the gateway, or give its address with --url."
+            raise DraftgateError(f"no answer from {address}: {error}. {fix}") from error
+        if response.status_code == httpx.codes.UNAUTHORIZED:
+            problem = "refused the key" if self._key else "asks for a key"
+            fix = "Set DRAFTGATE_API_KEYS, or give --api-key."
+            raise DraftgateError(f"the gateway {problem}. {fix}")
+        reply: dict[str, Any] = {}
+        with suppress(ValueError):
+            reply = loose.mapping(response.json())
+        if (refusal := loose.mapping(reply.get("error"))).get("code") == "model_not_found":
+            raise ConfigError(loose.text(refusal.get("message")))
+        if expected not in reply:
+            answered = f"{address} answered {response.status_code}"
+            raise DraftgateError(f"{answered}, but not with a gateway's {route}. Check --url.")
+        return reply
+
+
+def _find() -> tuple[str, list[str]]:
+    """The gateway of this folder's config, with its keys; else one in the usual state folder."""
+    with suppress(DraftgateError):
+        config = load_config(DEFAULT_PATH)
+        if urls := running_gateways(config.state_dir):
+            return _the_one(urls), config.api_keys
+    written = read_overrides(os.environ, [Path.cwd()]).values.get("state_dir")
+    usual = Config.model_fields["state_dir"].get_default(call_default_factory=True)
+    return _the_one(running_gateways(Path(expand_home(written)) if written else usual)), []
+
+
+def _the_one(urls: list[str]) -> str:
+    if len(urls) > 1 and USUAL_URL not in urls:
+        raise ConfigError(f"gateways run at {' and '.join(urls)}. Name one with --url.")
+    return urls[0] if len(urls) == 1 else USUAL_URL
+
+
+def _root(url: str) -> httpx.URL:
+    """Takes the address as clients are given it, too: with /v1, or without a scheme."""
+    text = url.strip()
+    try:
+        parsed = httpx.URL(text if "://" in text else f"http://{text}")
+    except httpx.InvalidURL:
+        parsed = httpx.URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
+        raise ConfigError(f"--url {url!r} is not an address such as http://127.0.0.1:8080")
+    root = parsed.path.rstrip("/")
+    for ending in ("/v1", "/draftgate", "/draftgate/status"):
+        root = root.removesuffix(ending)
+    return parsed.copy_with(path=root or "/", userinfo=b"")
+
+
+def _keys_in_environment() -> list[str]:
+    written = read_overrides(os.environ, [Path.cwd()]).values.get("api_keys", [])
+    try:
+        keys: list[str] = TypeAdapter(ApiKeys).validate_python(written)
+    except ValidationError:
+        raise ConfigError("DRAFTGATE_API_KEYS: expected keys, separated by commas") from None
+    return keys

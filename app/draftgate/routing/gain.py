@@ -1,0 +1,89 @@
+"""What requests would have taken on another profile. None runs twice, so it is an estimate."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from typing import Any, NamedTuple, Self
+
+from draftgate.routing import features as f
+from draftgate.routing import stored
+from draftgate.routing.knowledge import Knowledge
+from draftgate.routing.decode import DecodeModel
+from draftgate.routing.types import Observation, Situation
+
+
+class Part(NamedTuple):
+    """One attempt of a request."""
+
+    profile: str
+    seen: Observation
+    lost: int = 0  # prompt tokens that it read again, and that a single process would have kept
+
+
+@dataclass(slots=True)
+class Tally:
+    """Of the requests that could be compared with one profile."""
+
+    served: float = 0.0  # seconds
+    reference: float = 0.0
+    requests: int = 0
+    estimated: int = 0  # of them, those that ran elsewhere
+
+    @property
+    def ratio(self) -> float | None:
+        return self.reference / self.served if self.served and self.reference else None
+
+    def add(self, other: Self) -> None:
+        self.served += other.served
+        self.reference += other.reference
+        self.requests += other.requests
+        self.estimated += other.estimated
+
+    def export(self) -> list[list[float]]:
+        return [list(astuple(self))]
+
+    @classmethod
+    def restore(cls, data: Any, key: str) -> Self:
+        """Raises ValueError."""
+        for served, reference, requests, estimated in stored.rows(data, key, 4, limit=1):
+            stored.require(min(served, reference, requests, estimated) >= 0, key)
+            return cls(served, reference, int(requests), int(estimated))
+        return cls()
+
+
+def compared(
+    knowledge: Knowledge, against: str, situation: Situation, parts: Sequence[Part], waited: float
+) -> Tally:
+    """One request, which `waited` for loads and hand-offs. Empty where `against` is unmeasured."""
+    record, seconds = knowledge.records[against], 0.0
+    elsewhere = any(part.profile != against for part in parts)
+    if elsewhere and not record.decode.samples:
+        return Tally()
+    reader = next((part for part in parts if part.seen.generated), None)
+    if reader:
+        seconds = reader.seen.prefill_seconds * _reading_ratio(knowledge, against, reader)
+    for profile, seen, _ in parts:
+        if profile == against:
+            seconds += seen.decode_seconds
+        elif seen.generated > 1:
+            depth = seen.prompt_tokens + seen.cached_tokens or situation.context
+            point = knowledge.point(situation, depth, seen.concurrency)
+            seconds += (seen.generated - 1) * _pace(record.decode, point)
+    served = waited + sum([seen.prefill_seconds + seen.decode_seconds for _, seen, _ in parts])
+    is_sound = 0 < seconds < stored.LARGEST and 0 < served < stored.LARGEST
+    return Tally(served, seconds, 1, elsewhere) if is_sound else Tally()
+
+
+def _reading_ratio(knowledge: Knowledge, against: str, part: Part) -> float:
+    read, cached, prefill = part.seen.prompt_tokens, part.seen.cached_tokens, knowledge.prefill
+    if read < 1 or part.profile not in knowledge.records:
+        return 1.0
+    kept = min(part.lost, read - 1)
+    theirs = prefill.seconds(against, read - kept, cached + kept)
+    return theirs / prefill.seconds(part.profile, read, cached)
+
+
+def _pace(model: DecodeModel, point: f.Point) -> float:
+    """The kindest view of it: a profile is left when it seems slow, which may have passed."""
+    log_pace = model.typical(point) - model.setback(point)
+    return math.exp(min(log_pace, model.long_run(point) or log_pace))
