@@ -47,7 +47,7 @@ class Replayed:
         cold: bool,
         seconds: float,
     ) -> Observation | None:
-        call = self.call
+        call = self.call.form_for(server.dialect, toggled=True)  # only chat tells of drafts
         # A stream, since the server notices at once that nobody reads it.
         changes: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
         changes |= {**fields, **call.limited_to(min(max_tokens, call.max_tokens or max_tokens))}
@@ -57,7 +57,7 @@ class Replayed:
         answer.start(meter, Extras(), None)
         try:
             async with asyncio.timeout(seconds) as patience:
-                await self._receive(server, request, answer)
+                await _receive(server, call.codec.path, request, answer)
         except TimeoutError:
             if not patience.expired():
                 raise UpstreamError("it stopped in the middle of an answer") from None
@@ -67,19 +67,20 @@ class Replayed:
             raise UpstreamError(str(error)) from None
         return meter.observation() if answer.complete and not answer.error else None
 
-    async def _receive(self, server: Server, request: bytes, answer: Answer) -> None:
-        async with (
-            server.upstream.open("POST", self.call.codec.path, request) as reply,
-            asyncio.timeout(None) as stall,
-        ):
-            if reply.status != 200:
-                return
-            splitter = sse.FrameSplitter()
-            async for chunk in reply.chunks():
-                answer.meter.now = time.monotonic()
-                for frame in splitter.feed(chunk):
-                    answer.take(frame)
-                if answer.meter.first_token is not None:
-                    stall.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
-            if not (answer.complete or answer.error):
-                raise UpstreamError("its answer broke off")
+
+async def _receive(server: Server, path: str, request: bytes, answer: Answer) -> None:
+    async with (
+        server.upstream.open("POST", path, request) as reply,
+        asyncio.timeout(None) as stall,
+    ):
+        if reply.status != 200:
+            return
+        splitter = sse.FrameSplitter()
+        async for chunk in reply.chunks():
+            answer.meter.now = time.monotonic()
+            for frame in splitter.feed(chunk):
+                answer.take(frame)
+            if answer.meter.first_token is not None:
+                stall.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
+        if not (answer.complete or answer.error):
+            raise UpstreamError("its answer broke off")

@@ -99,7 +99,11 @@ def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
         "aliases": model.config.aliases,
         "context_length": model.context,
         "waiting": model.waiting,
-        "advice": [*rule_warnings(pool, model), *_cache_advice(model), *_search_advice(pool, model)],
+        "advice": [
+            *rule_warnings(pool, model),
+            *_cache_advice(model),
+            *_search_advice(pool, model),
+        ],
         "search": model.searcher.describe() if model.searcher and _searches(pool, model) else None,
         "handoff": model.trust.state if can_hand_off else "unavailable",
         "rereads": model.rereads.describe(),

@@ -59,8 +59,12 @@ class Verdict:
         caveat = ", too few to be sure" * (tally.requests < ENOUGH_REQUESTS)
         if abs(ratio - 1) < LEVEL and self.in_use == self.command:
             to_off = self._to_off(self.gain.off.ratio, "about ")
-            return f"Your command is already the best of {self.tried} tried{to_off}, {over}{caveat}."
-        change = f"{_duration(abs(tally.reference - tally.served))} {'lost' if ratio < 1 else 'saved'}"
+            return (
+                f"Your command is already the best of {self.tried} tried{to_off}, {over}{caveat}."
+            )
+        change = (
+            f"{_duration(abs(tally.reference - tally.served))} {'lost' if ratio < 1 else 'saved'}"
+        )
         figure = f"{_times(ratio)} your command"
         by_estimate = ", by estimate" * bool(tally.estimated)
         return f"{figure}: {change} {over}{by_estimate}{caveat}. {self._cause(ratio)}".rstrip()
@@ -72,7 +76,9 @@ class Verdict:
         if self.in_use == self.command:
             to_off = self._to_off(over_off, "")
             return f"Your command is the best of {self.tried} tried{to_off}, in replays so far."
-        return f"{self.in_use} was {_times(over_command)} your command in replays. No request has run."
+        return (
+            f"{self.in_use} was {_times(over_command)} your command in replays. No request has run."
+        )
 
     def _to_off(self, ratio: float | None, about: str) -> str:
         return f", {about}{_times(ratio)} off" if ratio and not self.is_off else ""

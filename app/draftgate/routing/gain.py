@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 
 from draftgate.routing import features as f
 from draftgate.routing import stored
-from draftgate.routing.knowledge import Knowledge
 from draftgate.routing.decode import DecodeModel
+from draftgate.routing.knowledge import Knowledge
 from draftgate.routing.types import Observation, Situation
 
 

@@ -217,7 +217,7 @@ class Session:
             return
         conversations = self._searcher.open_conversations(time.monotonic())
         seconds = self._rig.workspace.config.prefill_timeout
-        for each in conversations[: None if server.keeps_prompts else backend.slots]:
+        for each in conversations[: None if server.prompt_cache.limit else backend.slots]:
             match, situation = each.match, each.situation
             if match.thread in backend.caches.entries or backend.server is not server:
                 continue
