@@ -7,6 +7,7 @@ from draftgate.api.call import Call
 from draftgate.api.client import Client
 from draftgate.api.gateway import Gateway
 from draftgate.api.replay import Replayed
+from draftgate.pool.bill import Bill
 from draftgate.pool.lease import Lease
 from draftgate.pool.outcome import count_drafts, count_reread, settle
 from draftgate.routing.types import Observation
@@ -20,12 +21,14 @@ class Ledger:
         self.written: list[Observation] = []  # the attempts whose output is part of the answer
         self._gateway = gateway
         self._client = client
+        self._bill: Bill | None = None
 
     def starts_on(self, lease: Lease) -> None:
         """The answer begins, or begins again, on this lease."""
         record, situation, decision = self.record, lease.ticket.situation, lease.route.decision
         record.profile, record.reason = decision.profile, decision.reason.value
-        record.predicted = record.predicted or decision.predicted
+        if not record.predicted:
+            record.predicted, record.not_loaded = decision.predicted, lease.route.not_loaded
         record.context, record.content = situation.context, situation.content.value
         record.turn, record.first_token_seconds = situation.turn_kind, None
         self.written.clear()
@@ -41,6 +44,10 @@ class Ledger:
         reread = count_reread(lease, seen) if call.uses_cache else None
         if reread:
             metrics.reread(model.name, reread)
+        # A pin was the client's choice, and several choices at once have no one speed.
+        if ticket.situation.pin is None and call.choices == 1:
+            self._bill = self._bill or Bill(ticket)
+            self._bill.add(lease, seen)
         can_move = pool.handoffs.is_possible(lease.backend) and model.trust.steps_back
         settle(lease, seen, call.recall() if can_move else None, meter.now)
         if meter.timings:
@@ -86,6 +93,8 @@ class Ledger:
             record.cached_tokens = written[0].cached_tokens
             record.generated_tokens = total.generated
             record.tokens_per_second, record.acceptance = total.tokens_per_second, total.acceptance
+        if self._bill and record.model:
+            self._gateway.metrics.compared(record.model, self._bill.settle())
         self._gateway.metrics.request_ended(
             record.model or UNKNOWN,
             record.profile or UNKNOWN,

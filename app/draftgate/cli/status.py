@@ -51,10 +51,14 @@ def _report(status: dict[str, Any]) -> Iterator[RenderableType]:
             yield ""
         waiting = f"  {model['waiting']} waiting" if model["waiting"] else ""
         yield _text(name, "bold") + waiting
+        if gain := model.get("gain"):
+            yield _text(gain["verdict"], "bold")
         yield from _profile_lines(model)
         yield from _reread_lines(model.get("rereads", {}))
         yield _speed_table(model["profiles"])
         yield from _search_lines(model.get("search"))
+        if best := model.get("best_command"):
+            yield _text(f"The best plain command so far:\n  {best}")
         for advice in model["advice"]:
             yield _text(advice, "yellow")
 
@@ -92,6 +96,8 @@ def _search_lines(search: dict[str, Any] | None) -> Iterator[Text]:
         yield _text(
             f"Search: {search['winner']} won. Against {search['command']}: {', '.join(ratios)}."
         )
+    for dropped in search["dropped"]:
+        yield _text(f"Dropped: {dropped['profile']}, as {dropped['reason']}.")
     if search["upcoming"]:
         yield _text(f"To be measured when idle: {', '.join(search['upcoming'])}.")
 

@@ -48,15 +48,15 @@ class Chooser:
     ) -> Route:
         """`ahead` counts earlier waiters by backend; None for a ticket at the queue's end."""
         offers = self._offers(ticket, ahead, now)
-        decision = ticket.committed
+        decision, absent = ticket.committed, ticket.route.not_loaded if ticket.route else ()
         if decision is None or decision.profile not in offers:
+            absent = tuple(name for name, each in offers.items() if not each.option.resident)
             decision = self._decide(ticket, offers, running, now)
             chosen = offers[decision.profile].host.backend
             loads = chosen.state is State.STOPPED and chosen is not self.placement.incoming
             ticket.committed = decision if loads else None
         offer = offers[decision.profile]
         transfer = None if decision.reread else offer.transfer
-        absent = tuple(name for name, each in offers.items() if not each.option.resident)
         host, cached = offer.host, offer.option.cached
         return Route(host.backend, host.fields, decision, cached, transfer, absent)
 

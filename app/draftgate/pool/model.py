@@ -2,11 +2,12 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from draftgate.config.schema import ModelConfig
 from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.plain_command import plain_command
 from draftgate.engine.server import Facts
 from draftgate.pool.backend import Backend
 from draftgate.pool.idle.searcher import Searcher
@@ -16,6 +17,7 @@ from draftgate.pool.rereads import Rereads
 from draftgate.pool.room import Room
 from draftgate.pool.trust import Trust
 from draftgate.routing.conversations import REMEMBERED, Conversations
+from draftgate.routing.gain import Gain
 from draftgate.routing.router import Router
 
 Switch = Literal["toggle", "handoff", "reread", "swap"]
@@ -42,6 +44,7 @@ class ServedModel:
         self.bench: set[str] = set()  # derived profiles that serve only a request that pins them
         self.conversations = Conversations()
         self.rereads = Rereads()
+        self.gain = Gain()
         self.trust = Trust()
         self.defaults: LlamaArgs | None = None  # what the first load resolved
         self.room: Room | None = None
@@ -49,6 +52,7 @@ class ServedModel:
         self.meta: dict[str, Any] = {}  # as llama-server lists it
         self.last_used = now
         self.wanted = True  # False once its ttl has run out, or it was unloaded
+        self.is_cold = False  # it is loading from nothing, as the bare command would have to
         self._sleeps_after: float | None = None
         self.waiting = 0
         self.unsaved = False
@@ -70,8 +74,31 @@ class ServedModel:
     def ttl(self) -> float | None:
         return min(filter(None, (self.config.ttl, self._sleeps_after)), default=None)
 
+    @property
+    def command(self) -> str:
+        """The profile that the user would run without a gateway."""
+        return next(iter(self.plans))
+
+    @property
+    def best_profile(self) -> str:
+        return max((name for name in self.plans if name not in self.bench), key=self.router.worth)
+
+    def plain_command(self, profile: str) -> str | None:
+        """None for an attached server."""
+        plan = self.plans[profile]
+        if plan.launch is None:
+            return None
+        # Left to --fit, a drafter would take its memory from the context.
+        room = self.room if plan.parent and self.room and self.room.gpu_layers else None
+        args = plan.launch.args + room.defaults.only("-c") if room else plan.launch.args
+        return plain_command(replace(plan.launch, args=args))
+
     def note_use(self, now: float) -> None:
         self.last_used, self.wanted, self._sleeps_after = now, True, None
+        self.is_cold |= not any(b.holds_memory or b.attached for b in self.backends.values())
+
+    def note_start(self) -> None:
+        self.is_cold = False
 
     def sleep_no_later(self) -> None:
         """Idle work restarts a server's own clock, so it is stopped when it would have slept."""
@@ -130,7 +157,7 @@ class ServedModel:
 
     def profile_like(self, backend: Backend) -> str:
         """The profile whose speeds stand for a backend's, which a reload may have retired."""
-        return backend.name if backend.name in self.plans else next(iter(self.plans))
+        return backend.name if backend.name in self.plans else self.command
 
     def name_switch(
         self, conversation: int, profile: str, backend: Backend, *, restored: bool

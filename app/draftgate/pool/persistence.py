@@ -5,6 +5,7 @@ from functools import partial
 
 from draftgate.pool.model import ServedModel
 from draftgate.pool.plan import ProfilePlan, digest
+from draftgate.routing.gain import Gain
 from draftgate.routing.router import Router
 from draftgate.telemetry.store import Store
 
@@ -35,9 +36,20 @@ def store_router(
         store.put("profiles", plan.key, speeds=router.export_profile(name))
 
 
+def restore_gain(store: Store, plans: Mapping[str, ProfilePlan]) -> Gain:
+    data = store.get("models", _gain_key(plans), "gain")
+    try:
+        return Gain() if data is None else Gain.restore(data)
+    except ValueError as error:
+        store.set_aside(str(error))
+        return Gain()
+
+
 def store_model(store: Store, model: ServedModel) -> None:
     store_router(store, model.name, model.plans, model.router)
     store.put("models", handoff_key(model.plans), handoff=model.trust.state)
+    if model.gain.command.requests:
+        store.put("models", _gain_key(model.plans), gain=model.gain.export())
     if model.room:
         store.put("models", room_key(model.plans), room=model.room.to_json())
     if model.searcher and model.searcher.search.proven:
@@ -50,3 +62,8 @@ def handoff_key(plans: Mapping[str, ProfilePlan]) -> str:
 
 def room_key(plans: Mapping[str, ProfilePlan]) -> str:
     return digest("room", next((plan.key for plan in plans.values() if plan.launch), None))
+
+
+def _gain_key(plans: Mapping[str, ProfilePlan]) -> str:
+    """It changes with the user's command and its binary."""
+    return digest("gain", next(((plan.model, plan.key) for plan in plans.values()), None))

@@ -10,6 +10,7 @@ from draftgate.pool.backend import Backend
 from draftgate.pool.life import State
 from draftgate.pool.model import ServedModel
 from draftgate.pool.pool import Pool
+from draftgate.pool.verdict import Verdict
 from draftgate.telemetry.metrics import Gauges
 
 Usage = dict[Backend, dict[str, int]]
@@ -96,6 +97,8 @@ def _state(backend: Backend) -> str:
 def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
     can_hand_off = any(map(pool.handoffs.is_possible, model.backends.values()))
     return {
+        "gain": Verdict.of(model).describe(),
+        "best_command": model.plain_command(model.best_profile),
         "aliases": model.config.aliases,
         "context_length": model.context,
         "waiting": model.waiting,

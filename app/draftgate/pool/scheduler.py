@@ -53,6 +53,7 @@ class Scheduler:
         is_new = not ticket.number
         if is_new:
             ticket.model.note_use(now)
+            ticket.found_cold = ticket.model.is_cold or not self.is_open
             ticket.number = self.last_number = self.last_number + 1
         route = self._choose(ticket, None, now) if is_new and self.is_open else None
         if route and self._may_start(ticket, route, now):
@@ -62,6 +63,8 @@ class Scheduler:
             raise RequestError(429, "queue_full", message, retry_after=5)
         else:
             lease = await self._wait(ticket, route)
+            if not (is_new and ticket.found_cold):
+                ticket.held_up += max(0.0, (lease.backend.life.ready_since or now) - now)
         try:
             await self._prepare(lease)
         except BaseException:
@@ -118,6 +121,7 @@ class Scheduler:
             lease.paused_source = source
             if not await self._handoffs.save(ticket.model, source, entry):
                 source.caches.forget(entry.thread)  # or the next lease would wait for it again
+            ticket.held_up += self._clock() - now
 
     def concurrency(self, lease: Lease, now: float) -> float:
         """The mean number of requests that ran on the box during a lease."""
@@ -232,6 +236,7 @@ class Scheduler:
         backend = route.backend
         assert backend.server
         ticket.committed = None
+        ticket.model.note_start()
         if not ticket.light:
             self._count_running(+1, now)
         lease = Lease(ticket, route, backend.server, ticket.model.router, now, self._load)
@@ -252,12 +257,14 @@ class Scheduler:
         if not ticket.light:
             await self._wake(lease)
         if transfer:
+            began = self._clock()
             await self._handoffs.fetch(transfer, ticket)
             self._unpause_source(lease)
             self.dispatch()
             await self._handoffs.deliver(transfer, lease)
             lease.task = lease.backend.caches.begin_task()
             lease.progressed = self._clock()
+            ticket.held_up += lease.progressed - began
         if ticket.match:
             self._handoffs.files.discard(ticket.match.thread)  # about to be out of date
             switch = ticket.model.name_switch(

@@ -12,7 +12,13 @@ from draftgate.pool.idle.catalogue import Catalogue
 from draftgate.pool.idle.searcher import Searcher
 from draftgate.pool.life import State
 from draftgate.pool.model import ServedModel
-from draftgate.pool.persistence import handoff_key, restore_router, room_key, store_model
+from draftgate.pool.persistence import (
+    handoff_key,
+    restore_gain,
+    restore_router,
+    room_key,
+    store_model,
+)
 from draftgate.pool.placement import Placement
 from draftgate.pool.plan import ProfilePlan
 from draftgate.pool.room import Room
@@ -85,7 +91,7 @@ class Staffing:
             if backend.plan.config.memory != plans[name].config.memory:
                 backend.note_footprint(roster.footprints[name])
             backend.replan(plans[name])
-        model.searcher = roster.searcher
+        model.searcher, model.gain = roster.searcher, restore_gain(store, plans)
         self._install(model, plans, kept, roster.footprints)
 
     async def list_derived(self, model: ServedModel) -> None:

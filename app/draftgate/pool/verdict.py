@@ -1,27 +1,14 @@
 """What the gateway has gained over the user's own command, and that in one sentence."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
-from draftgate.routing.gain import Tally
+from draftgate.pool.model import ServedModel
+from draftgate.routing.gain import Gain
 
 ENOUGH_REQUESTS = 10
 LEVEL = 0.03  # closer to 1 than this is neither a gain nor a loss
-
-
-@dataclass(slots=True)
-class Gain:
-    command: Tally = field(default_factory=Tally)
-    off: Tally = field(default_factory=Tally)
-
-    def export(self) -> dict[str, Any]:
-        return {"command": self.command.export(), "off": self.off.export()}
-
-    @classmethod
-    def restore(cls, data: Any) -> Self:
-        """Raises ValueError."""
-        return cls(Tally.restore(data, "command"), Tally.restore(data, "off"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +20,24 @@ class Verdict:
     tried: int  # profiles that have been measured, the command included
     replayed: Mapping[str, tuple[float | None, float | None]]  # the search's ratios: command, off
     collapses_past: float | None
+
+    @classmethod
+    def of(cls, model: ServedModel) -> Self:
+        command, router, replayed = model.command, model.router, {}
+        if searcher := model.searcher:
+            replayed = {
+                searcher.catalogue.name_of(found.candidate): (found.over_typed, found.over_off)
+                for found in searcher.search.findings()
+            }
+        return cls(
+            model.gain,
+            command,
+            model.plans[command].baseline,
+            model.best_profile,
+            len({command, *replayed, *filter(router.knows, model.plans)}),
+            replayed,
+            router.collapses_past(command),
+        )
 
     @property
     def ratio(self) -> float | None:

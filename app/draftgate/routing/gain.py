@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple, Self
 
 from draftgate.routing import features as f
@@ -49,6 +49,26 @@ class Tally:
             stored.require(min(served, reference, requests, estimated) >= 0, key)
             return cls(served, reference, int(requests), int(estimated))
         return cls()
+
+
+@dataclass(slots=True)
+class Gain:
+    """Against the user's own command, and against speculation off."""
+
+    command: Tally = field(default_factory=Tally)
+    off: Tally = field(default_factory=Tally)
+
+    def add(self, other: Self) -> None:
+        self.command.add(other.command)
+        self.off.add(other.off)
+
+    def export(self) -> dict[str, Any]:
+        return {"command": self.command.export(), "off": self.off.export()}
+
+    @classmethod
+    def restore(cls, data: Any) -> Self:
+        """Raises ValueError."""
+        return cls(Tally.restore(data, "command"), Tally.restore(data, "off"))
 
 
 def compared(

@@ -20,6 +20,7 @@ from draftgate.errors import DraftgateError
 from draftgate.notices import log_notices
 from draftgate.pool.pool import Pool
 from draftgate.pool.report import rule_warnings
+from draftgate.pool.verdict import Verdict
 from draftgate.pool.workspace import Workspace
 from draftgate.service.console import console_logging
 from draftgate.service.listener import HttpServer, allow_many_connections, listening, url_of
@@ -73,6 +74,7 @@ async def serve(
                     http.should_exit = True
                     await serving
                     await pool.save()
+                    _log_verdicts(pool)
 
 
 class _Service:
@@ -182,6 +184,12 @@ class _Service:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+
+def _log_verdicts(pool: Pool) -> None:
+    for model in pool.models.values():
+        if model.gain.command.requests or model.preferred:
+            log.info("%s: %s", model.name, Verdict.of(model).sentence())
 
 
 def _refuse_what_needs_a_restart(old: Config, new: Config) -> None:

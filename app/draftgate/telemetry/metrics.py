@@ -18,6 +18,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from draftgate import __version__
+from draftgate.routing.gain import Gain
 from draftgate.routing.types import SMALLEST_BAND, Observation, Reason, Situation, Turn, band_of
 from draftgate.telemetry.requests import REREAD_CAUSES, Reread
 
@@ -82,6 +83,10 @@ class Metrics:
         self._baseline = counter(
             "baseline_decode_seconds", "Estimate of compared_decode_seconds on off.", *band
         )
+        self._served = counter("served_seconds", "Time of the requests in the gain.", "model")
+        self._reference = counter(
+            "reference_seconds", "Estimate of served_seconds on one profile.", "model", "against"
+        )
         self._prompt = counter("prompt_tokens", "Prompt tokens read.", *profile, "source")
         self._prefill = counter("prefill_seconds", "Time spent computing prompts.", *profile)
         cause = ("model", "cause")
@@ -110,6 +115,8 @@ class Metrics:
             (self._accepted, cells),
             (self._compared, (profiles, BANDS)),
             (self._baseline, (profiles, BANDS)),
+            (self._served, ()),
+            (self._reference, (("command", "off"),)),
             (self._prompt, (profiles, ("computed", "cached"))),
             (self._prefill, (profiles,)),
             (self._rereads, (REREAD_CAUSES,)),
@@ -171,6 +178,14 @@ class Metrics:
         if baseline and seen.teaches:
             _add(self._compared, band, seen.decode_seconds)
             _add(self._baseline, band, (seen.generated - 1) / baseline)
+
+    def compared(self, model: str, share: Gain) -> None:
+        served = share.command.served
+        if served:
+            _add(self._served, (model,), served)
+            _add(self._reference, (model, "command"), share.command.reference)
+            # Both ratios share one divisor, so an `off` that was never timed counts as level.
+            _add(self._reference, (model, "off"), share.off.reference or served)
 
     def reread(self, model: str, reread: Reread) -> None:
         labels = (model, reread.cause)

@@ -48,6 +48,7 @@ class RequestRecord:
     turn: str | None = None
     content: str | None = None
     predicted: Mapping[str, float] = field(default_factory=dict)
+    not_loaded: tuple[str, ...] = ()  # profiles whose predicted times include a load
     seconds: float = 0.0
     first_token_seconds: float | None = None
     generated_tokens: int = 0

@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from draftgate.engine.plain_command import plain_command
 from draftgate.errors import RequestError
 from draftgate.pool.idle.session import Errand
 from draftgate.pool.pool import Pool
@@ -49,12 +48,7 @@ def outcome_of(errand: Errand) -> Outcome:
     model, searcher = errand.model, errand.model.searcher
     if searcher is None:
         raise RequestError(500, "internal_error", "The search failed. The gateway's log says why.")
-    plan = model.plans.get(searcher.catalogue.name_of(searcher.search.winner))
-    command = None
-    if plan and plan.launch and errand.replays:
-        # Left to --fit, a drafter would take its memory from the context.
-        room = model.room if plan.parent and model.room and model.room.gpu_layers else None
-        args = plan.launch.args + room.defaults.only("-c") if room else plan.launch.args
-        command = plain_command(replace(plan.launch, args=args))
+    winner = searcher.catalogue.name_of(searcher.search.winner)
+    command = model.plain_command(winner) if winner in model.plans and errand.replays else None
     is_complete = not searcher.was_cut_short
     return Outcome(model.name, searcher.describe(), errand.replays, is_complete, command)
