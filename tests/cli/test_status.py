@@ -53,6 +53,12 @@ def test_it_prints_the_learned_table_with_the_fastest_first(status, server):
     assert float(draft[5].removesuffix("x")) == pytest.approx(2, rel=0.1)
 
 
+def test_the_verdict_heads_it_and_the_best_command_ends_it(status, server):
+    lines = status("--url", server.url, "--api-key", KEY)[1].splitlines()
+    model = server.model()
+    assert (lines[1], lines[-1].strip()) == (model["gain"]["verdict"], model["best_command"])
+
+
 @pytest.mark.parametrize("written", [KEY, f"{KEY}, other", f'["{KEY}"]'])
 def test_the_key_comes_from_the_environment(status, server, monkeypatch, written):
     monkeypatch.setenv("DRAFTGATE_API_KEYS", written)

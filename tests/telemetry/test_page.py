@@ -5,6 +5,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support import gateway
 from tests.support.fake_llama import fake_binary, fake_model
+from tests.support.searches import searching, wait_for_the_end
 from tests.support.tools import tool
 
 KEY = "open-sesame"
@@ -95,7 +96,7 @@ def test_markup_stays_text_and_nothing_comes_from_elsewhere(page, server):
     assert asked and all(url.startswith(f"{server.url}/draftgate/") for url in asked)
 
 
-def test_the_chart_and_the_verdict_show_the_cliff(page, server):
+def test_the_chart_and_the_findings_show_the_cliff(page, server):
     visit(page, server)
 
     def height(profile, band):
@@ -105,7 +106,7 @@ def test_the_chart_and_the_verdict_show_the_cliff(page, server):
     assert height("draft", "2k–4k") > height("off", "2k–4k")
     assert height("draft", "4k–8k") < height("off", "4k–8k")
     expect(page.locator(".acceptance circle", has_text="4k–8k")).to_have_count(1)
-    expect(page.locator(".verdicts")).to_contain_text("draft pays in places")
+    expect(page.locator(".findings")).to_contain_text("draft pays in places")
     expect(page.locator(".backend", has_text="draft").first).to_contain_text("MiB host")
 
 
@@ -136,6 +137,10 @@ def test_each_reason_is_a_sentence(page, server):
     ]
     cases = {
         "soonest: 2.0 s, against 3.5 s on off.": {"predicted": {"off": 3.5, "draft": 2}},
+        "2.0 s, against 9.0 s on off with its load.": {
+            "predicted": {"off": 9, "draft": 2},
+            "not_loaded": ["off"],
+        },
         "not enough to make a change pay": {"predicted": {"off": 1.9, "draft": 2}},
         "The best choice on what was known.": {"predicted": {}},
         "Your rules left no other profile.": {"reason": "rule"},
@@ -146,7 +151,7 @@ def test_each_reason_is_a_sentence(page, server):
         "The client left.": {"outcome": "cancelled"},
         "Refused with status 400.": {"outcome": "refused", "status": 400, "profile": None},
     }
-    like = server.requests()[0] | {"profile": "draft", "reason": "best"}
+    like = server.requests()[0] | {"profile": "draft", "reason": "best", "not_loaded": []}
     requests = [like | change for change in cases.values()]
     page.route("**/requests?*", lambda route: route.fulfill(json={"requests": requests}))
     visit(page, server)
@@ -175,3 +180,50 @@ def test_from_no_data_to_a_live_request_to_a_gateway_that_is_gone(page, tmp_path
         expect(page.locator(".requests")).to_contain_text("The client asked for this profile.")
         expect(page.locator(".empty")).to_have_count(0)
     expect(page.get_by_text("No status from the gateway")).to_be_visible()
+
+
+def test_the_verdict_heads_a_phone_s_page_before_any_traffic_and_after(page, tmp_path):
+    page.set_viewport_size({"width": 360, "height": 740})
+    setup = searching(tmp_path, idle_after="1h")
+    with gateway.serve(tmp_path, setup.config) as server:
+        page.goto(f"{server.url}/draftgate/")
+        expect(page.locator(".verdict")).to_contain_text("No verdict yet")
+        expect(page.locator(".search")).to_contain_text("To try when idle")
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+        server.reload(setup.config | {"idle_after": 0.05})
+        winner = wait_for_the_end(server)["winner"]
+        server.reload(setup.config)
+        server.chat("Hello").raise_for_status()
+        expect(page.locator(".verdict.gained")).to_contain_text("× your command")
+        expect(page.locator(".verdict")).to_be_in_viewport()
+        expect(page.locator(".search li").first).to_contain_text(winner)
+        expect(page.locator(".command")).to_contain_text("--spec-type draft-mtp")
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_a_loss_and_the_re_reads_are_shown(page, server):
+    status = server.status()
+    model = status["models"][NAME]
+    model["gain"] |= {"ratio": 0.8, "verdict": "0.80× your command"}
+    model["rereads"]["swap"] |= {"count": 2, "seconds": 16}
+    model["rereads"]["new"] |= {"count": 9, "seconds": 70}
+    page.route("**/status", lambda route: route.fulfill(json=status))
+    visit(page, server)
+    expect(page.locator(".verdict.lost")).to_have_text("0.80× your command")
+    expect(page.locator(".rereads")).to_contain_text("re-reads: 16.0 s in 2 reads after a swap")
+    expect(page.locator(".rereads")).not_to_contain_text("9 reads")
+
+
+def test_the_button_unloads_and_says_why_it_could_not(page, tmp_path):
+    with gateway.serve(tmp_path, config_of(tmp_path, {"off": {}}, api_keys=[KEY])) as server:
+        visit(page, server)
+        refusal = {"status": 403, "json": {"error": {"message": "Not from here."}}}
+        page.route("**/unload", lambda route: route.fulfill(**refusal), times=1)
+        button = page.get_by_role("button", name="Unload")
+        button.click()
+        expect(page.get_by_role("alert")).to_contain_text("was not unloaded: Not from here.")
+        button.click()
+        expect(page.locator(".state")).to_have_text("stopped")
+        expect(button).to_be_hidden()
+        assert server.profiles()["off"]["pid"] is None

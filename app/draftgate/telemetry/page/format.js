@@ -5,6 +5,7 @@ const orDash = (format) => (value) => (value == null ? "–" : format(value));
 export const count = orDash((value) => value.toLocaleString("en"));
 export const speed = orDash((value) => (value < 100 ? value.toFixed(1) : count(Math.round(value))));
 export const percent = orDash((value) => `${Math.round(value * 100)}%`);
+export const times = (ratio) => `${ratio.toFixed(ratio < 2 ? 2 : 1)}×`;
 export const band = (tokens) => (tokens < 1024 ? `${tokens}` : `${tokens / 1024}k`);
 export const depth = (edge) => (edge > 512 ? `${band(edge / 2)}–${band(edge)}` : "up to 512");
 

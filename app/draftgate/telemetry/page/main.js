@@ -17,11 +17,15 @@ let latest = 0;
 
 class KeyNeeded extends Error {}
 
-async function get(path, key) {
+function authorised(key) {
   // A header cannot carry such a key, so it cannot be the gateway's.
   if (key && /[^\x20-\xff]/.test(key)) throw new KeyNeeded();
+  return key ? { Authorization: `Bearer ${key}` } : {};
+}
+
+async function get(path, key) {
   const response = await fetch(path, {
-    headers: key ? { Authorization: `Bearer ${key}` } : {},
+    headers: authorised(key),
     cache: "no-store",
     signal: AbortSignal.timeout(TIMEOUT_MS),
   });
@@ -30,11 +34,29 @@ async function get(path, key) {
   return response.json();
 }
 
+/** No time limit: the gateway answers once the running answers have ended. */
+async function unload(model) {
+  const fault = find("#unload-fault");
+  fault.hidden = true;
+  try {
+    const response = await fetch("unload", {
+      method: "POST",
+      headers: { ...authorised(sessionStorage.getItem(STORED_KEY)), "Content-Type": "application/json" },
+      body: JSON.stringify({ model }),
+    });
+    if (!response.ok) throw new Error((await response.json()).error.message);
+  } catch (error) {
+    fault.textContent = `${model} was not unloaded: ${error.message}`;
+    fault.hidden = false;
+  }
+  await refresh();
+}
+
 function show(status, requests) {
   const models = Object.entries(status.models);
   while (cards.length > models.length) cards.pop().element.remove();
   while (cards.length < models.length) {
-    cards.push(modelCard());
+    cards.push(modelCard(unload));
     find("#models").append(cards.at(-1).element);
   }
   models.forEach(([name, model], index) => cards[index].show(name, model));

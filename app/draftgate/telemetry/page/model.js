@@ -1,9 +1,10 @@
-// A model's card: whether speculation pays, the charts, and its backends.
+// A model's card: the verdict, where speculation pays, the charts, and its backends.
 
 import { chart } from "./chart.js";
 import { html, meter, table, update } from "./dom.js";
-import { bytes, count, depth, percent, plural, speed } from "./format.js";
+import { bytes, count, depth, percent, plural, speed, times } from "./format.js";
 import { chip } from "./profiles.js";
+import { verdict } from "./verdict.js";
 
 // Speeds closer than this are within the noise of a few requests.
 const LEVEL = 0.05;
@@ -22,12 +23,10 @@ function comparisons(profile, baseline) {
     .sort((a, b) => a.ratio - b.ratio);
 }
 
-function verdict(profile, baseline) {
-  const compared = comparisons(profile, baseline);
-  if (!compared.length) return "has not been measured beside off yet.";
+function finding(compared) {
   const [worst, best] = [compared[0], compared.at(-1)];
   const where = ({ ratio, turn, context }) =>
-    `${ratio.toFixed(ratio < 2 ? 2 : 1)}× off’s speed on ${turn} turns of ${depth(context)} tokens`;
+    `${times(ratio)} off’s speed on ${turn} turns of ${depth(context)} tokens`;
   const [wins, loses] = [best.ratio > 1 + LEVEL, worst.ratio < 1 - LEVEL];
   if (wins && loses) return `pays in places: ${where(best)}, but ${where(worst)}.`;
   if (wins) return `pays: at best ${where(best)}.`;
@@ -38,10 +37,13 @@ function verdict(profile, baseline) {
 function findings(model) {
   const profiles = Object.entries(model.profiles);
   const baseline = profiles.find(([, profile]) => profile.baseline)?.[1];
-  const line = (name, text) => html("li", {}, chip(model, name), " ", text);
+  const line = ([name, profile]) => {
+    const compared = comparisons(profile, baseline);
+    return compared.length > 0 && html("li", {}, chip(model, name), " ", finding(compared));
+  };
   const drafting = baseline ? profiles.filter(([, profile]) => !profile.baseline) : [];
   return [
-    html("ul", { class: "verdicts" }, drafting.map(([name, p]) => line(name, verdict(p, baseline)))),
+    html("ul", { class: "findings" }, drafting.map(line)),
     profiles.map(([name, p]) => p.warning && html("p", { class: "note" }, `${name}: ${p.warning}`)),
     model.advice.map((advice) => html("p", { class: "note" }, advice)),
   ];
@@ -126,11 +128,20 @@ function backendCard(model, backend) {
 }
 
 /** The card's parts stay in place, so that an open table stays open while it updates. */
-export function modelCard() {
-  const [heading, summary, plots, speeds] = Array.from({ length: 4 }, () => html("div"));
+export function modelCard(unload) {
+  const [heading, gain, summary, plots, speeds] = Array.from({ length: 5 }, () => html("div"));
   const backends = html("ul", { class: "backends" });
   const details = html("details", {}, html("summary", {}, "Learned speeds as a table"), speeds);
-  const element = html("section", { class: "card model" }, heading, summary, plots, backends, details);
+  const button = html("button", { type: "button", title: "Free its memory until the next request" });
+  const element = html("section", { class: "card model" },
+    html("header", {}, heading, button), gain, summary, plots, backends, details);
+
+  button.addEventListener("click", async () => {
+    [button.disabled, button.textContent] = [true, "Unloading…"];
+    await unload(button.value);
+    [button.disabled, button.textContent] = [false, "Unload"];
+  });
+  button.textContent = "Unload";
 
   function show(name, model) {
     const measured = Object.values(model.profiles).some((profile) => profile.speeds.length);
@@ -141,6 +152,9 @@ export function modelCard() {
     ];
     update(heading, html("h2", {}, name), " ",
       html("span", { class: "quiet" }, facts.filter(Boolean).join(" · ")));
+    button.value = name;
+    button.hidden = !Object.values(model.backends).some((backend) => backend.pid && !backend.attached);
+    update(gain, verdict(model));
     update(summary, findings(model));
     update(plots, measured ? charts(model) : firstRequest(name));
     update(backends, Object.values(model.backends).map((backend) => backendCard(model, backend)));

@@ -18,13 +18,15 @@ const SWITCHES = {
   swap: "Another process made way for it.",
 };
 
-function whyBest({ profile, predicted }) {
+function whyBest({ profile, predicted, not_loaded: notLoaded }) {
   const [rival] = Object.entries(predicted ?? {})
     .filter(([name]) => name !== profile)
     .sort(([, a], [, b]) => a - b);
   const own = predicted?.[profile];
   if (!rival || own == null) return "The best choice on what was known.";
-  const times = `${seconds(own)}, against ${seconds(rival[1])} on ${rival[0]}`;
+  const load = (name) => (notLoaded?.includes(name) ? " with its load" : "");
+  const times =
+    `${seconds(own)}${load(profile)}, against ${seconds(rival[1])} on ${rival[0]}${load(rival[0])}`;
   return own <= rival[1]
     ? `Expected to finish soonest: ${times}.`
     : `Expected to take ${times}: not enough to make a change pay.`;
