@@ -97,6 +97,11 @@ def test_it_goes_straight_to_the_predicted_length():
     assert abs(lengths[2] - max(range(1, 17), key=Curve(0.93, 0.15).speed)) <= 1
 
 
+def test_a_head_that_loses_is_measured_at_one_other_length():
+    search = searched(OFF, [HEAD], chance=0.01).search
+    assert [finding.candidate for finding in search.findings()] == [OFF, Candidate("head", 1), N3]
+
+
 @pytest.mark.parametrize("helps", [{"p_min": 0.5}, {"chained": True}])
 def test_what_cannot_be_predicted_is_measured(helps):
     rig = Rig(Search(N3, [HEAD]))

@@ -1,5 +1,7 @@
 """The idle search on a real llama-server, with room for one process."""
 
+import re
+
 import pytest
 
 from tests.service.test_real_moves import NO_THINKING, text
@@ -21,7 +23,9 @@ def test_run_measures_the_head_and_a_turn_after_the_swaps_finds_its_cache(tmp_pa
             talk += [reply["choices"][0]["message"], *user(text(turn, 20))]
 
         search = wait_for_the_end(gateway, timeout=240)
-        assert {"off", "ngram", "mtp-n3"} <= {each["profile"] for each in search["measured"]}
+        measured = {each["profile"] for each in search["measured"]}
+        assert {"off", "ngram", "mtp-n3"} <= measured
+        assert len([name for name in measured if re.fullmatch(r"mtp-n\d+", name)]) > 1
         assert any(row["acceptance"] for row in gateway.profiles()["mtp-n3"]["speeds"])
         assert gateway.profiles()[search["winner"]]["pid"] not in (None, first)
         usage = gateway.chat(talk, max_tokens=8, **NO_THINKING).json()["usage"]

@@ -67,7 +67,7 @@ def follow_ups(
             longest = min([source.max_length or 0, *halfway])
             if source.predictable:
                 lead = times[best] / min(t for c, t in times.items() if c.is_plain)
-                yield from _predicted_lengths(rounds, best, longest, lead)
+                yield from _predicted_lengths(rounds, best, longest, lead, len(plain) == 1)
             elif leader == best:
                 others = (2 * fits, fits // 2)
                 yield from (replace(best, length=n) for n in others if 1 <= n <= longest)
@@ -76,13 +76,17 @@ def follow_ups(
 
 
 def _predicted_lengths(
-    rounds: Sequence[Round], best: Candidate, longest: int, needed: float
+    rounds: Sequence[Round], best: Candidate, longest: int, needed: float, unchecked: bool
 ) -> Iterator[Candidate]:
-    """Those that may be `needed` times as fast as `best`."""
+    """Those that may be `needed` times as fast as `best`.
+
+    While one length is all that was measured, the likeliest other is tried whatever its forecast.
+    """
     if (curve := evidence.curve(rounds, best)) and best.length:
         least = curve.speed(best.length) * needed / FORMULA_ERROR
-        for length in sorted(range(1, longest + 1), key=curve.speed, reverse=True):
-            if curve.speed(length) >= least:
+        others = [length for length in range(1, longest + 1) if length != best.length]
+        for place, length in enumerate(sorted(others, key=curve.speed, reverse=True)):
+            if curve.speed(length) >= least or (unchecked and not place):
                 yield replace(best, length=length)
 
 
