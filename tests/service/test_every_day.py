@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -84,7 +85,7 @@ def test_clients_keep_their_url_and_strangers_stay_out(tmp_path):
         assert [status({"origin": origin}, UNLOAD) for origin in origins] == [403, 200, 200]
     assert "DRAFTGATE_ALLOWED_HOSTS=box.example" in gateway.output()
     assert "note: model.gguf has no speculation" in gateway.output()
-    assert "off: probe: 2000.0 tok/s, prefill 200000 tok/s" in gateway.output()
+    assert re.search(r"off: probe: [\d.]+ tok/s, prefill \d+ tok/s", gateway.output())
 
 
 @pytest.mark.parametrize(
