@@ -128,6 +128,46 @@ def events(title: str, description: str, series: dict[str, str]) -> Any:
     )
 
 
+def times(title: str, description: str, expression: str) -> Any:
+    steps = colours("red", (0.97, "text"), (1.03, "green"))
+    return figure(title, "suffix:×", description, expression).decimals(2).thresholds(steps)
+
+
+def verdict_row() -> list[Any]:
+    served = total("served_seconds", RANGE, where=MODEL)
+    command, off = (
+        total("reference_seconds", RANGE, where=f'{MODEL}, against="{against}"')
+        for against in ("command", "off")
+    )
+    return [
+        times(
+            "Times your command (estimate)",
+            "The time that the requests in the range would have taken on your own command, over "
+            "the time they took, with the trials, swaps and re-reads that they waited for. "
+            "Pinned requests are left out.",
+            ratio(command, served),
+        ),
+        figure(
+            "Time saved (estimate)",
+            "s",
+            "The same two times, as a difference. Below zero, the gateway has cost time.",
+            f"{command} - ({served} > 0)",
+        ).decimals(1),
+        times(
+            "Times off (estimate)",
+            "The same ratio, against speculation off. It is 1 until off has been timed.",
+            ratio(off, served),
+        ),
+        figure(
+            "Time lost to re-reads",
+            "s",
+            "Large reads of a prompt that had been read before: after a swap or an eviction, or "
+            "as the client changed the prefix.",
+            total("reread_seconds", RANGE, where=f'{MODEL}, cause!="new"'),
+        ).decimals(1),
+    ]
+
+
 def top_row() -> list[Any]:
     healthy = model.ValueMap({"0": model.ValueMappingResult("Healthy", "green")})
     failed = model.RangeMap(
@@ -141,15 +181,12 @@ def top_row() -> list[Any]:
             "minutes. This is what one client sees, not the sum over clients.",
             speed(RECENT),
         ).decimals(1),
-        figure(
-            "Speed-up over off (estimate)",
-            "suffix:×",
+        times(
+            "Decode speed-up over off (estimate)",
             "The time that decoding would have taken with speculation off, by the speeds the "
             "gateway has learned, over the time it took. Prefill and switching are left out.",
             ratio(total("baseline_decode_seconds", RANGE), total("compared_decode_seconds", RANGE)),
-        )
-        .decimals(2)
-        .thresholds(colours("red", (0.95, "text"), (1.05, "green"))),
+        ),
         figure(
             "Requests speculating",
             "percentunit",
@@ -236,23 +273,25 @@ def cost_row() -> list[Any]:
                 "{{profile}} median": quantile(0.5, "time_to_first_token_seconds"),
                 "{{profile}} 95%": quantile(0.95, "time_to_first_token_seconds"),
             },
-        ).span(8),
+        ),
         lines(
             "Cache reuse",
             "percentunit",
             "The share of prompt tokens that came from a cache, over five minutes.",
             {"{{profile}}": ratio(cached, total("prompt_tokens", RECENT, "profile"))},
-        )
-        .max(1)
-        .span(8),
+        ).max(1),
+        lines(
+            "Large prompt reads by cause",
+            "s",
+            "Time spent on reads of 1,024 tokens or more that no cache held, over five minutes.",
+            {"{{cause}}": total("reread_seconds", RECENT, "cause", MODEL)},
+        ),
         events(
             "Switches",
             "Changes of profile. A toggle is free, a handoff moves the cache, a reread computes "
             "the prompt again, and a swap stops one process to load another.",
             {"{{kind}}: {{cause}}": total("switches", STEP, "kind, cause", MODEL) + " > 0"},
-        )
-        .no_value("No switches")
-        .span(8),
+        ).no_value("No switches"),
     ]
 
 
@@ -305,7 +344,7 @@ def build() -> str:
     board = (
         dashboard.Dashboard("draftgate")
         .uid("draftgate")
-        .description("Whether speculation is paying, and why.")
+        .description("What the gateway gains over your own command, and why.")
         .time("now-3h", "now")
         .refresh("10s")
         .tooltip(model.DashboardCursorSync.CROSSHAIR)
@@ -322,7 +361,7 @@ def build() -> str:
         )
     )
     rows = {
-        None: top_row(),
+        None: [*verdict_row(), *top_row()],
         "Where speculation pays": speculation_row(),
         "What switching costs": cost_row(),
         "The machine": machine_row(),

@@ -148,9 +148,18 @@ def test_the_top_row_tells_what_happened(prometheus):
     assert prometheus.panel("Health") == {(): 0}
     assert 20 < prometheus.panel("Speed now")[()] < 71
     assert 0.3 < prometheus.panel("Requests speculating")[()] < 0.7
-    speed_up = "Speed-up over off (estimate)"
+    speed_up = "Decode speed-up over off (estimate)"
     assert prometheus.panel(speed_up, profile="off")[()] == pytest.approx(1)
     assert prometheus.panel(speed_up, profile="draft")[()] < 0.95  # pinned past its cliff
+
+
+def test_the_verdict_row_agrees_with_the_status(stack):
+    server, prometheus = stack
+    gain = server.model()["gain"]
+    assert gain["ratio"] > 1.05  # it has kept off the cliff
+    for title, figure in {"your command": gain["ratio"], "off": gain["ratio_to_off"]}.items():
+        assert prometheus.panel(f"Times {title} (estimate)")[()] == pytest.approx(figure, abs=0.01)
+    assert prometheus.panel("Time saved (estimate)")[()] > 0
 
 
 def test_the_variables_offer_the_model_and_its_profiles(prometheus):

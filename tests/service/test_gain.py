@@ -43,13 +43,12 @@ def test_a_swap_and_its_re_read_count_as_a_loss(tmp_path):
     setup = scene(tmp_path, *NOMINAL, *reading, draft=rule, alone=True, explore=False)
     with serve(tmp_path, setup.config) as gateway:
         messages = user(filler(3000))
-        reply = gateway.chat(messages)
-        assert route_of(reply)[0] == "draft"
+        reply = gateway.chat(messages, pin="draft")
         assert route_of(gateway.chat(next_turn(messages, reply)))[0] == "off"
         gain = gateway.model()["gain"]
         # The bare command would have read the 3,000 tokens once, in 3 s, and loaded nothing.
         assert gain["seconds_saved"] < -2.5 and gain["ratio"] < 0.8
-        assert "lost over 2 requests" in gain["verdict"]
+        assert "lost over 1 request" in gain["verdict"]
         assert gateway.requests()[0]["not_loaded"] == ["off"]
 
 

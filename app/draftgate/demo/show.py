@@ -16,8 +16,9 @@ from draftgate.config.schema import Config
 from draftgate.demo.binary import DEFAULT_BUILD, install_llama_server, installed_path
 from draftgate.demo.cache import cache_folder
 from draftgate.demo.models import fetch_model
-from draftgate.demo.settings import DRAFTER, MODEL_NAME, TARGET, demo_config
+from draftgate.demo.settings import DRAFTER, MODEL_NAME, TARGET, demo_command, demo_config
 from draftgate.demo.tour import Tour
+from draftgate.engine.plain_command import quoted
 from draftgate.errors import DraftgateError
 from draftgate.service.console import FLUSH_EVERY
 from draftgate.service.listener import listening
@@ -33,14 +34,19 @@ def show_demo(listen: str | None, tour: bool) -> None:
     with _run_folder() as folder:
         # Settings are checked first, so that a typo does not wait for a download.
         file = folder / "draftgate.yaml"
-        config = demo_config(file, binary, cache, listen)
+        command = demo_command(binary, cache)
+        config = demo_config(file, command, listen)
         with listening(config.listen):
             pass
         if not own:
             install_llama_server(DEFAULT_BUILD, cache, console)
         for model in (TARGET, DRAFTER):
             fetch_model(model, cache, console)
-        console.print(f"Serving {TARGET.name} as {MODEL_NAME}. The config is {file}")
+        console.print(f"Say that this is your command:\n\n  {quoted(command)}\n")
+        console.print(
+            "`draftgate run` before it serves what follows, and finds an n-gram profile when "
+            f"idle.\nHere that one is added at once. The config is {file}"
+        )
 
         async def on_ready(url: str) -> None:
             await asyncio.sleep(2 * FLUSH_EVERY)  # the gateway's last lines go first
@@ -82,14 +88,14 @@ def invitation(url: str, keyed: bool) -> str:
     message = {"role": "user", "content": "Name three colours."}
     body = json.dumps({"model": MODEL_NAME, "messages": [message], "max_tokens": 40})
     if sys.platform == "win32":  # for cmd.exe, which has no single quotes
-        quoted = '"' + body.replace('"', '\\"') + '"'
+        data = '"' + body.replace('"', '\\"') + '"'
     else:
-        quoted = f"'{body}'"
+        data = f"'{body}'"
     headers = '-H "Content-Type: application/json"'
     if keyed:
         headers += ' -H "Authorization: Bearer YOUR_KEY"'
     return (
         "\nThe gateway stays up until Ctrl+C. Try it; the X-Draftgate headers say what ran:\n\n"
-        f"  curl -i {url}/v1/chat/completions {headers} -d {quoted}\n"
+        f"  curl -i {url}/v1/chat/completions {headers} -d {data}\n"
         f"\nStatus page: {url}/draftgate/"
     )

@@ -1,4 +1,4 @@
-"""A short tour of requests: each profile on each kind of work, then the gateway's own choices."""
+"""A short tour: each profile on each kind of work, the gateway's own choices, and the verdict."""
 
 import asyncio
 from dataclasses import dataclass
@@ -84,6 +84,8 @@ class Tour:
         for work, record in zip(ROUTED, records, strict=True):
             if record:
                 self._print(f"  {work.kind}: {_explain(record)}")
+        status = (await self._client.get("/draftgate/status")).raise_for_status().json()
+        self._print(f"\n3. The verdict: {status['models'][MODEL_NAME]['gain']['verdict']}", "bold")
 
     async def _show(self, work: Work, pin: str | None) -> Record | None:
         try:
@@ -145,7 +147,11 @@ def _explain(record: Record) -> str:
     parts = [f"{record['profile']}, {_REASONS.get(record['reason'], record['reason'])}"]
     predicted = sorted(record["predicted"].items(), key=lambda pair: pair[1])
     if predicted:
-        parts.append(f"({', '.join(f'{name} {seconds:.1f} s' for name, seconds in predicted)})")
+        times = (
+            f"{name} {seconds:.1f} s" + " with its load" * (name in record["not_loaded"])
+            for name, seconds in predicted
+        )
+        parts.append(f"({', '.join(times)})")
     moves = [f"; moved to {a['profile']} midway ({a['cause']})" for a in record["attempts"][1:]]
     return " ".join(parts) + "".join(moves)
 
