@@ -188,21 +188,23 @@ def test_docker_run_becomes_the_same_server_on_the_host():
     [("-dp8000:8080", "0.0.0.0:8000"), ("--network host", "0.0.0.0:8080"), ("", "127.0.0.1:8080")],
 )
 def test_docker_is_as_open_as_it_was(options, listen):
-    config, model, _ = imported(rf"docker run {options} -v C:\m:/m llama.cpp:full --server -m /m/a")
+    text = rf"docker run {options} -v C:\m:/m llama.cpp:full --server -m /m/a"
+    assert imported(text)[0].listen.is_loopback  # as it is inside this image
+    config, model, _ = imported(f"{text} --host 0.0.0.0")
     assert (str(config.listen), model.args) == (listen, read_args(r"-m C:\m\a"))
 
 
 def test_several_models_and_binaries():
     config, _, notices = imported(
-        "llama-server -m a.gguf -c 8 -a chat,gpt --spec-type ngram-mod\n"
-        "X=1 /fork/llama-server -m a.gguf -c 16 --spec-type ngram-mod --port 1\n"
+        "llama-server -m a.gguf -ngl 8 -a chat,gpt --spec-type ngram-mod\n"
+        "X=1 /fork/llama-server -m a.gguf -ngl 16 --spec-type ngram-mod --port 1\n"
         "/fork/llama-server -m e.gguf --embeddings -a chat --port 2\n"
         "llama-bench -m a.gguf"
     )
     chat, embedder = config.models["chat"], config.models["chat-2"]
     assert chat.aliases == ["gpt"]
-    contexts = {name: profile.args.value("-c") for name, profile in chat.profiles.items()}
-    assert contexts == {"ngram": "8", "ngram-2": "16", "off": "8"}
+    layers = {name: profile.args.value("-ngl") for name, profile in chat.profiles.items()}
+    assert layers == {"ngram": "8", "ngram-2": "16", "off": "8"}
     assert chat.profiles["ngram-2"].llama_server == embedder.llama_server == "/fork/llama-server"
     assert chat.profiles["ngram-2"].env == {"X": "1"}
     assert list(embedder.profiles) == ["off"]
@@ -259,7 +261,7 @@ def test_nothing_pasted_is_run(tmp_path):
         ("llama-server -m a" + " -v" * 3000, "500 words"),
         ("llama-server -m a -r " + "$x" * 600, "over 500 variables"),
         ("llama-server -m “a.gguf", "never closed"),
-        ("llama-server -m a\n" * 65, "over 64 commands"),
+        ("llama-server -m a\n" * 257, "over 256 commands"),
     ],
 )
 def test_refusals_name_the_cause(text, message):

@@ -13,6 +13,7 @@ from draftgate.engine import answers, flags
 from draftgate.engine.llama_args import LlamaArgs
 from draftgate.engine.variables import lift_variables
 from draftgate.errors import ConfigError
+from draftgate.notices import WARNING
 
 __all__ = ["OFF", "Address", "Config", "Invalid", "ModelConfig", "ProfileConfig", "name_for"]
 
@@ -183,8 +184,8 @@ class Config(_Section):
             found += [f"{name}: {notice}" for notice in model._notices]
             if differing := self.answer_differences(name):
                 found.append(
-                    f"the profiles of {name} differ in {', '.join(differing)}, so an answer "
-                    "depends on where it is routed. Give each setting a model of its own."
+                    f"{WARNING}the profiles of {name} differ in {', '.join(differing)}, so an "
+                    "answer depends on where it is routed. Give each setting a model of its own."
                 )
             for profile, settings in model.profiles.items():
                 found += [f"{name}@{profile}: {notice}" for notice in settings._notices]

@@ -9,10 +9,10 @@ from draftgate.engine.config_ini import read_sections
 from draftgate.engine.llama_args import LlamaArgs, Option
 
 SOURCES = ("--models-preset", "--models-dir")
-# On when the router loads and stops its models.
+# On which models the router lists, and when it loads and stops them. No backend takes these.
 SCHEDULING = (
     *("--models-max", "--models-autoload", "--no-models-autoload"),
-    *("--load-on-startup", "--stop-timeout"),
+    *("--load-on-startup", "--stop-timeout", "--dedup-cache-models"),
 )
 _DRAFTER = ("mtp-", "dspark-", "dflash-")
 _REPOSITORY = re.compile(r"[\w.-]+/[\w.-]+(:[\w.-]+)?")

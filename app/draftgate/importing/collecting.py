@@ -10,17 +10,13 @@ from draftgate.importing.commands import commands_of
 from draftgate.importing.exposure import no_more_open
 from draftgate.importing.formats import Reading, read_source
 from draftgate.importing.given import Given
-from draftgate.importing.invocation import Invocation
+from draftgate.importing.invocation import WAY_OUT, Invocation
 from draftgate.importing.preset import read_preset
 from draftgate.importing.scope import ShellError
 from draftgate.importing.shells import Shell
 from draftgate.importing.source import Source
 
 MAX_COMMANDS = 256
-_WAY_OUT = (
-    "To be sure, paste the running server's command line (`pgrep -a llama-server`), after any "
-    "LLAMA_ variables that it has."
-)
 
 
 def collect(
@@ -38,7 +34,7 @@ def collect(
     notices = [notice for source, _ in read for notice in source.notices]
     notices += [f"warning: {fault}" for fault in faults]
     is_certain = not any(invocation.doubts for invocation in found)
-    notices += [] if is_certain else [_WAY_OUT]
+    notices += [] if is_certain else [WAY_OUT]
     has_key = any(command.keys or command.key_files for command in commands)
     if not has_key and any(reading.mentions_a_key for _, reading in read):
         is_certain = False
@@ -78,7 +74,7 @@ def _commands(found: list[Invocation], presets: Given) -> tuple[list[ServerComma
             commands += commands_of(invocation, presets)
         except ConfigError as error:
             doubts = "; ".join(dict.fromkeys(invocation.doubts))
-            cause = f"{error} Also, {doubts}. {_WAY_OUT}" if doubts else str(error)
+            cause = f"{error} Also, {doubts}. {WAY_OUT}" if doubts else str(error)
             if invocation.entry is None:
                 raise ConfigError(printable(f"{invocation.where}: {cause}")) from None
             faults.append(printable(f"{invocation.where}: {invocation.entry} is left out: {cause}"))

@@ -16,6 +16,8 @@ from draftgate.importing.given import Given
 from draftgate.importing.invocation import Invocation
 
 _JSON_FLAGS = ("--chat-template-kwargs", "--json-schema", "--webui-config")
+# Without these the server only does less, so they need not cost the user the whole import.
+_BUILT_IN_ROUTES = ("--tools", "--webui-mcp-proxy")
 _ACCESS = ("--api-key", "--api-key-file", "--host", "--port")
 
 
@@ -79,7 +81,17 @@ def _command(found: Invocation, written: LlamaArgs, variables: dict[str, str]) -
                 f"{f' ({_shown(texts[0])})' * is_safe}. "
                 "Set it, write the value itself, or single-quote a literal $."
             )
-    args = LlamaArgs.of(_with_sound_json(_moved(found, option)) for option in args.options)
+    found.notices += [
+        f"warning: {option.flag} is left out: it opens routes that draftgate keeps closed."
+        for option in args.only(*_BUILT_IN_ROUTES).options
+    ]
+    found.notices += [
+        f"warning: {found.where}: the * in {path} is not filled in. Write the file's name."
+        for _, path in args.inputs(*flags.WEIGHTS, *flags.ADAPTERS, *flags.OTHER_INPUTS)
+        if "*" in path and not found.unresolved_in(path)
+    ]
+    options = args.without(*_BUILT_IN_ROUTES).options
+    args = LlamaArgs.of(_with_sound_json(_moved(found, option)) for option in options)
     command = read_command(found.binary, args.tokens, env)
     if not command.keys and not command.key_files:
         found.doubts += ["--api-key is empty"] * args.has("--api-key")

@@ -88,8 +88,8 @@ class _Service:
     def _port(self, entry: Entry) -> str:
         if not isinstance(entry.value, dict):
             return self._text(entry)
-        parts = (self._text(entry[key]) for key in ("host_ip", "published", "target"))
-        return ":".join(parts).lstrip(":")
+        address, *ports = (self._text(entry[key]) for key in ("host_ip", "published", "target"))
+        return ":".join([address, *ports] if address else ports)
 
     def _environment(self) -> dict[str, str]:
         """A name with no value takes that of whoever runs Compose."""

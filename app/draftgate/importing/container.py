@@ -19,6 +19,7 @@ _ANOTHER_SERVER = re.compile(
     r"|stable-diffusion|llama\.cpp:light",
     re.IGNORECASE,
 )
+_OFFICIAL = re.compile(r"llama\.cpp:(server|full)")
 _LISTENS_EVERYWHERE = re.compile(r"llama\.cpp:server")  # these images set LLAMA_ARG_HOST
 _OF_THE_IMAGE = re.compile(r"PATH|LD_LIBRARY_PATH|HOME|TZ|P[UG]ID|NVIDIA_\w+")
 _USUAL_CACHES = {"LLAMA_CACHE": "/root/.cache/llama.cpp", "HF_HOME": "/root/.cache/huggingface"}
@@ -65,6 +66,8 @@ class Container:
     def bring_to_host(self, found: Invocation) -> None:
         found.binary = None
         found.doubts += self.doubts
+        if not (self.entrypoint or _OFFICIAL.search(self.image)) and self.words() != self.command:
+            found.doubts.append("the image's own entrypoint cannot be seen, and may add arguments")
         found.notices.append(
             f"{f'the image {self.image}' if self.image else 'the image'} is not used: draftgate "
             "launches llama-server itself, from PATH. Set llama_server to name another binary."

@@ -41,6 +41,15 @@ _ASSIGNED = re.compile(
     r"|\b(?:for|select|unset)[ ](\w++)|\$\{(\w++):?=",
     re.IGNORECASE,
 )
+# Each sets variables whose names the text does not show, so a key may be among them.
+_LOADS_VARIABLES = re.compile(
+    r"""(?:^|[;&|({]|\b(?:then|do|else)\b)[ \t]*+@?
+        (?: (?:source|\.|(?i:call))[ ]++(?![^\n;&|]{0,300}?(?:\s--?[a-z]|[ ][\\^`]$))
+            (?:\S{0,300}?[./\\$%:]|[\w-]++[ \t]*+(?:$|[;&|]))
+          | export[ ]++"?[$`] | eval[ ]++"?(?:\$\(|`) | (?i:set)[ ]++"?%%)
+      | (?i:SetEnvironmentVariable|\b(?:set|new)-item[ ][^\n]{0,40}?env:)""",
+    re.MULTILINE | re.VERBOSE,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +87,13 @@ def find_blocks(text: str, first_line: int, *, is_cmd: bool) -> list[Block]:
         changed = tuple(filter(str.isidentifier, words))
         blocks.append(Block(start, start, line(start), "an input or a change in place", changed))
     return sorted(blocks, key=lambda block: block.start)
+
+
+def loads_variables(text: str, first_line: int) -> int | None:
+    """The first line that does, as `source .env` or `export $(cat .env)` would."""
+    code = re.sub(r"(?im)^[ \t]*+(?:#|::|@?rem\b).*", "", text)
+    found = _LOADS_VARIABLES.search(code)
+    return first_line + code.count("\n", 0, found.start()) if found else None
 
 
 def _by_keywords(code: str) -> Iterator[tuple[int, int, str]]:

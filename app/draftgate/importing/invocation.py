@@ -8,6 +8,11 @@ from draftgate.config.fields import plain_dashes
 from draftgate.engine.llama_args import LlamaArgs
 from draftgate.engine.variables import flag_for, lift_variables
 
+WAY_OUT = (
+    "To be sure, paste the running server's command line (`pgrep -a llama-server`), after any "
+    "LLAMA_ variables that it has."
+)
+
 Move = Callable[[str], str]
 
 

@@ -64,7 +64,7 @@ def read_llama_swap(top: Entry, models: Entry, source: Source) -> Iterator[Invoc
         # Such an alias would answer without the settings that it stands for.
         found[0].names = [n for n in dict.fromkeys(names) if n == name or n not in variants]
         found[0].entry, found[0].ttl = name, ttl or None
-        found[0].notices += [_ADDRESS, *_filters(name, model, variants)]
+        found[0].notices += [_ADDRESS, *_not_kept(name, model, variants)]
         yield found[0]
 
 
@@ -125,7 +125,7 @@ def _ttl(entry: Entry, macros: _Macros) -> int | None:
     return None if text in ("", "-1") else int(text)
 
 
-def _filters(name: str, model: Entry, variants: list[str]) -> Iterator[str]:
+def _not_kept(name: str, model: Entry, variants: list[str]) -> Iterator[str]:
     if kinds := [kind for kind, entry in model["filters"].pairs() if entry]:
         yield (
             f"warning: the filters of {name} are left out ({', '.join(kinds)}): draftgate passes "
@@ -136,5 +136,7 @@ def _filters(name: str, model: Entry, variants: list[str]) -> Iterator[str]:
             f"warning: {', '.join(others)} had settings of their own from filters. To keep one, "
             "add it as a model with those settings in args."
         )
+    if model["unlisted"].value == "true":
+        yield f"{name} was unlisted, but draftgate lists every model."
     if model["concurrencyLimit"].value not in (None, "0"):
         yield f"concurrencyLimit of {name} is left out: requests wait for a slot, up to max_queue."

@@ -35,6 +35,24 @@ def start_of_program(words: Sequence[str]) -> int:
     return next((i for i in known if _runs_a_model(words[i:])), start)
 
 
+def unknown_wrapper(before: Sequence[str]) -> str | None:
+    """Such as a secrets manager. The columns of a process list, which hold numbers, are none."""
+    words = [word for word in before if not ASSIGNMENT.fullmatch(word)]
+    if not words or any(re.fullmatch(r"\W*\d+\W*", word) for word in words):
+        return None
+    name = program_name(words[0])
+    if "env" in words and any(word.startswith(("$", "`")) for word in words):
+        return "env"
+    is_known = name in (*WRAPPERS, "draftgate", "screen", "tmux", "then", "else", "do")
+    return name if re.fullmatch(r"[a-z][\w.-]+", name) and not is_known else None
+
+
+def hands_on_a_server(words: Sequence[str]) -> bool:
+    """As one argument, the way that tmux and Start-Process take a command."""
+    text = " ".join(words[1:]).lower()
+    return bool(re.search(r"llama[-_]server\S{0,80} .{0,2000}?(\.gguf|-hf|-argumentlist)", text))
+
+
 def _is_program(word: str) -> bool:
     name = program_name(word)
     is_known = name in (*ENGINES, *SHELLS, "llama") or _SERVER.fullmatch(name)

@@ -35,6 +35,7 @@ class Scope:
         self.borrowed: list[str] = []  # names whose value came from the importing shell
         self.unresolved: list[str] = []  # text that only running it could give a value
         self.delays_expansion = False  # cmd's !NAME!
+        self.takes_arguments = False  # it asked for some, and none are known
         self.guesses: dict[str, list[Guess]] = {}  # what each variable's value rests on
         self.relied_on: list[Guess] = []  # by the statement being read
         self._environ = environ
@@ -83,6 +84,8 @@ class Scope:
         value = self._values.get(name)
         if value is not None:
             self._used.add(name)
+        elif name == "@" or name.isdigit():
+            self.takes_arguments = True
         elif name.upper() in self._cleared:
             value = ""
         elif (value := self._environ.get(name)) is not None and name not in self.borrowed:

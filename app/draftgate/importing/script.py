@@ -1,6 +1,5 @@
 """Follows a script's statements as far as that is certain, and collects its llama-servers."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -11,8 +10,9 @@ from draftgate.engine.binary import SUBCOMMANDS
 from draftgate.errors import ConfigError
 from draftgate.importing import programs
 from draftgate.importing.container import Container
+from draftgate.importing.control import loads_variables
 from draftgate.importing.docker import read_docker_run
-from draftgate.importing.invocation import Invocation, Move, join_path
+from draftgate.importing.invocation import WAY_OUT, Invocation, Move, join_path
 from draftgate.importing.markdown import Passage
 from draftgate.importing.scope import Scope, ShellError
 from draftgate.importing.shells import BETWEEN_ITEMS, Shell
@@ -39,7 +39,11 @@ class Script:
 
     def read(self, passage: Passage, shell: Shell | None) -> Iterator[Invocation]:
         name = self._source.name
+        loading = loads_variables(passage.text, passage.line)
         for statement in self._joined(read_statements(passage, name, self._scope, shell)):
+            if loading and loading <= statement.line:
+                self._doubts.append(f"line {loading} may set variables that cannot be read here")
+                loading = None
             try:
                 yield from self._follow(statement)
             except ShellError as error:
@@ -76,10 +80,6 @@ class Script:
                 self._doubts.append(f"line {line} changes to a folder that is not certain")
             elif words[-1].strip("/\\") != ".":
                 self._folder = join_path(self._folder, words[-1])
-        elif _runs_another_script(words):
-            self._doubts.append(
-                f"line {line} runs {program_name(words[1])}, which may set variables"
-            )
         else:
             found = self.launched(words, self._scope.exported(), line)
             guesses = dict.fromkeys(statement.relies_on + statement.inherits)
@@ -99,11 +99,17 @@ class Script:
                 invocation.doubts += self._doubts + doubts
                 invocation.run_in(self._folder)
                 yield invocation
-            if not found and programs.loads_a_gguf(words) and words[0] not in programs.MENTIONING:
-                self._source.notices.append(
-                    f"{self._source.name}:{line} is skipped: "
-                    f"{program_name(words[programs.start_of_program(words)])} is not llama-server."
-                )
+            if not found and words[0].lower() not in programs.MENTIONING:
+                self._name_skipped(words, f"{self._source.name}:{line}")
+
+    def _name_skipped(self, words: list[str], where: str) -> None:
+        program = program_name(words[programs.start_of_program(words)])
+        if programs.hands_on_a_server(words):
+            self._source.notices.append(
+                f"warning: {where} is skipped: what {program} starts is not followed. {WAY_OUT}"
+            )
+        elif programs.loads_a_gguf(words):
+            self._source.notices.append(f"{where} is skipped: {program} is not llama-server.")
 
     def _assign(self, statement: Statement) -> None:
         words, scope = statement.words, self._scope
@@ -173,7 +179,9 @@ class Script:
             found = list(inner.read(Passage(text, line), Shell.BASH))
         else:
             found = self._server(binary, tokens, env, line)
+        wrapper = programs.unknown_wrapper(before)
         for invocation in found:
+            invocation.doubts += [f"{wrapper} may set variables"] if wrapper else []
             invocation.notices += [
                 f"{word} is left out. Put it before `draftgate serve`; backends inherit it."
                 for word in map(program_name, before)
@@ -223,16 +231,11 @@ class Script:
             for name in (*inherited, *self._scope.borrowed)
             if name not in _HOME
         ]
+        if self._scope.takes_arguments:
+            found.notices.append(f"{self._source.name} is read as if it were given no arguments.")
         return [found]
 
 
 def _sets_variables(words: list[str]) -> bool:
     is_command = words[0] in ("export", "unset") or words[:2] == ["set", "--"]
     return is_command or all(map(ASSIGNMENT.fullmatch, words))
-
-
-def _runs_another_script(words: list[str]) -> bool:
-    """In this shell, so that what it sets stays set."""
-    if len(words) < 2 or words[0].lower() not in ("source", ".", "call"):
-        return False
-    return bool(re.search(r"[./\\$%:]", words[1])) and not programs.names_a_model(words)

@@ -133,6 +133,8 @@ def read_bash(text: str, position: int, scope: Scope) -> Read:
     def variable(written: str) -> str:
         if written in ("$@", "$*", "${@}"):  # a script's own arguments
             return scope.get("@") or ""
+        if written.startswith("`#"):  # how people comment on a line that goes on
+            return ""
         if _OWN_FOLDER.fullmatch(written):
             return "."
         if array := _WHOLE_ARRAY.fullmatch(written):
@@ -246,6 +248,7 @@ def read_cmd(text: str, position: int, scope: Scope) -> Read:
     def variable(match: re.Match[str]) -> str:
         # %~dp0 is the script's folder, and relative paths start at the config's.
         fixed = {"%%": "%", "%*": "", "%~dp0": ".\\"}.get(match[0])
+        scope.takes_arguments |= match[0] == "%*"
         value = scope.get(match[1], any_case=True) if match[1] else fixed
         return scope.leave(match[0]) if value is None else value
 
