@@ -1,5 +1,7 @@
 """Who gets in, and what of a client reaches a backend."""
 
+import re
+
 import httpx
 import pytest
 
@@ -104,6 +106,24 @@ def test_each_refusal_is_logged_once_with_its_setting_and_a_flood_is_not(caplog)
     assert f"DRAFTGATE_CORS_ORIGINS={APP}," in caplog.text
     assert "DRAFTGATE_ALLOW_ANONYMOUS=true" in caplog.text
     assert "reboot" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"host": "new.example"},
+        {"origin": "https://new.example"},
+        {"host": "gpubox:8080", "x-forwarded-for": "::1"},
+        {"host": "new.example", "x-forwarded-for": "::1"},
+    ],
+)
+def test_the_logged_setting_lets_that_client_in_and_locks_no_other_out(caplog, headers):
+    settings = {"allowed_hosts": ["old.example"], "cors_origins": [APP]}
+    assert refusal(headers, **settings)
+    pasted = re.findall(r"DRAFTGATE_(\w+)=(\S+?),?(?:\s|$)", caplog.text)
+    settings |= {key.lower(): value for key, value in pasted}
+    assert not refusal(headers, **settings)
+    assert not refusal({"host": "old.example", "origin": APP}, **settings)
 
 
 def test_a_public_address_needs_a_key_or_leave():

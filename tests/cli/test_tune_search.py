@@ -1,6 +1,7 @@
 """`tune` with no option of the grid."""
 
 import json
+import re
 
 import pytest
 
@@ -19,7 +20,8 @@ def test_it_ends_with_the_gain_and_the_command_and_run_starts_on_the_winner(tmp_
     monkeypatch.setenv("DRAFTGATE_MEMORY", "1MiB")
     binary, model = headed_binary(tmp_path), headed_model(tmp_path)
     command = [binary, "-m", model, "-c", 4096]
-    output, _ = tune(tmp_path, *command)
+    output, errors = tune(tmp_path, *command, "--host", "0.0.0.0")
+    assert not re.search("--port|no key", errors)  # it listens nowhere
     assert "mtp-n3 is 1.7" in output
     assert "× as fast as your command (off)." in output
     assert f"{binary} -m {model} -c 4096 {WINNER}\n" in output
@@ -53,6 +55,16 @@ def test_it_works_through_a_running_gateway(tmp_path):
             assert "serves another command" in tune(tmp_path, *other, code=1)[1]
         refused = gateway.http.post("/draftgate/search", json={"budget": -1})
         assert (refused.status_code, "budget" in refused.text) == (400, True)
+
+
+def test_with_no_command_and_no_config_it_searches_what_is_running(tmp_path, monkeypatch):
+    monkeypatch.setenv("DRAFTGATE_STATE_DIR", str(tmp_path / "state"))
+    command = [headed_binary(tmp_path), "-m", headed_model(tmp_path), "-c", 4096]
+    with gateways.run(tmp_path, *command) as gateway:
+        assert WINNER in tune(tmp_path)[0]
+        assert route_of(gateway.chat("Hello"))[0] == "mtp-n3"
+        assert "no model 'x'" in tune(tmp_path, "--url", gateway.url, "--model", "x", code=2)[1]
+        assert "Give no command" in tune(tmp_path, "--url", gateway.url, *command, code=2)[1]
 
 
 def test_a_drafter_that_drafts_nothing_never_wins_by_noise(tmp_path):

@@ -120,6 +120,7 @@ def test_unload_lets_an_answer_finish_and_nothing_loads_until_a_request_asks(tmp
             "draftgate: There is no model 'other'. The models are m.\n",
         )
         assert gateway.http.post(UNLOAD, json={"modle": "m"}).status_code == 400
+        assert gateway.http.get(UNLOAD).status_code == 405
         assert setup.alive()
 
 
@@ -138,13 +139,17 @@ def test_two_runs_work_at_once_behind_a_proxy_and_keep_what_each_learned(
     with run("a") as first:
         assert "a.gguf" in json.loads(draftgate("status", "--json")[1])["models"]
         with run("b") as second:
-            code, said = draftgate("unload")
+            code, said = draftgate("status")
             assert (code, first.url in said, second.url in said) == (2, True, True)
             for gateway in (first, second):
                 with reverse_proxy(gateway.url) as url:
                     body = request_for(CHAT, "Hi", stream=True)
                     reply = httpx.post(url + CHAT, json=body, headers=LAN_CLIENT, trust_env=False)
                 assert text_of(reply) == answer()
+            assert re.findall(r"(\S+) is unloaded", draftgate("unload", "b.gguf")[1]) == ["b.gguf"]
+            assert first.profiles()["off"]["state"] == "ready"
+            assert draftgate("unload")[1].count("is unloaded") == 2
+            assert first.profiles()["off"]["state"] == "stopped"
         assert len(list(tmp_path.glob("state/private-*/slots"))) == 1
     for name in "ab":
         with run(name) as gateway:

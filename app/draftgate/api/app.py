@@ -88,11 +88,11 @@ class App:
             raise
         if path in CONTROL_ROUTES:
             self._guard.admit_to_control(client.headers)
-        if path not in _POSTED and (path, client.method) != (routes.PROPS, "GET"):
-            return False
-        if path in _POSTED and client.method != "POST":
+        if (path in _POSTED or path in CONTROL_ROUTES) and client.method != "POST":
             client.set_header(b"allow", b"POST")
             raise RequestError(405, "method_not_allowed", f"{path} takes POST.")
+        if path not in _POSTED and (path, client.method) != (routes.PROPS, "GET"):
+            return False
         if gateway.draining:
             raise shutting_down()
         if path in _CODECS:

@@ -6,7 +6,7 @@ import ipaddress
 import logging
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ _FORWARDING = frozenset(
     }
 )
 _PLAIN_ADDRESS = re.compile(r"[a-z0-9.:/_\[\]-]{1,253}")
+_ANONYMOUS_SETTING = "DRAFTGATE_ALLOW_ANONYMOUS=true"
+_ANONYMOUS = f"To allow it: {_ANONYMOUS_SETTING}"
 _EXPOSED = b"x-draftgate-profile, x-draftgate-reason, x-request-id, retry-after"
 
 
@@ -97,21 +99,25 @@ class Guard:
     def _admit_keyless(self, headers: Mapping[str, str]) -> None:
         config, host = self.config, _read_host(headers.get("host", "localhost").lower()[:300])
         is_welcome = host.is_private and config.allow_anonymous
+        is_proxied = not config.allow_anonymous and not _FORWARDING.isdisjoint(headers)
         if not (host.is_local or is_welcome or host.name in config.allowed_hosts):
+            remedy = _setting("allowed_hosts", config.allowed_hosts, host.name)
+            if is_proxied:
+                remedy = _ANONYMOUS if host.is_private else f"{remedy} Also {_ANONYMOUS_SETTING}"
             raise self._refusal(
                 403,
                 "host_not_allowed",
                 f"This gateway has no key, so it does not answer to the host {host.name!r}. "
                 "Set api_keys, or add the name to allowed_hosts.",
-                _setting("allowed_hosts", host.name),
+                remedy,
             )
-        if not config.allow_anonymous and not _FORWARDING.isdisjoint(headers):
+        if is_proxied:
             raise self._refusal(
                 403,
                 "forwarded_request",
                 "This gateway has no key, so it does not answer through a proxy or a tunnel. "
                 "Set api_keys, or allow_anonymous: true to serve anyone.",
-                "To allow it: DRAFTGATE_ALLOW_ANONYMOUS=true",
+                _ANONYMOUS,
             )
         origin = headers.get("origin")
         if origin is None:
@@ -124,7 +130,8 @@ class Guard:
 
     def _foreign_origin(self, origin: str) -> RequestError:
         message = "A web page on another origin may not use this gateway. Add it to cors_origins."
-        remedy = _setting("cors_origins", origin.lower() if "://" in origin else "")
+        listed = self.config.cors_origins
+        remedy = _setting("cors_origins", listed, origin.lower() if "://" in origin else "")
         return self._refusal(403, "origin_not_allowed", message, remedy)
 
     def _refusal(self, status: int, code: str, message: str, remedy: str) -> RequestError:
@@ -136,11 +143,12 @@ class Guard:
         return RequestError(status, code, message)
 
 
-def _setting(key: str, value: str) -> str:
+def _setting(key: str, listed: Sequence[str], value: str) -> str:
     """The value is a stranger's text, and the line is one that people paste into a shell."""
     if not _PLAIN_ADDRESS.fullmatch(value):
         return f"It names nothing that {key} could list."
-    return f"To allow it: DRAFTGATE_{key.upper()}={shlex.quote(value)}, or {key} in the config."
+    whole = shlex.quote(",".join([*listed, value]))  # the variable replaces the list
+    return f"To allow it: DRAFTGATE_{key.upper()}={whole}, or {key} in the config."
 
 
 def _is_own(origin: str, headers: Mapping[str, str]) -> bool:

@@ -55,7 +55,8 @@ def build_app(only: str | None = None) -> typer.Typer:
             continue
         settings = {"allow_interspersed_args": name not in TAKE_A_COMMAND}
         command = importlib.import_module(f"draftgate.cli.{module}").command
-        app.command(name, context_settings=settings)(command)
+        summary = (command.__doc__ or "").partition("\n")[0]  # or the list cuts it short
+        app.command(name, context_settings=settings, short_help=summary)(command)
     return app
 
 

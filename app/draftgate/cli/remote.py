@@ -1,4 +1,4 @@
-"""The running gateway, as `status` and `unload` find it and call it."""
+"""The running gateway, as `status`, `unload` and `tune` find it and call it."""
 
 import os
 from contextlib import suppress
@@ -32,10 +32,10 @@ Key = Annotated[
 
 class Remote:
     def __init__(self, url: str | None, key: str | None) -> None:
-        found, keys = (url, []) if url else _find()
-        self.address = _root(found)
-        self._key = (key or next(iter(_keys_in_environment() or keys), "")).strip()
-        if not self._key.isprintable():
+        urls, keys = ([url], []) if url else find_gateways()
+        self.address = _root(_the_one(urls))
+        self.key = (key or next(iter(_keys_in_environment() or keys), "")).strip()
+        if not self.key.isprintable():
             raise ConfigError("the API key holds a line break or another control character")
 
     def call(self, route: str, expected: str, body: object = None) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class Remote:
                 "GET" if body is None else "POST",
                 address,
                 json=body,
-                headers={b"Authorization": f"Bearer {self._key}".encode()} if self._key else {},
+                headers={b"Authorization": f"Bearer {self.key}".encode()} if self.key else {},
                 timeout=httpx.Timeout(TIMEOUT, read=TIMEOUT if body is None else None),
                 trust_env=False,
             )
@@ -55,29 +55,50 @@ class Remote:
             fix = "Start the gateway, or give its address with --url."
             raise DraftgateError(f"no answer from {address}: {error}. {fix}") from error
         if response.status_code == httpx.codes.UNAUTHORIZED:
-            problem = "refused the key" if self._key else "asks for a key"
+            problem = "refused the key" if self.key else "asks for a key"
             fix = "Set DRAFTGATE_API_KEYS, or give --api-key."
             raise DraftgateError(f"the gateway {problem}. {fix}")
         reply: dict[str, Any] = {}
         with suppress(ValueError):
             reply = loose.mapping(response.json())
-        if (refusal := loose.mapping(reply.get("error"))).get("code") == "model_not_found":
-            raise ConfigError(loose.text(refusal.get("message")))
         if expected not in reply:
             answered = f"{address} answered {response.status_code}"
             raise DraftgateError(f"{answered}, but not with a gateway's {route}. Check --url.")
         return reply
 
 
-def _find() -> tuple[str, list[str]]:
-    """The gateway of this folder's config, with its keys; else one in the usual state folder."""
+def find_gateways() -> tuple[list[str], list[str]]:
+    """URLs: in the state_dir of this folder's config, with its keys; else in the usual one."""
     with suppress(DraftgateError):
         config = load_config(DEFAULT_PATH)
         if urls := running_gateways(config.state_dir):
-            return _the_one(urls), config.api_keys
+            return urls, config.api_keys
+    return running_gateways(usual_state_dir()), []
+
+
+def every_gateway(url: str | None, key: str | None) -> list[Remote]:
+    urls = [] if url else find_gateways()[0]
+    return [Remote(each, key) for each in urls] if len(urls) > 1 else [Remote(url, key)]
+
+
+def usual_state_dir() -> Path:
     written = read_overrides(os.environ, [Path.cwd()]).values.get("state_dir")
-    usual = Config.model_fields["state_dir"].get_default(call_default_factory=True)
-    return _the_one(running_gateways(Path(expand_home(written)) if written else usual)), []
+    usual: Path = Config.model_fields["state_dir"].get_default(call_default_factory=True)
+    return Path(expand_home(written)) if written else usual
+
+
+def serving(gateways: list[Remote], names: list[str]) -> list[tuple[Remote, str]]:
+    """Each model that goes by one of the names, or every model, with its gateway."""
+    served = [
+        (gateway, name, {name, *model["aliases"]})
+        for gateway in gateways
+        for name, model in gateway.call("status", expected="models")["models"].items()
+    ]
+    for name in names:
+        if not any(name in known for _, _, known in served):
+            listed = ", ".join(each for _, each, _ in served)
+            raise ConfigError(f"There is no model {name!r}. The models are {listed}.")
+    return [(gateway, name) for gateway, name, known in served if not names or known & {*names}]
 
 
 def _the_one(urls: list[str]) -> str:

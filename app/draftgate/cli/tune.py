@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -15,8 +16,9 @@ from draftgate.bench.tune.formats import as_json, print_report
 from draftgate.bench.tune.grid import CONTENTS, Settings
 from draftgate.bench.tune.progress import Progress
 from draftgate.bench.tune.report import Report
-from draftgate.bench.tune.searching import can_search, search
+from draftgate.bench.tune.searching import Served, can_search, search, search_served
 from draftgate.bench.tune.session import prepare_folder, tune, write_report
+from draftgate.cli.remote import Key, Remote, Url, find_gateways, serving, usual_state_dir
 from draftgate.config.command import config_from_command
 from draftgate.config.load import DEFAULT_PATH, load_config
 from draftgate.config.schema import Config
@@ -38,12 +40,14 @@ def command(
         Listed, typer.Argument(metavar="COMMAND", help="A llama-server command, as for run.")
     ] = None,
     config_path: Annotated[
-        Path | None, typer.Option("--config", help="The config; draftgate.yaml by default.")
+        Path | None,
+        typer.Option("--config", metavar="FILE", help="The config; draftgate.yaml by default."),
     ] = None,
     as_data: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
     budget: Annotated[str, typer.Option(metavar="TIME", help="Stop after this long.")] = "20m",
     out: Annotated[
-        Path | None, typer.Option(help="The reports' folder; state_dir/tune by default.")
+        Path | None,
+        typer.Option(metavar="FOLDER", help="The reports' folder; state_dir/tune by default."),
     ] = None,
     model: Annotated[Listed, typer.Option(metavar="NAME", help="Only this model.")] = None,
     depth: Annotated[
@@ -61,9 +65,11 @@ def command(
         Listed, _list("--draft-length", "4,8", "Also try each drafter with these lengths.")
     ] = None,
     tokens: Annotated[
-        int | None, typer.Option(min=8, max=8192, help="Length of each answer.")
+        int | None, typer.Option(metavar="N", min=8, max=8192, help="Length of each answer.")
     ] = None,
-    runs: Annotated[int | None, typer.Option(min=1, max=25, help="Runs of each cell; 3.")] = None,
+    runs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=25, help="Runs of each cell; 3.")
+    ] = None,
     sweep: Annotated[
         bool,
         typer.Option(
@@ -72,10 +78,12 @@ def command(
         ),
     ] = False,
     filler: Annotated[
-        Path | None, typer.Option(help="Fill the context from this text file.")
+        Path | None, typer.Option(metavar="FILE", help="Fill the context from this text file.")
     ] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume.")] = False,
     seed: Annotated[bool, typer.Option(help="Give the results to the router.")] = True,
+    url: Url = None,
+    api_key: Key = None,
 ) -> None:
     """Search for the fastest speculative config, and print its command."""
     settings = Settings(
@@ -93,24 +101,46 @@ def command(
         seed=seed,
     )
     of_the_grid = (depth, max_depth, content, concurrency, temperature, draft_length, runs, filler)
-    config = _only(_read_config(words, config_path), model)
-    sweeps = sweep or any(of_the_grid) or not can_search(config)
+    sweeps = sweep or any(of_the_grid)
+    is_described = bool(words or config_path)
+    if url and (is_described or sweeps):
+        raise ConfigError(
+            "--url searches what that gateway serves. Give no command, config or grid."
+        )
+    needs_a_gateway = not (is_described or sweeps or DEFAULT_PATH.exists())
+    if url or (needs_a_gateway and find_gateways()[0]):
+        served = _served_by(Remote(url, api_key), model or [])
+        state_dir, work = usual_state_dir(), partial(search_served, served, settings, tokens)
+    else:
+        config = _only(_read_config(words, config_path), model)
+        state_dir, work = config.state_dir, partial(_measure, config, settings, tokens, sweeps)
+        config.api_keys = [api_key] if api_key else config.api_keys
     if out:
         prepare_folder(out)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a legacy code page may lack a name's letters
     with Progress(Console(stderr=True)) as progress:
-        for notice in config.notices:
-            progress.say(notice)
-        if sweeps:
-            report = asyncio.run(tune(config, settings, progress))
-        else:
-            report = search(config, settings, tokens, progress)
+        report = work(progress)
     if as_data:
         typer.echo(as_json(report), nl=False)
     else:
         print_report(report, Console(width=None if sys.stdout.isatty() else 200))
-    _conclude(report, out or config.state_dir / "tune", progress)
+    _conclude(report, out or state_dir / "tune", progress)
+
+
+def _served_by(gateway: Remote, names: list[str]) -> Served:
+    models = [name for _, name in serving([gateway], names)]
+    return Served(str(gateway.address).rstrip("/"), gateway.key, models)
+
+
+def _measure(
+    config: Config, settings: Settings, tokens: int | None, sweeps: bool, progress: Progress
+) -> Report:
+    for notice in config.notices:
+        progress.say(notice)
+    if sweeps or not can_search(config):
+        return asyncio.run(tune(config, settings, progress))
+    return search(config, settings, tokens, progress)
 
 
 def _conclude(report: Report, folder: Path, progress: Progress) -> None:
@@ -134,7 +164,7 @@ def _read_config(words: Listed, path: Path | None) -> Config:
     if words and path:
         raise ConfigError("give either --config or a llama-server command, not both.")
     if words:
-        return config_from_command(words, os.environ, Path.cwd())[0]
+        return config_from_command(words, os.environ, Path.cwd(), listens=False)[0]
     return load_config(path or DEFAULT_PATH)
 
 

@@ -32,9 +32,9 @@ from draftgate.errors import ConfigError, DraftgateError
 
 
 def config_from_command(
-    argv: Sequence[str], environ: Mapping[str, str], cwd: Path
+    argv: Sequence[str], environ: Mapping[str, str], cwd: Path, *, listens: bool = True
 ) -> tuple[Config, list[str]]:
-    """The notices are the config's own `notices`."""
+    """The notices are the config's own `notices`. Unless it `listens`, its address is ignored."""
     overrides = read_overrides(environ, [cwd])
     inherited = {name: value for name, value in environ.items() if name.startswith("LLAMA_")}
     if "listen" in overrides.values:  # llama.cpp's images preset these
@@ -53,10 +53,12 @@ def config_from_command(
     else:
         commands = [read_command(binary, tokens, env, beneath)]
     commands = [as_the_binary_runs(command, info) for command in commands]
+    if not listens:
+        commands = [replace(command, host=None, port=None) for command in commands]
     more_keys = as_list(overrides.values.get("api_keys", []))
     guarded = bool(more_keys or overrides.values.keys() & {"api_key_file", "allow_anonymous"})
     settings, notices = settings_for(
-        commands, cwd, guarded=guarded, placed="listen" in overrides.values
+        commands, cwd, guarded=guarded, placed="listen" in overrides.values or not listens
     )
     if "api_keys" in settings:
         settings["api_keys"] += more_keys if isinstance(more_keys, list) else [more_keys]

@@ -7,12 +7,12 @@ from draftgate.bench.tune.cells import make_cells
 from draftgate.bench.tune.grid import Step
 from draftgate.bench.tune.report import ModelResult, ProfileResult
 from draftgate.bench.tune.samples import Run, Sample
-from draftgate.config.schema import OFF, Config
+from draftgate.config.schema import OFF, ModelConfig
 from draftgate.pool.idle.errands import Outcome
 from draftgate.routing.types import band_of
 
 
-def search_result(outcome: Outcome, config: Config) -> ModelResult:
+def search_result(outcome: Outcome, settings: ModelConfig | None) -> ModelResult:
     search = outcome.search
     runs: dict[str, list[Run]] = {}
     for number, (name, situation, seen) in enumerate(outcome.replays):
@@ -30,7 +30,7 @@ def search_result(outcome: Outcome, config: Config) -> ModelResult:
         OFF if OFF in runs else search["command"],
         profiles,
         [cell for name, own in runs.items() for cell in make_cells(name, own)],
-        list(_advice(search, outcome.model, config)),
+        list(_advice(search, settings)),
         [f"{each['profile']} was dropped, as {each['reason']}." for each in search["dropped"]],
         search["winner"],
         outcome.command,
@@ -38,13 +38,12 @@ def search_result(outcome: Outcome, config: Config) -> ModelResult:
     )
 
 
-def _advice(search: dict[str, Any], model: str, config: Config) -> Iterator[str]:
+def _advice(search: dict[str, Any], settings: ModelConfig | None) -> Iterator[str]:
     winner, command = search["winner"], search["command"]
     found = next((each for each in search["measured"] if each["profile"] == winner), None)
     if found is None:
         yield f"Nothing has been compared with {command}."
         return
-    settings = config.models.get(model)
     if settings and not settings.search and winner not in settings.profiles:
         yield f"To serve {winner}, set search: true on the model, or add a profile: {found['args']}"
     if winner == command:

@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import httpx
 import orjson
@@ -18,7 +18,7 @@ from draftgate.bench.tune.grid import Settings
 from draftgate.bench.tune.progress import Progress
 from draftgate.bench.tune.report import Report, describe_hardware
 from draftgate.bench.tune.session import until_stopped
-from draftgate.config.schema import Config
+from draftgate.config.schema import Config, ModelConfig
 from draftgate.errors import DraftgateError
 from draftgate.memory import read_devices
 from draftgate.pool.idle.errands import LONGEST_SEARCH, Order, Outcome, errand_for, outcome_of
@@ -38,19 +38,54 @@ def can_search(config: Config) -> bool:
     return launched == config.models.keys()
 
 
+@dataclass(frozen=True, slots=True)
+class Served:
+    """Models that are known only by their names in a running gateway."""
+
+    url: str
+    key: str = field(repr=False)
+    models: list[str]
+
+
 def search(config: Config, settings: Settings, tokens: int | None, progress: Progress) -> Report:
-    order = Order(budget=min(settings.budget, LONGEST_SEARCH), tokens=tokens, fresh=settings.fresh)
-    urls = running_gateways(config.state_dir)
-    if urls and not settings.seed:
-        raise DraftgateError(f"--no-seed cannot hold in the gateway at {urls[0]}. Stop that first.")
+    order, urls = _order(settings, tokens), running_gateways(config.state_dir)
     if urls:
+        _refuse_no_seed(settings, urls[0])
         key, interrupted = next(iter(config.api_keys), None), False
         outcomes = _search_in_one_of(urls, key, _orders_for(config, order), progress)
     else:
         outcomes, interrupted = asyncio.run(
             _search_here(config, order, progress, seed=settings.seed)
         )
-    results = [search_result(outcome, config) for outcome in outcomes]
+    return _report(outcomes, config.models, settings, interrupted=interrupted)
+
+
+def search_served(
+    served: Served, settings: Settings, tokens: int | None, progress: Progress
+) -> Report:
+    _refuse_no_seed(settings, served.url)
+    orders = [replace(_order(settings, tokens), model=name) for name in served.models]
+    outcomes = _search_through(served.url, served.key, orders, progress)
+    return _report(outcomes, {}, settings, interrupted=False)
+
+
+def _order(settings: Settings, tokens: int | None) -> Order:
+    return Order(budget=min(settings.budget, LONGEST_SEARCH), tokens=tokens, fresh=settings.fresh)
+
+
+def _refuse_no_seed(settings: Settings, url: str) -> None:
+    if not settings.seed:
+        raise DraftgateError(f"--no-seed cannot hold in the gateway at {url}. Stop that first.")
+
+
+def _report(
+    outcomes: Sequence[Outcome],
+    models: Mapping[str, ModelConfig],
+    settings: Settings,
+    *,
+    interrupted: bool,
+) -> Report:
+    results = [search_result(outcome, models.get(outcome.model)) for outcome in outcomes]
     complete = not interrupted and all(outcome.complete for outcome in outcomes)
     seeded = settings.seed and any(result.cells for result in results)
     return Report(
@@ -127,19 +162,31 @@ def _search_through(
     url: str, key: str | None, orders: Sequence[Order], progress: Progress
 ) -> list[Outcome]:
     headers = {"authorization": f"Bearer {key}"} if key else {}
-    progress.say(f"Searching in the gateway at {url}, whenever it has no request.")
+    outcomes, refusals = [], []
     try:
         with httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False) as client:
-            shared = (replace(order, budget=order.budget / len(orders)) for order in orders)
-            return [_follow(client, order, progress) for order in shared]
+            for order in orders:
+                share = replace(order, budget=order.budget / len(orders))
+                try:
+                    outcomes.append(_follow(client, share, progress))
+                except _NotThisGateway as refusal:
+                    if order.key:
+                        raise
+                    refusals.append(refusal)  # an attached or an embedding model
     except (httpx.HTTPError, ValueError):
         raise DraftgateError(f"the gateway at {url} stopped answering. Tune again.") from None
+    if refusals and not outcomes:
+        raise refusals[0]
+    return outcomes
 
 
 def _follow(client: httpx.Client, order: Order, progress: Progress) -> Outcome:
     with client.stream("POST", PATH, content=orjson.dumps(order)) as reply:
         if reply.status_code == httpx.codes.UNAUTHORIZED:
             raise _NotThisGateway("the gateway asks for its key. Set DRAFTGATE_API_KEYS.")
+        if reply.is_success:
+            url = str(client.base_url).rstrip("/")
+            progress.say(f"Searching in the gateway at {url}, whenever it has no request.")
         for line in map(loose.mapping, map(orjson.loads, reply.iter_lines())):
             if "outcome" in line:
                 return _OUTCOME.validate_python(line["outcome"])
