@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from draftgate.config import fields, values
 from draftgate.config.key_file import read_key_file
-from draftgate.engine import flags
+from draftgate.engine import flags, router
 from draftgate.engine.answers import answer_settings
 from draftgate.engine.binary import SUBCOMMANDS
 from draftgate.engine.llama_args import LlamaArgs, Option
@@ -121,6 +121,11 @@ def read_command(
             beneath.where(lambda o: o.name in flags.REPEATABLE or given.switch(o.flag) is None)
             + args
         )
+    # A server that is given a model is no router, and ignores a router's flags.
+    ignored = (
+        args.only(*router.SOURCES, *router.SCHEDULING) if args.names_a_model() else LlamaArgs()
+    )
+    args = args.where(lambda option: option not in ignored.options)
     for option in args.options:
         _check(option, "" if written.has(option.flag) else ", set by a LLAMA_* variable,")
     if not args.names_a_model():
@@ -136,7 +141,8 @@ def read_command(
         aliases=_listed(args, "--alias"),
         keys=[_read("--api-key", fields.read_key, key) for key in _listed(args, "--api-key")],
         key_files=[fields.expand_home(name) for name in args.values("--api-key-file")],
-        notices=[notice for flag, notice in _CHANGED.items() if args.has(flag)],
+        notices=[notice for flag, notice in _CHANGED.items() if args.has(flag)]
+        + [f"{o.flag} is left out: it does nothing beside a model." for o in ignored.options],
     )
 
 

@@ -47,9 +47,10 @@ def _readings(
     given: Given, environ: Mapping[str, str], shell: Shell | None
 ) -> Iterator[tuple[Source, Reading]]:
     def is_named(name: str) -> bool:
-        return any(Path(name).name in text for other, text in given.texts if other != name)
+        others = (text for other, text in given.texts if other != name)
+        return Path(name).name == ".env" or any(Path(name).name in text for text in others)
 
-    # A script that a service starts is read there, with the service's variables, and only there.
+    # A script or a file of variables that a service names is read there, and only there.
     for name, text in sorted(given.texts, key=lambda pair: is_named(pair[0])):
         if name in given.taken:
             continue

@@ -6,24 +6,25 @@ from pathlib import Path
 
 from dotenv.parser import parse_stream
 
-from draftgate.config.text import read_text
 from draftgate.errors import ConfigError
 from draftgate.importing.expansion import expand
 from draftgate.importing.scope import Scope
 
+UNREADABLE = "the variables in {} cannot be read here (name a copy as a second file to import)"
 
-def read_for_compose(path: Path, scope: Scope) -> dict[str, str]:
+
+def read_for_compose(path: Path, text: str, scope: Scope) -> dict[str, str]:
     """Values may use variables, those above them too, unless they are in single quotes."""
     own, found = scope.child({}), {}
     own.unresolved, own.borrowed = scope.unresolved, scope.borrowed
-    for name, value, is_literal in _entries(path, read_text(path), scope):
+    for name, value, is_literal in _entries(path, text, scope):
         found[name] = value if is_literal else expand(value, own)
         own.set(name, found[name], export=False)
     return found
 
 
-def read_for_systemd(path: Path, scope: Scope) -> dict[str, str]:
-    lines = ("" if line.lstrip().startswith(";") else line for line in read_text(path).split("\n"))
+def read_for_systemd(path: Path, text: str, scope: Scope) -> dict[str, str]:
+    lines = ("" if line.lstrip().startswith(";") else line for line in text.split("\n"))
     text = "\n".join(lines).replace("\\\n", "")
     return {name: value for name, value, _ in _entries(path, text, scope)}
 

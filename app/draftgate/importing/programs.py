@@ -114,5 +114,7 @@ def is_server(binary: str, tokens: Sequence[str], env: Mapping[str, str]) -> boo
         if tokens and not has_arguments and not tokens[0].startswith(("$", "%", "@", "!", "`")):
             return False  # prose
         return bool(tokens) or any(name.startswith("LLAMA_ARG_") for name in env)
+    if re.search(r"[$%!].*(llama|server)", name):  # a variable with no value, named for the server
+        return starts_with_flag(tokens) and names_a_model(tokens)
     is_another = name in MENTIONING or _ANOTHER_TOOL.match(name) or binary.startswith("-")
     return starts_with_flag(tokens) and loads_a_gguf(tokens) and not is_another

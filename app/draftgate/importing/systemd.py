@@ -1,6 +1,5 @@
 """Reads a systemd service, or the unit of a Podman container."""
 
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,7 +11,7 @@ from draftgate.config.server_command import program_name
 from draftgate.config.text import read_text
 from draftgate.errors import ConfigError
 from draftgate.importing.docker import read_docker_run
-from draftgate.importing.env_file import read_for_systemd
+from draftgate.importing.env_file import UNREADABLE, read_for_systemd
 from draftgate.importing.invocation import Invocation, is_relative, join_path
 from draftgate.importing.programs import script_file
 from draftgate.importing.scope import ShellError, is_for_the_server
@@ -138,10 +137,10 @@ class _Unit:
         for written in self._values("EnvironmentFile"):  # files win, wherever they are named
             name = written.removeprefix("-")
             path = self._source.cwd / self._source.folder / expand_home(name)
-            if os.access(path, os.R_OK):
-                env |= read_for_systemd(path, self._scope)
+            if (text := self._source.given.read(path)) is not None:
+                env |= read_for_systemd(path, text, self._scope)
             else:
-                self._doubts.append(f"the variables in {name} cannot be read here")
+                self._doubts.append(UNREADABLE.format(name))
         unset = set(self._words("UnsetEnvironment"))
         return {name: value for name, value in env.items() if name not in unset}
 
