@@ -156,7 +156,7 @@ def test_the_top_row_tells_what_happened(prometheus):
 def test_the_verdict_row_agrees_with_the_status(stack):
     server, prometheus = stack
     gain = server.model()["gain"]
-    assert gain["ratio"] > 1.05  # it has kept off the cliff
+    assert gain["ratio"] > 1.3 and "collapses past 4k" in gain["verdict"]
     for title, figure in {"your command": gain["ratio"], "off": gain["ratio_to_off"]}.items():
         assert prometheus.panel(f"Times {title} (estimate)")[()] == pytest.approx(figure, abs=0.01)
     assert prometheus.panel("Time saved (estimate)")[()] > 0

@@ -80,8 +80,12 @@ class DecodeModel:
     def collapses_past(self) -> float | None:
         """The depth of its first fall that both sides bear out."""
         cliffs = enumerate(self._structure.cliffs, f.COUNT)
-        falls = [c for n, c in cliffs if self._structure.fit.mean[n] > 0 and min(c[2:]) > 1]
-        return min([math.sqrt(cliff.low * cliff.high) for cliff in falls], default=None)
+        falls = [math.sqrt(c.low * c.high) for n, c in cliffs if self._structure.fit.mean[n] > 0]
+        if not falls or len(self.samples) < 4:
+            return None
+        # A cliff's own counts are as old as the fit, which runs that agree with it do not renew.
+        depths = sorted(sample.point.depth for sample in self.samples)
+        return min([fall for fall in falls if depths[1] < fall < depths[-2]], default=None)
 
     def long_run(self, point: f.Point) -> float | None:
         """Log seconds per token in such situations, with no drift erasing the past."""

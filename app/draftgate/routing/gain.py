@@ -106,4 +106,7 @@ def _reading_ratio(knowledge: Knowledge, against: str, part: Part) -> float:
 def _pace(model: DecodeModel, point: f.Point) -> float:
     """The kindest view of it: a profile is left when it seems slow, which may have passed."""
     log_pace = model.typical(point) - model.setback(point)
-    return math.exp(min(log_pace, model.long_run(point) or log_pace))
+    # The long run's wide bands of depth would blur a cliff with the speed before it.
+    is_collapsed = point.depth > (model.collapses_past or math.inf)
+    long_run = None if is_collapsed else model.long_run(point)
+    return math.exp(min(log_pace, long_run or log_pace))
