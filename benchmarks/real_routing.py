@@ -130,6 +130,12 @@ def compare_routing(folder, common, rounds):
     report_routing(seconds, tokens, twinned, records)
 
 
+def print_noise(one, twin):
+    """Of the seconds of the same turns on two servers that run alike."""
+    noise = 2 * math.hypot(*(a - b for a, b in zip(one, twin, strict=True))) / sum(one)
+    print(f"\nNoise, as two standard errors of the difference between twins: {noise:.1%}")
+
+
 def report_routing(seconds, tokens, twinned, records):
     print("\n| run | target | seconds | tokens | ÷ best fixed |\n|---|---|---|---|---|")
     for phase, taken in seconds.items():
@@ -138,9 +144,8 @@ def report_routing(seconds, tokens, twinned, records):
             label = f"{twinned}, a second server" if name == TWIN else name
             cells = f"{sum(each):.1f} | {tokens[phase][name]} | {sum(each) / best:.3f}"
             print(f"| {phase} | {label} | {cells} |")
-    if pairs := list(zip(seconds["warm"][twinned], seconds["warm"][TWIN], strict=True)):
-        noise = 2 * math.hypot(*(a - b for a, b in pairs)) / sum(a for a, _ in pairs)
-        print(f"\nNoise, as two standard errors of the difference between twins: {noise:.1%}")
+    if seconds["warm"][TWIN]:
+        print_noise(seconds["warm"][twinned], seconds["warm"][TWIN])
     cold = len(seconds["cold"][GATEWAY])
     for phase, part in (("cold", records[:cold]), ("warm", records[cold:])):
         routes = Counter(

@@ -18,7 +18,8 @@ NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 CASES = [("hybrid", ""), ("hybrid", "-np 1"), ("window", ""), ("window", "-np 1")]
 CASES += [] if real.ERA == "ik" else [("window", "--swa-full"), ("window", "--swa-full -np 1")]
 # On ik_llama.cpp a prompt read in two parts rounds differently from one read whole, moved or not.
-KEEPS_ITS_CACHE = real.ERA == "ik"
+# So there a moved answer is one of two: a hand-off gives the first, and a re-read the second.
+ROUNDS_BY_PARTS = real.ERA == "ik"
 
 
 def text(seed, words):
@@ -49,9 +50,10 @@ def ask(gateway, messages, pin, tokens=24, **fields):
 def assert_as_unmoved(gateway, messages, before, **fields):
     """`before` was asked on `first`, as messages and tokens. Returns the tokens not read again."""
     moved, cached = ask(gateway, messages, "off", **fields)
-    if KEEPS_ITS_CACHE:
+    if moved != ask(gateway, messages, "first", cache_prompt=False, **fields)[0]:
+        assert ROUNDS_BY_PARTS
         ask(gateway, before[0], "first", before[1], cache_prompt=False, **fields)
-    assert moved == ask(gateway, messages, "first", cache_prompt=KEEPS_ITS_CACHE, **fields)[0]
+        assert moved == ask(gateway, messages, "first", **fields)[0]
     return cached
 
 
@@ -71,9 +73,10 @@ def test_a_history_that_is_kept_as_it_was_generated(gateway, answer):
     start = text(-answer, 600)
     prompt = start + complete(start, "first", answer)["choices"][0]["text"] + " " + text(0, 200)
     moved = complete(prompt, "off", 24)["choices"]
-    if KEEPS_ITS_CACHE:
+    if moved != complete(prompt, "first", 24, cache_prompt=False)["choices"]:
+        assert ROUNDS_BY_PARTS
         complete(start, "first", answer, cache_prompt=False)
-    assert moved == complete(prompt, "first", 24, cache_prompt=KEEPS_ITS_CACHE)["choices"]
+        assert moved == complete(prompt, "first", 24)["choices"]
 
 
 @pytest.mark.parametrize("answer", [1, 8])
