@@ -23,6 +23,14 @@ def verdict(served, reference, requests=412, *, off=0.0, estimated=0, **facts):
             "Your command is already the best of 7 tried, about 2.3× off, over 412 requests.",
         ),
         (
+            verdict(100, 100, off=98),
+            "Your command is already the best of 7 tried, level with off, over 412 requests.",
+        ),
+        (
+            verdict(100, 100, off=90),
+            "Your command is kept for now, about 0.90× off, over 412 requests.",
+        ),
+        (
             verdict(100, 100, off=100, is_off=True),
             "Your command is already the best of 7 tried, over 412 requests.",
         ),

@@ -64,9 +64,11 @@ class Verdict:
         caveat = ", too few to be sure" * (tally.requests < ENOUGH_REQUESTS)
         if abs(ratio - 1) < LEVEL and self.in_use == self.command:
             to_off = self._to_off(self.gain.off.ratio, "about ")
-            return (
-                f"Your command is already the best of {self.tried} tried{to_off}, {over}{caveat}."
+            is_best = (self.gain.off.ratio or 1) > 1 - LEVEL
+            standing = (
+                f"is already the best of {self.tried} tried" if is_best else "is kept for now"
             )
+            return f"Your command {standing}{to_off}, {over}{caveat}."
         change = (
             f"{_duration(abs(tally.reference - tally.served))} {'lost' if ratio < 1 else 'saved'}"
         )
@@ -86,7 +88,9 @@ class Verdict:
         )
 
     def _to_off(self, ratio: float | None, about: str) -> str:
-        return f", {about}{_times(ratio)} off" if ratio and not self.is_off else ""
+        if not ratio or self.is_off:
+            return ""
+        return ", level with off" if abs(ratio - 1) < LEVEL else f", {about}{_times(ratio)} off"
 
     def _cause(self, ratio: float) -> str:
         if ratio < 1:
