@@ -112,3 +112,19 @@ def test_other_ways_to_give_the_command(run, command):
 def test_what_cannot_be_honoured_is_refused(run, command, message):
     with pytest.raises(ConfigError, match=message):
         run(command)
+
+
+def test_a_router_command_gives_a_model_for_each_section(tmp_path):
+    (tmp_path / "p.ini").write_text("[a]\nmodel = a.gguf\ntemp = 0\n[b]\nmodel = a.gguf\n")
+    environ = {"LLAMA_ARG_MODELS_PRESET": "p.ini", "LLAMA_API_KEY": "k"}
+    config, _ = config_from_command(["llama-server", "--port", "9", "-t", "2"], environ, tmp_path)
+    assert (config.listen.port, config.api_keys) == (9, ["k"])
+    assert {name: (str(model.args), model.env) for name, model in config.models.items()} == {
+        "a": ("--model a.gguf --temp 0 -t 2", {}),
+        "b": ("--model a.gguf -t 2", {}),
+    }
+
+
+def test_search_is_on_unless_a_variable_turns_it_off(run):
+    assert run("llama-server -m a")[1].search
+    assert not run("llama-server -m a", DRAFTGATE_SEARCH="false")[1].search

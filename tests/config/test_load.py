@@ -10,7 +10,9 @@ from draftgate.config.files import binary_of, check_files
 from draftgate.config.load import load_config, validate
 from draftgate.config.schema import Address, Config, ModelConfig, ProfileConfig
 from draftgate.config.yaml_file import parse_yaml
+from draftgate.doctor.profiles import check_answers
 from draftgate.errors import ConfigError
+from draftgate.notices import log_notices
 
 MODEL = "models:\n  m:\n    args: -m a.gguf\n"
 PROFILE = MODEL + "    profiles:\n      p:\n"
@@ -196,6 +198,16 @@ def test_the_gateway_keeps_host_port_key_and_slot_folder(load):
         "--port",
         "--slot-save-path",
     ]
+
+
+def test_profiles_that_answer_differently_are_warned_of(load, caplog):
+    assert load(PROFILE + "        args: --spec-type ngram-mod -ngl 9 -t 2").notices == []
+    config = load(PROFILE + "        args: --temp 0.2\n        env: {LLAMA_ARG_THINK: none}")
+    log_notices(config.notices)
+    ((level, message),) = [(record.levelname, record.message) for record in caplog.records]
+    assert level == "WARNING" and "m differ in --temp, LLAMA_ARG_THINK" in message
+    (finding,) = check_answers(config.answer_differences("m"))
+    assert "--temp, LLAMA_ARG_THINK" in finding.cause
 
 
 def test_off_never_inherits_a_drafter(load):

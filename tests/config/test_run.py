@@ -16,3 +16,16 @@ def test_run_on_a_new_build_serves_a_command_written_for_an_old_one(tmp_path):
         assert "--draft-max 4 becomes --spec-draft-n-max 4" in served.output()
         assert "--spec-draft-n-min 1" in served.output()
         assert "sk-old" not in served.output()
+
+
+@pytest.mark.real
+def test_run_serves_the_models_of_a_router_command(tmp_path):
+    (tmp_path / "models.ini").write_text(
+        f"[*]\nmodel = {real.model('135m-q8')}\nignore-eos = true\nc = 512\n"
+        "[brief]\nn-predict = 2\n[long]\nn-predict = 7\n"
+    )
+    command = [real.llama_server(), "--models-preset", "models.ini", "--models-max", 1, "-t", 1]
+    with gateway.run(tmp_path, *command, env={"DRAFTGATE_PROBE": "false"}) as served:
+        for name, tokens in (("long", 7), ("brief", 2)):
+            reply = served.chat("Count to fifty.", model=name).raise_for_status()
+            assert reply.json()["usage"]["completion_tokens"] == tokens

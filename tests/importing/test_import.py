@@ -18,17 +18,9 @@ from draftgate.importing.conversion import import_config
 from draftgate.importing.scope import Scope
 from draftgate.importing.shells import READERS, Shell
 from tests.support import real
+from tests.support.imports import NOWHERE, imported
 
 COMMANDS = Path(__file__).with_name("commands")
-NOWHERE = Path("/nowhere")
-
-
-def imported(text, environ=None, cwd=NOWHERE, **options):
-    """The config as `serve` would read it back, its only or first model, and the notices."""
-    environ = {"PATH": "", **(environ or {})}
-    written, notices = import_config([("paste", text)], environ, cwd, **options)
-    config = validate(parse_yaml(written, "out", typed=False).data | {"base_dir": cwd})
-    return config, next(iter(config.models.values())), "\n".join(notices)
 
 
 def sample(name):

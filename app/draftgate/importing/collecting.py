@@ -62,6 +62,7 @@ def _readings(
         if not reading.invocations and not reading.presets:
             absence = f"{name} holds no llama-server command."
             hints = source.notices or ["Paste one like `llama-server -m FILE`."]
+            hints += [WAY_OUT] * (WAY_OUT not in hints[-1])
             raise ConfigError("\n".join([absence, *map(printable, hints)]))
         yield source, reading
 

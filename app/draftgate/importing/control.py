@@ -45,7 +45,7 @@ _ASSIGNED = re.compile(
 _LOADS_VARIABLES = re.compile(
     r"""(?:^|[;&|({]|\b(?:then|do|else)\b)[ \t]*+@?
         (?: (?:source|\.|(?i:call))[ ]++(?![^\n;&|]{0,300}?(?:\s--?[a-z]|[ ][\\^`]$))
-            (?:\S{0,300}?[./\\$%:]|[\w-]++[ \t]*+(?:$|[;&|]))
+            (?=\S{0,300}?[./\\$%:]|[\w-]++[ \t]*+(?:$|[;&|]))(?P<script>[^\s;&|]++)
           | export[ ]++"?[$`] | eval[ ]++"?(?:\$\(|`) | (?i:set)[ ]++"?%%)
       | (?i:SetEnvironmentVariable|\b(?:set|new)-item[ ][^\n]{0,40}?env:)""",
     re.MULTILINE | re.VERBOSE,
@@ -89,11 +89,13 @@ def find_blocks(text: str, first_line: int, *, is_cmd: bool) -> list[Block]:
     return sorted(blocks, key=lambda block: block.start)
 
 
-def loads_variables(text: str, first_line: int) -> int | None:
-    """The first line that does, as `source .env` or `export $(cat .env)` would."""
+def loads_variables(text: str, first_line: int) -> tuple[int, str] | None:
+    """The first line that does, as `export $(cat .env)` would, and any script that it runs."""
     code = re.sub(r"(?im)^[ \t]*+(?:#|::|@?rem\b).*", "", text)
-    found = _LOADS_VARIABLES.search(code)
-    return first_line + code.count("\n", 0, found.start()) if found else None
+    if (found := _LOADS_VARIABLES.search(code)) is None:
+        return None
+    script = re.split(r"[/\\]", found["script"] or "")[-1].strip("\"'")
+    return first_line + code.count("\n", 0, found.start()), script
 
 
 def _by_keywords(code: str) -> Iterator[tuple[int, int, str]]:

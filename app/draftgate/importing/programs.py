@@ -49,7 +49,7 @@ def unknown_wrapper(before: Sequence[str]) -> str | None:
 
 def hands_on_a_server(words: Sequence[str]) -> bool:
     """As one argument, the way that tmux and Start-Process take a command."""
-    text = " ".join(words[1:]).lower()
+    text = " ".join(words).lower()
     return bool(re.search(r"llama[-_]server\S{0,80} .{0,2000}?(\.gguf|-hf|-argumentlist)", text))
 
 

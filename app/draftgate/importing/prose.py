@@ -11,9 +11,9 @@ from draftgate.importing.programs import ENGINES, MENTIONING, SHELLS, names_a_mo
 MAX_LINE = 20_000
 
 _START = re.compile(
-    r"""(?<![^\s`"“(:])(?:[A-Z_][A-Z0-9_]*+=\S*+[ ]++){0,20}
+    r"""(?<![^\s`"'“(:])(?:[A-Z_][A-Z0-9_]*+=\S*+[ ]++){0,20}
         (?: (?:docker|podman)[ ]run[ ].{0,2000}?(?<!\S)[^\s=:]*llama[^\s=:]*:[\w.-]++
-          | (?:[A-Za-z]:)?[^\s`"“(:]{0,300}?llama(?:[-_]server[\w.-]*+|[ ]server?)
+          | (?:[A-Za-z]:)?[^\s`"'“(:]{0,300}?llama(?:[-_]server[\w.-]*+|[ ]server?)
         )(?=[ \\^`]++[-–—−])""",
     re.VERBOSE,
 )
@@ -70,7 +70,7 @@ def _is_prose(before: str, after: str) -> bool:
 
 def _end_of_arguments(line: str, position: int, quoted: str) -> tuple[int, list[str]]:
     """Each flag takes the values that it can, and the first word that is left over is prose."""
-    closing = {"`": "`", '"': '"', "“": "”", "(": ")"}.get(quoted)
+    closing = {"`": "`", "'": "'", '"': '"', "“": "”", "(": ")"}.get(quoted)
     closed_at = line.find(closing, position) if closing else -1
     line = line[:closed_at] if closed_at > 0 else line
     words: list[str] = []

@@ -41,9 +41,10 @@ class Script:
         name = self._source.name
         loading = loads_variables(passage.text, passage.line)
         for statement in self._joined(read_statements(passage, name, self._scope, shell)):
-            if loading and loading <= statement.line:
-                self._doubts.append(f"line {loading} may set variables that cannot be read here")
-                loading = None
+            if loading and loading[0] <= statement.line:
+                (line, script), loading = loading, None
+                runs = f" runs {script}, which" if script else ""
+                self._doubts.append(f"line {line}{runs} may set variables that are not read here")
             try:
                 yield from self._follow(statement)
             except ShellError as error:
@@ -103,7 +104,8 @@ class Script:
                 self._name_skipped(words, f"{self._source.name}:{line}")
 
     def _name_skipped(self, words: list[str], where: str) -> None:
-        program = program_name(words[programs.start_of_program(words)])
+        # Its first word alone, since a quoted command may hold a key.
+        program = program_name(words[programs.start_of_program(words)].partition(" -")[0])
         if programs.hands_on_a_server(words):
             self._source.notices.append(
                 f"warning: {where} is skipped: what {program} starts is not followed. {WAY_OUT}"
@@ -181,7 +183,8 @@ class Script:
             found = self._server(binary, tokens, env, line)
         wrapper = programs.unknown_wrapper(before)
         for invocation in found:
-            invocation.doubts += [f"{wrapper} may set variables"] if wrapper else []
+            if wrapper:
+                invocation.doubts.append(f"{wrapper} is left out, with any variables that it sets")
             invocation.notices += [
                 f"{word} is left out. Put it before `draftgate serve`; backends inherit it."
                 for word in map(program_name, before)

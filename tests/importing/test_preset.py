@@ -1,0 +1,79 @@
+import pytest
+
+from draftgate.config.fields import read_args
+from draftgate.errors import ConfigError
+from tests.support.imports import file, imported, profiles_of
+
+PRESET = file("""
+    version = 1
+
+    [*]
+    c = 16384
+    flash-attn = on  ; for every model
+    dedup-cache-models = true
+
+    [owl]
+    model = /w/owl.gguf
+    jinja = true
+    spec-type = draft-mtp
+    spec-draft-n-max = 3
+    load-on-startup = true
+
+    [birds/Tit-GGUF:UD-Q4_K_XL]
+    alias = tit
+    ctx-size = 512
+    mmap = off
+    LLAMA_ARG_N_GPU_LAYERS = 7
+    """)
+
+
+def test_each_section_is_a_model_over_the_shared_one():
+    config, owl, notices = imported(PRESET)
+    tit = config.models["birds/Tit-GGUF:UD-Q4_K_XL"]
+    assert owl.args == read_args("--ctx-size 16384 --flash-attn on --model /w/owl.gguf --jinja")
+    assert profiles_of(owl) == {"mtp": "--spec-type draft-mtp --spec-draft-n-max 3", "off": ""}
+    assert tit.aliases == ["birds/Tit-GGUF:Q4_K_XL", "tit"]
+    assert tit.args == read_args(
+        "--hf-repo birds/Tit-GGUF:UD-Q4_K_XL --ctx-size 512 --flash-attn on --no-mmap "
+        "--n-gpu-layers 7"
+    )
+    assert str(config.listen) == "127.0.0.1:8080"
+    assert "--dedup-cache-models, --load-on-startup: left out" in notices
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_routers_address_keys_and_flags_apply_to_its_preset(tmp_path, is_given):
+    texts = {"start.sh": "llama-server --models-preset p.ini --host :: --port 9 --api-key k -c 64"}
+    if is_given:
+        texts = {"copy.ini": PRESET} | texts
+    else:
+        (tmp_path / "p.ini").write_text(PRESET)
+    config, _, _ = imported(texts, cwd=tmp_path)
+    assert (str(config.listen), config.api_keys) == ("[::]:9", ["k"])
+    assert [model.args.values("-c") for model in config.models.values()] == [["64"], ["64"]]
+
+
+def test_a_folder_of_models(tmp_path):
+    (tmp_path / "w/jay").mkdir(parents=True)
+    for name in ("tit.gguf", "notes.txt", "jay/jay-q4.gguf", "jay/mmproj-f16.gguf"):
+        (tmp_path / "w" / name).touch()
+    (tmp_path / "p.ini").write_text("[tit]\ntemp = 0.1\n[gone]\ntemp = 1\n")
+    config, _, notices = imported("llama-server --models-dir w --models-preset p.ini", cwd=tmp_path)
+    assert {name: str(model.args) for name, model in config.models.items()} == {
+        "tit": "--model w/tit.gguf --temp 0.1",
+        "jay": "--model w/jay/jay-q4.gguf --mmproj w/jay/mmproj-f16.gguf",
+    }
+    assert "[gone] is left out" in notices
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("llama-server --models-preset p.ini", "p.ini is not here. Name it as a second file"),
+        ("[owl]\nmodel = a.gguf\njinja\n", "line 3 is neither"),
+        ("[*]\nctx-size = 1\n", "names no model"),
+    ],
+)
+def test_refusals(text, message):
+    with pytest.raises(ConfigError, match=message):
+        imported(text)
