@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import gateway as gateways
-from tests.support.apis import CHAT, COMPLETIONS, request_for
+from tests.support.apis import AGENT_PATHS, CHAT, PATHS, request_for
 from tests.support.fake_llama import fake_binary, fake_model, launches, received
 from tests.support.gateway import serve, user
 from tests.support.scenes import filler, is_alive, next_turn, route_of
@@ -58,7 +58,7 @@ def test_run_ends_on_the_head_unasked_and_a_restart_goes_on_from_there(tmp_path)
 def test_the_users_requests_are_replayed_and_the_winner_reads_the_open_conversation(tmp_path):
     setup = searching(tmp_path, "--fake-hybrid", idle_after=0.7)
     with serve(tmp_path, setup.config) as gateway:
-        for path in (CHAT, COMPLETIONS) * 4:
+        for path in PATHS * 2:
             text = f"secret {path} {len(gateway.requests())} {filler(300)}"
             gateway.http.post(path, json=request_for(path, text, 50)).raise_for_status()
         talk = user(f"secret {filler(2000, 'open')}")
@@ -69,6 +69,7 @@ def test_the_users_requests_are_replayed_and_the_winner_reads_the_open_conversat
         assert reply.json()["timings"]["cache_n"] > 2000
         assert gateway.metric("requests_total") == 10
     assert len(replayed(setup.binary, "secret")) == len(replays(setup.binary))
+    assert any(replayed(setup.binary, path) for path in AGENT_PATHS)
     stored = [path.read_bytes() for path in gateway.state_dir.rglob("*") if path.is_file()]
     assert not any(b"secret" in data for data in [gateway.output().encode(), *stored])
 
