@@ -5,6 +5,7 @@ import pytest
 from draftgate.config.command import config_from_command
 from draftgate.config.fields import read_args
 from draftgate.errors import ConfigError
+from tests.support.fake_llama import fake_binary
 
 
 @pytest.fixture
@@ -128,3 +129,12 @@ def test_a_router_command_gives_a_model_for_each_section(tmp_path):
 def test_search_is_on_unless_a_variable_turns_it_off(run):
     assert run("llama-server -m a")[1].search
     assert not run("llama-server -m a", DRAFTGATE_SEARCH="false")[1].search
+
+
+def test_config_ini_is_unquoted_and_what_the_server_would_skip_is_named(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "llama.cpp").mkdir()
+    (tmp_path / "llama.cpp/config.ini").write_text('[*]\njinja = "true"\nHOST = 0.0.0.0\n')
+    config, model, notices = run(f"'{fake_binary(tmp_path, era='current')}' -m a")
+    assert str(model.args) == "--jinja -m a" and config.listen.is_loopback
+    assert f"HOST in {tmp_path}/llama.cpp/config.ini is skipped" in notices

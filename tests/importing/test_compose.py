@@ -123,3 +123,12 @@ def test_a_mounted_cache_is_the_hosts_folder():
     assert model.env == {"LLAMA_CACHE": "/data/hf"}
     _, model, notices = imported(f"{start} llama.cpp:server -hf a/b")
     assert not model.env and "warning: LLAMA_CACHE is left out" in notices
+
+
+def test_a_variable_that_is_only_handed_on():
+    text = service("command: -hf a/b\nenvironment: [HF_TOKEN, LLAMA_ARG_THREADS]")
+    _, model, notices = imported(text, {"LLAMA_ARG_THREADS": "2"})
+    assert (str(model.args), model.env) == ("--threads 2 -hf a/b", {})
+    assert "HF_TOKEN has no value here, and is left out" in notices
+    with pytest.raises(ConfigError, match="--api-key holds a variable"):
+        imported(text.replace("HF_TOKEN", "LLAMA_API_KEY"))

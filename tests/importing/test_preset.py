@@ -41,6 +41,14 @@ def test_each_section_is_a_model_over_the_shared_one():
     assert "--dedup-cache-models, --load-on-startup: left out" in notices
 
 
+def test_quotes_and_capitals_as_other_ini_files_have_them():
+    text = '[owl]\nModel = "/w/my owl.gguf"\nJINJA = "false"\nC = 3\nc = \'8\'\nr = "end"\n'
+    assert imported(text)[1].args.tokens == (
+        *("--model", "/w/my owl.gguf", "--no-jinja", "--cpu-mask", "3", "--ctx-size", "8"),
+        *("--reverse-prompt", '"end"'),
+    )
+
+
 @pytest.mark.parametrize("is_given", [False, True])
 def test_a_routers_address_keys_and_flags_apply_to_its_preset(tmp_path, is_given):
     texts = {"start.sh": "llama-server --models-preset p.ini --host :: --port 9 --api-key k -c 64"}

@@ -14,7 +14,7 @@ def test_a_unit_keeps_its_key_variables_and_folders():
         Description=Owl's server
 
         [Service]
-        WorkingDirectory=/opt/birds
+        WorkingDirectory="/opt/birds"
         Environment=CUDA_VISIBLE_DEVICES=2
         Environment="LLAMA_API_KEY=sk-unit"
         ExecStart=%h/tools/llama-server -m w/owl.gguf \

@@ -102,11 +102,13 @@ def _from_config_files(info: BinaryInfo, env: Mapping[str, str]) -> tuple[LlamaA
     overruled = [flag for name, flag in info.variables.items() if env.get(name)]
     for path in (path for path in info.config_files if path != SYSTEM_CONFIG):
         try:
-            found = read_settings(read_text(path), info).without(*overruled)
+            found, skipped = read_settings(read_text(path), info)
         except ValueError as error:
             raise ConfigError(f"{path}: {error}. Correct it.") from None
+        found = found.without(*overruled)
         settings += found.without(*flags.UNSUPPORTED)
         notices.append(f"{path} is honoured, as llama-server would.")
+        notices += [f"{key} in {path} is skipped: it is no flag of this server." for key in skipped]
         notices += [
             f"{option.flag} in {path} is left out: {flags.UNSUPPORTED[option.name]}."
             for option in found.only(*flags.UNSUPPORTED).options

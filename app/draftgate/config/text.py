@@ -14,7 +14,7 @@ MAX_BYTES = 2**20
 
 _INVISIBLE = re.compile(r"[\u200b\u2060]|\x1b\[[0-9;]*[mK]")
 # Left by joining files, by converting line ends twice, and by DOS. Each could hide a key's line.
-_STRAY = re.compile(r"\ufeff|\r(?=\r\n)|\x1a\ufeff*\Z")
+_STRAY = re.compile(r"\ufeff|(?<!\r)\r+(?=\r\n)|\x1a\ufeff*\Z")
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:

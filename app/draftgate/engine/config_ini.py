@@ -1,6 +1,7 @@
 """llama.cpp's INI syntax, and its own `config.ini` as the flags that it stands for."""
 
 import configparser
+import re
 from pathlib import Path
 
 from draftgate.engine import flags, variables
@@ -25,22 +26,38 @@ def read_sections(text: str) -> dict[str, dict[str, str]]:
     except configparser.ParsingError as error:
         line = error.errors[0][0] - 1
         raise ValueError(f"line {line} is neither `key = value` nor a [section]") from None
-    return {name.partition(":")[2].strip(): dict(parser[name]) for name in parser.sections()}
+    return {
+        name.partition(":")[2].strip(): {k: _unquoted(k, v) for k, v in parser[name].items()}
+        for name in parser.sections()
+    }
 
 
-def read_settings(text: str, binary: BinaryInfo) -> LlamaArgs:
-    """Of the sections that apply to every command. Raises ValueError for a malformed file."""
+def _unquoted(key: str, value: str) -> str:
+    """llama.cpp keeps quotes, which makes nonsense of any value but free text."""
+    flag = variables.flag_for(key) or flags.canonical(f"--{key}")
+    quoted = re.fullmatch(r"""(["'])(.*)\1""", value)
+    return quoted[2] if quoted and flag not in flags.TAKES_ANY_TEXT else value
+
+
+def read_settings(text: str, binary: BinaryInfo) -> tuple[LlamaArgs, list[str]]:
+    """Of the sections that apply to every command, with the keys that the server would skip.
+
+    Raises ValueError for a malformed file.
+    """
     sections = read_sections(text)
-    entries = (entry for name in ("*", "default") for entry in sections.get(name, {}).items())
-    return LlamaArgs.of(filter(None, (_option(key, value, binary) for key, value in entries)))
+    options, skipped = [], []
+    for key, value in (e for name in ("*", "default") for e in sections.get(name, {}).items()):
+        spellings = (binary.variables.get(key, ""), f"--{key}", f"-{key}")
+        if key == "version":
+            continue
+        if flag := next(filter(binary.accepts, spellings), None):
+            options.append(_option(flag, value, binary))
+        else:
+            skipped.append(key)
+    return LlamaArgs.of(filter(None, options)), skipped
 
 
-def _option(key: str, value: str, binary: BinaryInfo) -> Option | None:
-    """None for a key of another llama.cpp program, which the server skips too."""
-    spellings = (binary.variables.get(key, ""), f"--{key}", f"-{key}")
-    flag = next(filter(binary.accepts, spellings), None)
-    if flag is None or key == "version":
-        return None
+def _option(flag: str, value: str, binary: BinaryInfo) -> Option | None:
     if binary.placeholders[flag]:
         return Option(flag, (value,))
     flag = flag if value.lower() in variables.TRUE else flags.negation(flag)

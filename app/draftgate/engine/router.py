@@ -65,9 +65,10 @@ def files_in(folder: Path, written: str) -> dict[str, LlamaArgs]:
 
 def _layer(keys: Mapping[str, str]) -> Iterator[tuple[str, Option | None]]:
     for key, value in keys.items():
-        flag = variables.flag_for(key) or flags.canonical(f"--{key.lstrip('-')}")
+        name = key.lstrip("-") if f"-{key}" in flags.ALL_SPELLINGS else key.lstrip("-").lower()
+        flag = variables.flag_for(key) or flags.canonical(f"--{name}")
         flag = "--hf-token" if key == "HF_TOKEN" else flag
-        if key != "version":
+        if name != "version":
             yield _setting(flag), _option(flag, value)
 
 
@@ -82,7 +83,7 @@ def _option(flag: str, value: str) -> Option | None:
     # A flag of a later build that is set to true or false is taken for a switch.
     is_boolean = value.lower() in ("true", "false") and flag not in switches.ON_OFF_OR_AUTO
     if switches.most_values(flag) and not is_boolean:
-        return Option(flag, (value.strip("\"'") if flag in flags.PATHS else value,))
+        return Option(flag, (value,))
     if value.lower() not in variables.FALSE:
         return Option(flag)
     if flag in switches.TWO_WAY:

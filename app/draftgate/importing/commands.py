@@ -10,7 +10,7 @@ from draftgate.config.router_command import as_entry, read_router
 from draftgate.config.server_command import ServerCommand, read_command
 from draftgate.engine import flags, switches
 from draftgate.engine.llama_args import LlamaArgs, Option
-from draftgate.engine.variables import lift_variables
+from draftgate.engine.variables import flag_for, lift_variables
 from draftgate.errors import ConfigError
 from draftgate.importing.given import Given
 from draftgate.importing.invocation import Invocation
@@ -71,7 +71,7 @@ def _without_strays(found: Invocation, args: LlamaArgs) -> LlamaArgs:
 
 
 def _command(found: Invocation, written: LlamaArgs, variables: dict[str, str]) -> ServerCommand:
-    args, env = lift_variables(written, variables)
+    args, env = lift_variables(written, _without_unset(found, variables))
     for option in args.only(*_ACCESS).options:
         if texts := found.unresolved_in(*option.values):
             # Part of a key may only look like a variable.
@@ -107,6 +107,21 @@ def _command(found: Invocation, written: LlamaArgs, variables: dict[str, str]) -
         for text in found.unresolved_in(*kept)
     ]
     return command
+
+
+def _without_unset(found: Invocation, variables: dict[str, str]) -> dict[str, str]:
+    """Less those that a container was to inherit. Written out, they would hide the real ones."""
+    unset = [
+        name
+        for name, value in variables.items()
+        if value in (f"${name}", f"${{{name}}}")
+        and found.unresolved_in(value)
+        and flag_for(name) not in _ACCESS
+    ]
+    found.notices += [
+        f"warning: {found.where}: {name} has no value here, and is left out." for name in unset
+    ]
+    return {name: value for name, value in variables.items() if name not in unset}
 
 
 def _shown(unresolved: str) -> str:

@@ -25,7 +25,8 @@ _YAML = re.compile(
 )
 _PRESET = re.compile(
     r"^[ \t]*+\[(?![ \[]*+[-\"$!\[])[^\]\n]++\][ \t]*+(?:[#;].*+)?\n"
-    r"(?:[ \t]*+(?:[#;].*+)?\n)*+[ \t]*+(?:[a-z][\w.-]*+|LLAMA_\w++)[ \t]*+=",
+    r"(?:[ \t]*+(?:[#;].*+)?\n)*+[ \t]*+"
+    r"(?:[a-z][\w.-]*+|LLAMA_\w++|\w++-[\w-]++|M(?i:odel)(?=[ ]))[ \t]*+=",
     re.MULTILINE,
 )
 _MENTIONS_A_KEY = re.compile(r"^[^#;\n]*?(LLAMA_API_KEY|[-–—]api[-_]key)", re.MULTILINE)

@@ -106,7 +106,8 @@ class _Unit:
                 yield invocation
 
     def _values(self, key: str) -> list[str]:
-        return [self._specified(setting.value) for setting in self._settings.get(key, [])]
+        values = (setting.value for setting in self._settings.get(key, []))
+        return [self._specified(re.sub(r'^"(.*)"$', r"\1", value)) for value in values]
 
     def _words(self, key: str) -> Iterator[str]:
         for setting in self._settings.get(key, []):
