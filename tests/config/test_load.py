@@ -308,10 +308,9 @@ def test_the_manual_lists_every_key():
     assert [key for key in keys - {"base_dir"} if f"| `{key}` |" not in manual] == []
 
 
-def test_typed_yaml_follows_1_2():
-    text = "a: [off, no, true, 010, 1e3, 1:30, ~, '1', 2024-01-01]"
-    expected = ["off", "no", True, 10, 1000.0, "1:30", None, "1", "2024-01-01"]
-    assert parse_yaml(text, "f").data == {"a": expected}
+def test_values_stay_as_they_are_written():
+    words = ["off", "no", "true", "010", "1e3", "1:30", "2024-01-01"]
+    assert parse_yaml(f"a: [~, '~', {', '.join(words)}]", "f").data == {"a": [None, "~", *words]}
 
 
 VALUES = st.recursive(

@@ -336,4 +336,4 @@ def test_any_paste_gives_a_valid_config_or_a_message(text):
     except ConfigError as error:
         assert str(error).endswith(".")
     else:
-        assert validate(parse_yaml(written, "out", typed=False).data).models
+        assert validate(parse_yaml(written, "out").data).models

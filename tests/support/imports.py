@@ -15,7 +15,7 @@ def imported(text, environ=None, cwd=NOWHERE, **options):
     environ = {"PATH": "", **(environ or {})}
     texts = text if isinstance(text, dict) else {"paste": text}
     written, notices = import_config(list(texts.items()), environ, cwd, **options)
-    config = validate(parse_yaml(written, "out", typed=False).data | {"base_dir": cwd})
+    config = validate(parse_yaml(written, "out").data | {"base_dir": cwd})
     return config, next(iter(config.models.values())), "\n".join(notices)
 
 

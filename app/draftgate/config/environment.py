@@ -58,7 +58,7 @@ def read_overrides(environ: Mapping[str, str], folders: Iterable[Path]) -> Overr
     for key, text in source().items():
         origin = ours.pop(PREFIX.lower() + key)[1]
         is_flow = key in _COLLECTIONS and text.startswith(("[", "{"))
-        overrides.set(key, parse_yaml(text, origin, typed=False).data if is_flow else text, origin)
+        overrides.set(key, parse_yaml(text, origin).data if is_flow else text, origin)
     for name, (_, origin) in ours.items():
         if meant := nearest(name[len(PREFIX) :], KEYS, cutoff=0.8):
             hint = f"Did you mean {PREFIX}{meant.upper()}?"

@@ -43,7 +43,7 @@ def load_config(
             f"{path} does not exist. Name a config with --config, write one with "
             "`draftgate import`, or serve a command with `draftgate run llama-server ...`."
         )
-    file = read_yaml(path, typed=False)
+    file = read_yaml(path)
     data = {} if file.data is None else file.data
     if not isinstance(data, dict):
         raise ConfigError(

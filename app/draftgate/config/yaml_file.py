@@ -47,18 +47,18 @@ class YamlFile:
         return f"{self.name}:{self.line(path)}"
 
 
-def read_yaml(path: Path, *, typed: bool = True) -> YamlFile:
+def read_yaml(path: Path) -> YamlFile:
     text = _FENCE.sub("", without_web_marks(read_text(path, MAX_BYTES)))
-    return parse_yaml(text, str(path), typed=typed)
+    return parse_yaml(text, str(path))
 
 
-def parse_yaml(text: str, name: str, *, typed: bool = True) -> YamlFile:
-    """Keys are always text. Without `typed`, so is every value but null: 007 stays 007."""
+def parse_yaml(text: str, name: str) -> YamlFile:
+    """Every key is text, and so is every value but null: 007 stays 007."""
     try:
         yaml = YAML(typ="safe", pure=True)
         yaml.Composer, yaml.Constructor = _Composer, _Constructor
         composer = yaml.composer
-        composer.name, composer.typed = name, typed
+        composer.name = name
         documents = [document for document in yaml.load_all(text) if document is not None]
         return YamlFile(name, next(iter(documents), None), composer.lines)
     except MarkedYAMLError as error:
@@ -81,7 +81,7 @@ def parse_yaml(text: str, name: str, *, typed: bool = True) -> YamlFile:
 class _Composer(Composer):
     """Checks each node as it is read, so that limits apply before anything large exists."""
 
-    name, typed = "", False
+    name = ""
 
     def __init__(self, loader: Any = None) -> None:
         super().__init__(loader)
@@ -148,7 +148,7 @@ class _Composer(Composer):
             node.tag = _TAG + ("map" if isinstance(node, MappingNode) else "seq")
         elif node.value in _NULLS and not (node.style or event.tag == f"{_TAG}str"):
             node.tag = f"{_TAG}null"
-        elif not (self.typed and str(node.tag).endswith((":bool", ":int", ":float"))):
+        else:
             node.tag = f"{_TAG}str"
         if event.anchor:
             self._anchored[event.anchor] = node, self._values - before

@@ -58,7 +58,7 @@ def read_source(text: str, source: Source) -> Reading:
 
 
 def _from_yaml(passage: Passage, source: Source) -> Iterator[Invocation]:
-    file = parse_yaml(textwrap.dedent(passage.in_place), source.name, typed=False)
+    file = parse_yaml(textwrap.dedent(passage.in_place), source.name)
     top = Entry(file, (), file.data if isinstance(file.data, dict) else {})
     # An excerpt may start below the key that holds its entries.
     inner = {key for value in top.value.values() if isinstance(value, dict) for key in value}

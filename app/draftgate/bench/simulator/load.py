@@ -45,7 +45,7 @@ def load_scenario(name: str) -> Scenario:
         raise ConfigError(
             f"{name} does not exist. Name a scenario file, or one of {', '.join(shipped_names())}."
         )
-    file = read_yaml(path, typed=False)
+    file = read_yaml(path)
     if not isinstance(file.data, dict) or "models" in file.data:
         raise ConfigError(
             f"{path}:1: expected a scenario, with `profiles:` and `prefill:`. "
