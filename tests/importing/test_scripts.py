@@ -46,6 +46,33 @@ def test_followed(text):
     assert profiles_of(model) == {"mtp": "--spec-type draft-mtp --spec-draft-n-max 3", "off": ""}
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "LLAMA_API_KEY=k\n4242 ",
+        "LLAMA_API_KEY=k 4242 ",
+        "LLAMA_API_KEY=k\n     └─4242 ",
+        "LLAMA_API_KEY=k\nme    4242  9.0  1.2 9012 345 ?   Sl   10:00   0:01 ",
+        "LLAMA_API_KEY=k\nme    4242     1  9 Dec01 pts/0    1-02:03:04 ",
+    ],
+)
+def test_a_process_list_has_no_quotes_to_remove(start):
+    words = ["-m", "/my w/owl.gguf", "--chat-template-kwargs", '{"a": "it\'s $5"}', "--jinja"]
+    words += ["-ot", r"blk\.(1|2)\.ffn=CPU", "--cache-ram", "-1"]
+    config, model, notices = imported(f"{start}/bin/llama-server {' '.join(words)} --port 7000")
+    assert (list(model.args.tokens), config.api_keys) == (words, ["k"])
+    assert "warning" not in notices
+
+
+def test_the_shells_history_does_have_quotes():
+    assert imported("  512  llama-server -m 'my owl.gguf'")[1].args.value("-m") == "my owl.gguf"
+
+
+def test_a_config_is_not_imported_again():
+    with pytest.raises(ConfigError, match="is a draftgate config"):
+        imported("models:\n  owl:\n    args: >-\n      -m owl.gguf\n")
+
+
 def test_a_batch_file_that_starts_from_its_own_folder():
     config, model, _ = imported(
         '@echo off\ncd /d "%~dp0"\nstart "Owl" "%~dp0app\\llama-server.exe" -m owl.gguf --port 7000'
@@ -80,6 +107,8 @@ def test_the_unified_binary():
         (f"@echo off\nfor /f %%a in (.env) do set %%a\n{OPEN}", "line 2 may set variables"),
         (f'gc .env | % {{ Set-Item "env:$k" $v }}\n{OPEN}', "line 1 may set variables"),
         (f"env $(cat .env) {OPEN}", "env is left out, with any variables"),
+        (f"{OPEN}\nI also tried this:\n-c 8", "the flags on line 3 stand apart"),
+        (f"{OPEN} -ot blk.(1|2).ffn=CPU -c 8", "ends inside a bracket"),
         (f"vault-run -- {OPEN}", "vault-run is left out, with any variables"),
     ],
 )
@@ -95,6 +124,7 @@ def test_named_and_kept_closed(text, cause):
         (f'{OPEN} "$@"', "as if it were given no arguments"),
         ("llama-server -m /w/*/owl.gguf", "the * in /w/*/owl.gguf is not filled in"),
         (f"{OPEN}\ntmux new -d 'llama-server -m tit.gguf'", "paste:2 is skipped: what tmux starts"),
+        (f'{OPEN} --chat-template-kwargs {{"a":1}}', "--chat-template-kwargs is not JSON"),
         ('"$LLAMA_BIN" -m "$M" -c 8', "$LLAMA_BIN has no value here"),
     ],
 )

@@ -91,7 +91,7 @@ def _command(found: Invocation, written: LlamaArgs, variables: dict[str, str]) -
         if "*" in path and not found.unresolved_in(path)
     ]
     options = args.without(*_BUILT_IN_ROUTES).options
-    args = LlamaArgs.of(_with_sound_json(_moved(found, option)) for option in options)
+    args = LlamaArgs.of(_with_sound_json(found, _moved(found, option)) for option in options)
     command = read_command(found.binary, args.tokens, env)
     if not command.keys and not command.key_files:
         found.doubts += ["--api-key is empty"] * args.has("--api-key")
@@ -138,7 +138,7 @@ def _moved(found: Invocation, option: Option) -> Option:
     return Option(option.flag, (",".join(map(found.moved, paths)), *rest))
 
 
-def _with_sound_json(option: Option) -> Option:
+def _with_sound_json(found: Invocation, option: Option) -> Option:
     """Undo a web page's curly quotes, and the backslashes that Windows PowerShell needs."""
     if option.name not in _JSON_FLAGS or len(option.values) != 1:
         return option
@@ -149,4 +149,8 @@ def _with_sound_json(option: Option) -> Option:
         except (ValueError, RecursionError):
             continue
         return Option(option.flag, (candidate,))
+    if not found.unresolved_in(value):
+        found.notices.append(
+            f"warning: {found.where}: {option.flag} is not JSON. Check its quotes."
+        )
     return option

@@ -112,6 +112,8 @@ def _braces(code: str) -> Iterator[tuple[int, int, str]]:
         head = code[max(0, start - 200) : start].rstrip().rpartition("\n")[2].lower()
         if code[start - 1 : start] not in ("", " ", "\t", "\n", ")") and not head.endswith("else"):
             continue  # JSON, or a variable's name
+        if re.search(r"\s--?[\w-]++$", head):
+            continue  # a flag's value
         if re.search(r"\b(if|else|elseif|switch|catch)\b", head):
             yield start, end, CONDITION
         else:

@@ -29,6 +29,7 @@ _PRESET = re.compile(
     r"(?:[a-z][\w.-]*+|LLAMA_\w++|\w++-[\w-]++|M(?i:odel)(?=[ ]))[ \t]*+=",
     re.MULTILINE,
 )
+_OUR_OWN = re.compile(r"^models:[ ]*+\n(?:[ #].*+\n|\n){0,200}?[ ]++(?:args|profiles):", re.M)
 _MENTIONS_A_KEY = re.compile(r"^[^#;\n]*?(LLAMA_API_KEY|[-–—]api[-_]key)", re.MULTILINE)
 
 
@@ -46,6 +47,8 @@ def read_source(text: str, source: Source) -> Reading:
         is_script = passage.text.startswith("#!")
         if _YAML.search(passage.text) and not is_script:
             reading.invocations += _from_yaml(passage, source)
+        elif _OUR_OWN.search(passage.text) and not is_script:
+            raise ConfigError(f"{source.name} is a draftgate config. Give it to `draftgate serve`.")
         elif _UNIT.search(passage.text):
             settings, around = read_settings(passage.in_place)
             reading.invocations += script.read(Passage(around), source.shell)

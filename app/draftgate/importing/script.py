@@ -23,6 +23,7 @@ MAX_STATEMENTS = 2000
 MAX_WORDS = 500  # in one command
 MAX_SHELLS = 4  # inside one another
 
+_CUT_SHORT = "the command ends inside a bracket, as at a | that needs quotes"
 _HOME = ("HOME", "USERPROFILE", "PWD")
 
 
@@ -57,7 +58,9 @@ class Script:
             self._count += 1
             if held and flags.looks_like_flag(plain_dashes(statement.words[0]).partition("=")[0]):
                 held.words.extend(statement.words)
-                held = replace(held, relies_on=held.relies_on + statement.relies_on)
+                apart = f"the flags on line {statement.line} stand apart, but are taken as its own"
+                doubts = held.doubts + (apart,) * statement.follows_prose
+                held = replace(held, relies_on=held.relies_on + statement.relies_on, doubts=doubts)
             else:
                 yield from [held] if held else []
                 held = statement
@@ -94,7 +97,8 @@ class Script:
                     for name, block in guesses
                     if block not in statement.inside
                 ),
-                *["the prose around the command may hold more settings"] * statement.has_more,
+                *statement.doubts,
+                *[_CUT_SHORT] * (words[-1].count("(") > words[-1].count(")")),
             ]
             for invocation in found:
                 invocation.doubts += self._doubts + doubts

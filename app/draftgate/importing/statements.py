@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from draftgate.errors import ConfigError
 from draftgate.importing.control import Block, find_blocks
 from draftgate.importing.markdown import Passage
+from draftgate.importing.process_list import listed_command
 from draftgate.importing.prose import excerpt
 from draftgate.importing.scope import Guess, Scope, ShellError
 from draftgate.importing.shells import READERS, Read, Shell
@@ -45,6 +46,7 @@ _LIKE_POWERSHELL = re.compile(r"(?<!\S)'|\$env:|\S`[ \t]*+$", re.IGNORECASE | re
 _NOT_A_STATEMENT = re.compile(
     r"#|::|@?(?:rem|echo)\b|[^\"'=\n-]*\w['’](?:s|m|t|d|ve|re|ll)\s", re.IGNORECASE
 )
+_IS_BLANK = re.compile(r"\n|#|::|@?rem\b", re.IGNORECASE)  # or a comment
 _MAY_MATTER = re.compile(
     r"(?<!\S)[-–—−]+[a-z]|[\\`^]\s*+$|=|llama[-_]server|llama serve|^&? ?\"?[$%]"
     r"|^\(?(?:cd|pushd|set-location|export|unset|source|\.|eval|exec|call|set --) ",
@@ -59,7 +61,8 @@ class Statement:
     inside: tuple[Block, ...] = ()
     relies_on: tuple[Guess, ...] = ()  # through the variables that spell it
     inherits: tuple[Guess, ...] = ()  # through those that a program would be started with
-    has_more: bool = False  # it was cut from prose that may hold settings too
+    doubts: tuple[str, ...] = ()
+    follows_prose: bool = False
 
 
 def read_statements(
@@ -74,6 +77,7 @@ def read_statements(
     except ValueError as error:
         raise ConfigError(f"{name}: {error}. Paste the llama-server commands alone.") from None
     inside: list[Block] = []
+    follows_prose = False
     for paragraph in re.finditer(r"(?:[^\S\n]*+\S[^\n]*+(?:\n|\Z))++|[^\n]*+\n|[^\n]++", text):
         read = READERS[shell or _sure_shell(paragraph[0]) or usual]
         while position < paragraph.end():
@@ -93,7 +97,10 @@ def read_statements(
             inside = [block for block in inside if block.end > first]
             for words in filter(None, found):
                 guesses = tuple(dict.fromkeys(scope.relied_on)), tuple(scope.exported_guesses())
-                yield Statement(line, words, tuple(inside), *guesses, has_more)
+                doubts = ("the prose around the command may hold more settings",) * has_more
+                yield Statement(line, words, tuple(inside), *guesses, doubts, follows_prose)
+            if not _IS_BLANK.match(text, first):
+                follows_prose = not any(found)
             line += text.count("\n", start, position)
 
 
@@ -103,6 +110,8 @@ def _next(
     """The statements from `first` on, where they end, and whether prose may add to them."""
     if not start or text[start - 1] == "\n":
         end = text.find("\n", first) + 1 or len(text)
+        if listed := listed_command(text[first:end].rstrip()):
+            return [listed], end, False
         if cut := excerpt(text[first:end].rstrip()):
             found, position = [], 0
             while position < len(cut.commands):
