@@ -20,13 +20,15 @@ _VERSE = (
 )
 _REPETITIVE = _VERSE * 3 + "one red fox, two"
 _PROSE = "The road to the harbour ran downhill past the old mill, and on the morning of the fair"
+_GRAMMARS = ("--grammar", "--grammar-file", "--json-schema", "--json-schema-file")
 _PROMPT_WORDS = (100, 600)
 _SLOW_READING = 0.4  # seconds for the shorter prompt, after which the longer one is left out
 
 
 async def complete(server: Server, body: Mapping[str, Any]) -> dict[str, Any]:
     """A greedy run. Empty where it failed."""
-    request = {"temperature": 0, "ignore_eos": True, **body}
+    # llama-server aborts when its grammar is complete and it may not stop.
+    request = {"temperature": 0, "ignore_eos": not server.args.has(*_GRAMMARS), **body}
     with suppress(UpstreamError):
         return loose.mapping(await server.upstream.post("/completion", request, PROBE_TIMEOUT))
     return {}
