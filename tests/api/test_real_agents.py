@@ -16,11 +16,14 @@ import pytest
 from tests.support import real
 from tests.support.apis import AGENT_PATHS, CHAT, MESSAGES, PATHS, request_for, said_in, usage_in
 from tests.support.gateway import serve, user, wait_until
+from tests.support.tiny_models import TEMPLATE
 
 pytestmark = pytest.mark.real
 
 WORDS = "the river runs past every house and people walk along with their children"
 DRAFTS = re.compile(r"draft acceptance.*?\( *(\d+) accepted / +(\d+) generated\)")
+CONTINUED = AGENT_PATHS if real.ERA in ("new", "current") else ()
+TWIN = {"first": {"args": "--seed 1"}}
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
@@ -99,28 +102,47 @@ def test_the_servers_log_shows_no_drafts_for_off_on_any_api(tmp_path, era):
 @pytest.fixture(scope="module")
 def twins(tmp_path_factory):
     """Two processes that run alike, so that only a move could change an answer."""
-    profiles = {"first": {"args": "--seed 1"}}
-    with started(tmp_path_factory.mktemp("twins"), "hybrid", profiles, probe=False) as gateway:
+    with started(tmp_path_factory.mktemp("twins"), "hybrid", TWIN, probe=False) as gateway:
         yield gateway
 
 
-@pytest.mark.parametrize("thinking", [True, False], ids=["in its thinking", "in its text"])
-@pytest.mark.parametrize("path", AGENT_PATHS if real.ERA in ("new", "current") else [])
-def test_a_stream_whose_backend_is_killed_arrives_whole(twins, path, thinking):
-    fields, prompt = {} if thinking else NO_THINKING, text(f"{path}{thinking}", 200)
-    unbroken = stream_of(twins, path, prompt, 300, "first", **fields)
-    twins.chat(text(0, 20), pin="first", max_tokens=2)
-    pid = twins.profiles()["off"]["pid"]
+def killed(twins, path, prompt, **fields):
+    """A stream that starts on `off`, whose process dies under it."""
 
     def kill(number):
         if number == 12:
             os.kill(pid, signal.SIGKILL)
 
-    broken = stream_of(twins, path, prompt, 300, "off", kill, **fields)
-    first, second = twins.requests()[0]["attempts"]
-    assert first["generated_tokens"] > 0 and second["cause"] == "failover"
+    for _ in range(5):  # on a busy machine the whole answer may be out before the signal is
+        for profile in ("first", "off"):
+            twins.chat(text(0, 20), pin=profile, max_tokens=2)
+        pid = twins.profiles()["off"]["pid"]
+        stream = stream_of(twins, path, prompt, 300, "off", kill, **fields)
+        if (attempts := twins.requests()[0]["attempts"])[1:] and attempts[0]["generated_tokens"]:
+            break
+    assert [attempt["cause"] for attempt in attempts] == ["route", "failover"]
+    assert attempts[0]["generated_tokens"] > 0
+    return stream
+
+
+@pytest.mark.parametrize("thinking", [True, False], ids=["in its thinking", "in its text"])
+@pytest.mark.parametrize("path", CONTINUED)
+def test_a_stream_whose_backend_is_killed_arrives_whole(twins, path, thinking):
+    fields, prompt = {} if thinking else NO_THINKING, text(f"{path}{thinking}", 200)
+    unbroken = stream_of(twins, path, prompt, 300, "first", **fields)
+    broken = killed(twins, path, prompt, **fields)
     assert said_in(broken) == said_in(unbroken) and bool(said_in(broken)[0]) == thinking
     assert usage_in(broken) == usage_in(unbroken)
+
+
+@pytest.mark.parametrize("path", CONTINUED[:1])
+def test_text_that_the_template_puts_after_an_empty_thought_is_continued(tmp_path, path):
+    template = tmp_path / "may_think.jinja"  # as Qwen3's, it leaves that to the model
+    template.write_text(TEMPLATE.read_text().replace("assistant\\n<think>", "assistant"))
+    flags = f"--chat-template-file {template}"
+    with started(tmp_path, "hybrid", TWIN, flags, probe=False) as twins:
+        thought, said = said_in(killed(twins, path, text(1, 200)))
+    assert not thought and "think>" not in said and len(said.split()) > 280
 
 
 @pytest.mark.parametrize("era", real.among("new", "current"))

@@ -72,6 +72,8 @@ def test_a_tool_call_and_its_result(gpt, real_gateway):
         **asked, messages=[*user("Hi"), first.message, result], max_tokens=1
     )
     assert real_gateway.requests()[0]["turn"] == "follow-up"
+    for pin in ("ngram", "off") if real.ERA == "ik" else ():  # its slots keep a logit_bias
+        real_gateway.chat("Hi", pin=pin, max_tokens=1, logit_bias=[]).raise_for_status()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

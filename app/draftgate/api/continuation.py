@@ -8,9 +8,12 @@ import orjson
 from draftgate import loose
 from draftgate.api.call import Call
 from draftgate.api.wire.answer import Partial
+from draftgate.engine.conversion import REASONING
 from draftgate.engine.server import Server
 from draftgate.engine.text import apply_template, tokenize
 from draftgate.engine.upstream import UpstreamError
+
+_MARK = "draftgate-thought"
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,21 +66,30 @@ async def _in_template(
         await apply_template(server.upstream, original),
         await apply_template(server.upstream, continued),
     )
-    if not before:
+    if not before or not after.startswith(before.rstrip()):
         return None
-    if partial.reasoning:
-        added = after[len(before if after.startswith(before) else before.rstrip()) :]
-        thought = partial.reasoning.strip()
+    added = after[len(before if after.startswith(before) else before.rstrip()) :]
+    if thought := partial.reasoning.strip():
         last = partial.text or partial.reasoning.lstrip()
-        follows = after.startswith(before.rstrip()) and thought in added and added.endswith(last)
-        return added if follows and thought else None
+        return added if thought in added and added.endswith(last) else None
     if after != before + partial.text:
-        return None
+        ends_there = partial.text.strip() and added.endswith(partial.text)
+        return (
+            added if ends_there and await _has_an_empty_thought(server, continued, after) else None
+        )
     if await apply_template(server.upstream, _thinking(original)) != before:
         # The prompt closes a thought, which b8646 would write into the answer. Such builds are
         # the ones that refuse a prefill while thinking, and then this raises.
         await apply_template(server.upstream, _thinking(continued))
     return partial.text
+
+
+async def _has_an_empty_thought(server: Server, continued: dict[str, Any], prompt: str) -> bool:
+    """Whether the markup before the text is a thought's. Models often skip thinking that way."""
+    *earlier, last = continued["messages"]
+    marked = {**continued, "messages": [*earlier, {**last, REASONING: _MARK}]}
+    head, found, tail = (await apply_template(server.upstream, marked)).rpartition(_MARK)
+    return bool(found) and head + tail == prompt
 
 
 def _thinking(body: dict[str, Any]) -> dict[str, Any]:
