@@ -125,6 +125,7 @@ def test_named_and_kept_closed(text, cause):
         ("llama-server -m /w/*/owl.gguf", "the * in /w/*/owl.gguf is not filled in"),
         (f"{OPEN}\ntmux new -d 'llama-server -m tit.gguf'", "paste:2 is skipped: what tmux starts"),
         (f'{OPEN} --chat-template-kwargs {{"a":1}}', "--chat-template-kwargs is not JSON"),
+        (f"{OPEN}\nllama-swap -config c.yaml", "paste:2 starts llama-swap"),
         ('"$LLAMA_BIN" -m "$M" -c 8', "$LLAMA_BIN has no value here"),
     ],
 )

@@ -114,6 +114,8 @@ class Script:
             self._source.notices.append(
                 f"warning: {where} is skipped: what {program} starts is not followed. {WAY_OUT}"
             )
+        elif program == "llama-swap":
+            self._source.notices.append(f"{where} starts llama-swap. Import its config too.")
         elif programs.loads_a_gguf(words):
             self._source.notices.append(f"{where} is skipped: {program} is not llama-server.")
 
