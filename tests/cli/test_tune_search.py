@@ -2,11 +2,13 @@
 
 import json
 import re
+import signal
 
 import pytest
 
-from tests.cli.test_tune import tune
+from tests.cli.test_tune import start, tune
 from tests.support import gateway as gateways
+from tests.support.apis import CHAT, request_for
 from tests.support.fake_llama import launches
 from tests.support.gateway import serve
 from tests.support.scenes import is_alive, route_of
@@ -61,6 +63,11 @@ def test_with_no_command_and_no_config_it_searches_what_is_running(tmp_path, mon
     monkeypatch.setenv("DRAFTGATE_STATE_DIR", str(tmp_path / "state"))
     command = [headed_binary(tmp_path), "-m", headed_model(tmp_path), "-c", 4096]
     with gateways.run(tmp_path, *command) as gateway:
+        slow = request_for(CHAT, "[fake speed=0.1]", stream=True)  # the search waits for it
+        with gateway.http.stream("POST", CHAT, json=slow), start(tmp_path) as process:
+            assert gateway.url in process.stderr.readline()
+            process.send_signal(signal.SIGINT)
+            assert ("to resume" in process.communicate()[1], process.returncode) == (True, 1)
         assert WINNER in tune(tmp_path)[0]
         assert route_of(gateway.chat("Hello"))[0] == "mtp-n3"
         assert "no model 'x'" in tune(tmp_path, "--url", gateway.url, "--model", "x", code=2)[1]

@@ -175,6 +175,8 @@ def _search_through(
                     refusals.append(refusal)  # an attached or an embedding model
     except (httpx.HTTPError, ValueError):
         raise DraftgateError(f"the gateway at {url} stopped answering. Tune again.") from None
+    except KeyboardInterrupt:
+        raise DraftgateError("interrupted. Run the same command again to resume.") from None
     if refusals and not outcomes:
         raise refusals[0]
     return outcomes
