@@ -147,7 +147,7 @@ def prepare(arguments: list[str], environ: Environment, secrets_folder: Path) ->
     if verb in ("status", "unload", "tune") and not environ.get(KEYS):
         environ[KEYS] = json.dumps([read(in_use)]) if read(in_use) else ""
     names_its_own = any(
-        word.partition("=")[0] in ("--config", "--help") or "llama-server" in word
+        word.partition("=")[0] in ("--config", "--url", "--help") or "llama-server" in word
         for word in options
     )
     if verb not in ("serve", "doctor", "tune") or names_its_own:

@@ -115,6 +115,7 @@ def test_doctor_and_tune_examine_what_is_served_unless_told_otherwise(secrets):
     asked = prepare(["doctor", "--start"], environ, secrets)
     assert asked == ["doctor", "--start", "llama-server", "-m", model]
     assert prepare(["tune", "--config=a.yaml"], environ, secrets) == ["tune", "--config=a.yaml"]
+    assert prepare(["tune", "--url", "box:1"], environ, secrets) == ["tune", "--url", "box:1"]
     assert not list(secrets.iterdir())
 
 
