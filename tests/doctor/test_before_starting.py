@@ -5,8 +5,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from draftgate.config.command import config_from_command
 from draftgate.doctor import machine
 from draftgate.doctor.machine import Machine
+from draftgate.doctor.settings import check_settings
 from draftgate.engine import config_ini
 from tests.support import machines, real
 from tests.support.fake_llama import fake_binary
@@ -265,6 +267,12 @@ def test_the_gateways_own_settings(doctor, with_gpu, tmp_path, monkeypatch):
     assert report.problems == ["llama-config", "no-key", "state-dir"]
     assert len(report["llama-config"].splitlines()) == 2
     assert "--port is ignored" in report["notice"]
+
+
+def test_a_warning_that_serving_would_log(tmp_path):
+    command = [str(fake_binary(tmp_path)), "-m", "model.gguf", "--cors-origins", "*"]
+    found = list(check_settings(config_from_command(command, {}, tmp_path)[0]))
+    assert [f.level for f in found if f.cause.startswith("--cors-origins *")] == ["warning"]
 
 
 def test_a_head_and_a_drafter_that_the_command_leaves_unused(doctor, model, drafter, tmp_path):

@@ -112,7 +112,7 @@ def test_a_cache_that_would_change_the_answer_is_never_moved(tmp_path, alone):
             talk = user(filler(2000))
             moved = gateway.chat(next_turn(talk, gateway.chat(talk, pin="draft")), pin="off")
             assert text_of(moved) == answer()
-            assert "answers differently" in gateway.output()
+            wait_until(lambda: "answers differently" in gateway.output(), what=gateway.output)
     assert sum(r["query"].get("action") == "save" for r in setup.received(None)) == 1
 
 

@@ -51,7 +51,7 @@ def test_a_request_ends_a_replay_at_once_and_keeps_its_backend(tmp_path):
         assert route_of(gateway.chat("Hello"))[0] == "off"
         assert setup.received()[1]["pid"] == replay["pid"]
         wait_until(lambda: replays(setup.binary)[0]["outcome"] == "cancelled")
-        assert "search: paused" in gateway.output()
+        wait_until(lambda: "search: paused" in gateway.output(), what=gateway.output)
         wait_until(lambda: len(replays(setup.binary)) > 1)
 
 

@@ -52,12 +52,20 @@ def test_a_swap_and_its_re_read_count_as_a_loss(tmp_path):
         assert gateway.requests()[0]["not_loaded"] == ["off"]
 
 
-def test_a_load_that_the_user_asked_for_is_no_loss(tmp_path):
+@pytest.mark.parametrize("asked_by", ["unload", "reload"])
+def test_a_load_that_the_user_asked_for_is_no_loss(tmp_path, asked_by):
     slow_load = ["--fake-load-seconds", "0.5", "--fake-draft-speed", "120"]
     setup = scene(tmp_path, *NOMINAL, drafting=slow_load, alone=True, explore=False)
     with serve(tmp_path, setup.config) as gateway:
-        gateway.http.post("/draftgate/unload", json={}).raise_for_status()
+        talk = user(filler(2000))
+        talk = next_turn(talk, gateway.chat(talk))
+        if asked_by == "unload":
+            gateway.http.post("/draftgate/unload", json={}).raise_for_status()
+        else:
+            setup.model["profiles"]["draft"]["args"] += ["--spec-draft-n-max", "5"]
+            gateway.reload(setup.config)
         assert ask(gateway, 1) == ["draft"]
+        assert gateway.chat(talk).json()["timings"]["prompt_n"] > 2000
         served = gateway.metric("served_seconds_total")
         reference = gateway.metric("reference_seconds_total", against="command")
         assert served == pytest.approx(reference) and served > 0

@@ -7,15 +7,18 @@ from pathlib import Path
 from draftgate.config.schema import Config
 from draftgate.doctor.findings import Finding, error, note, warning
 from draftgate.engine import config_ini
+from draftgate.notices import WARNING
 
-# Notices that another check reports more fully.
-_COVERED = ("warning: ", "the profiles of ")
+# Of the notices that another check reports more fully.
+_COVERED = (" has no key, ", "the profiles of ")
 
 
 def check_settings(config: Config) -> Iterator[Finding]:
     for notice in config.notices:
-        if not notice.startswith(_COVERED):
-            yield note("notice", notice, "None is needed, if that is what you meant.")
+        if not any(words in notice for words in _COVERED):
+            finding = warning if notice.startswith(WARNING) else note
+            fix = "None is needed, if that is what you meant."
+            yield finding("notice", notice.removeprefix(WARNING), fix)
     if not config.listen.is_loopback and not config.api_keys:
         yield warning(
             "no-key",

@@ -33,7 +33,7 @@ class Bill:
     def _lost(self, lease: Lease, seen: Observation) -> int:
         """What a process evicted by itself, the bare command would have evicted too."""
         match, caches = self._match, lease.backend.caches
-        if match is None or match.parent is None or self._ticket.found_cold:
+        if match is None or match.parent is None or not self._ticket.returns:
             return 0
         held = caches.entries.get(match.parent) or caches.evicted.get(match.parent)
         return max(0, match.shared - max(seen.cached_tokens, held.tokens if held else 0))

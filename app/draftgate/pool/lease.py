@@ -71,6 +71,7 @@ class Ticket:
     wary_until: float = 0.0
     alone: bool = False  # shares a KV cache with no other request
     found_cold: bool = False  # nothing of the model was loaded when it arrived
+    returns: bool = False  # to a conversation that the bare command would have a cache of
     held_up: float = 0.0  # seconds of loads and hand-offs that the bare command has no need of
 
     def fail_over_from(self, backend: Backend) -> None:

@@ -95,10 +95,19 @@ class ServedModel:
 
     def note_use(self, now: float) -> None:
         self.last_used, self.wanted, self._sleeps_after = now, True, None
-        self.is_cold |= not any(b.holds_memory or b.attached for b in self.backends.values())
+        self._see_if_cold()
 
     def note_start(self) -> None:
         self.is_cold = False
+
+    def has_served(self, conversation: int) -> bool:
+        """Since it was last cold, so that the bare command would still know of it."""
+        return conversation in self._last_ran
+
+    def _see_if_cold(self) -> None:
+        if not any(b.holds_memory or b.attached for b in self.backends.values()):
+            self.is_cold = True
+            self._last_ran.clear()
 
     def sleep_no_later(self) -> None:
         """Idle work restarts a server's own clock, so it is stopped when it would have slept."""
@@ -131,6 +140,7 @@ class ServedModel:
             if backends.get(name) is not backend:
                 backend.host(())
         self.plans, self.backends = plans, backends
+        self._see_if_cold()
         self.favour_the_winner()
 
     def assign_hosts(self) -> None:

@@ -54,6 +54,7 @@ class Scheduler:
         if is_new:
             ticket.model.note_use(now)
             ticket.found_cold = ticket.model.is_cold or not self.is_open
+            ticket.returns = ticket.model.has_served(ticket.situation.conversation)
             ticket.number = self.last_number = self.last_number + 1
         route = self._choose(ticket, None, now) if is_new and self.is_open else None
         if route and self._may_start(ticket, route, now):

@@ -75,6 +75,7 @@ class Session:
 
     async def run(self) -> None:
         self._rig.placement.holds_back = True
+        self.model.note_start()  # a load from here on is the search's cost
         while not self._is_out_of_time() and (visit := self._search.next_visit()):
             if await self._must_keep_off():
                 self._say("the GPU is busy, so the search waits")
