@@ -32,7 +32,8 @@ def command(
         typer.Argument(metavar="[COMMAND]...", help="A llama-server command, as for run."),
     ] = None,
     config_path: Annotated[
-        Path | None, typer.Option("--config", help="The config; draftgate.yaml by default.")
+        Path | None,
+        typer.Option("--config", metavar="FILE", help="The config; draftgate.yaml by default."),
     ] = None,
     start: Annotated[bool, typer.Option("--start", help="Launch each profile too.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,

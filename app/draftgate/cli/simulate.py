@@ -23,10 +23,12 @@ def command(
         ),
     ],
     seeds: Annotated[
-        int | None, typer.Option(min=1, max=1000, help="Runs of each workload. Default: 5.")
+        int | None,
+        typer.Option(min=1, max=1000, metavar="N", help="Runs of each workload. Default: 5."),
     ] = None,
     processes: Annotated[
-        int | None, typer.Option(min=1, help="How many fit in memory at once. Default: all.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="How many fit in memory at once. Default: all."),
     ] = None,
     handoff: Annotated[
         bool | None, typer.Option(help="Whether caches can move between processes.")
@@ -36,7 +38,10 @@ def command(
     ] = None,
     typed: Annotated[
         str | None,
-        typer.Option(help="The user's command: a profile, or a head's config such as n4-p0.85."),
+        typer.Option(
+            metavar="NAME",
+            help="The user's command: a profile, or a head's config such as n4-p0.85.",
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
