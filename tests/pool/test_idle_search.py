@@ -74,6 +74,20 @@ def test_the_users_requests_are_replayed_and_the_winner_reads_the_open_conversat
     assert not any(b"secret" in data for data in [gateway.output().encode(), *stored])
 
 
+def test_reading_again_spares_the_latest_conversation_and_never_ends_on_its_prompt(tmp_path):
+    flags = "--fake-hybrid", "--fake-token-bytes", 512
+    setup = searching(tmp_path, *flags, args="-np 1 --cache-ram 2", era="current", idle_after=0.7)
+    with serve(tmp_path, setup.config) as gateway:
+        for name in ("old", "older", "latest"):
+            talk = user(filler(3000, name))
+            talk = next_turn(talk, gateway.chat(talk))
+        gateway.chat("Only read this.", max_tokens=1)
+        wait_for_the_end(gateway)
+        assert gateway.chat(talk).json()["timings"]["cache_n"] > 2900
+    assert not replayed(setup.binary, "Only read this.")
+    assert min(request["body"]["max_tokens"] for request in replays(setup.binary)) == 2
+
+
 def test_a_process_with_ngrams_is_scored_on_no_request_that_it_has_seen(tmp_path):
     binary = fake_binary(tmp_path, *SPEEDS.split(), "--fake-draft-speed", 90)
     command = [binary, "-m", fake_model(tmp_path), "--spec-type", "ngram-simple"]

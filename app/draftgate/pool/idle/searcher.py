@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, Protocol
 
+from draftgate.engine.prompt_cache import PAST_THE_PROMPT
 from draftgate.engine.server import Server
 from draftgate.pool.caches import Recall
 from draftgate.pool.idle.catalogue import Catalogue
@@ -100,7 +101,8 @@ class Searcher:
         if on is None or not seen.finished or is_private:
             return
         key, situation = None, replace(situation)
-        if request.size <= LARGEST_REQUEST and not situation.images:
+        is_repeatable = request.size <= LARGEST_REQUEST and seen.generated >= PAST_THE_PROMPT
+        if is_repeatable and not situation.images:
             self._open.pop(match.thread, None)
             self._open[match.thread] = OpenConversation(request, situation, match, now)
             if len(self._open) > OPEN_CONVERSATIONS:

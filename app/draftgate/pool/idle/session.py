@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from draftgate.engine.probe import warm_up
+from draftgate.engine.prompt_cache import PAST_THE_PROMPT
 from draftgate.engine.upstream import UpstreamError
 from draftgate.errors import DraftgateError
 from draftgate.pool.backend import Backend
@@ -218,12 +219,17 @@ class Session:
             return
         conversations = self._searcher.open_conversations(time.monotonic())
         seconds = self._rig.workspace.config.prefill_timeout
-        for each in conversations[: None if server.prompt_cache.limit else backend.slots]:
+        depths = [each.situation.context for each in conversations]
+        for rank, each in enumerate(conversations):
+            if rank >= server.prompt_cache.keeps(depths):  # or it would push the latest out
+                break
             match, situation = each.match, each.situation
             if match.thread in backend.caches.entries or backend.server is not server:
                 continue
             task = backend.caches.begin_task()
-            seen = await each.request.send(server, host.fields, 1, cold=False, seconds=seconds)
+            seen = await each.request.send(
+                server, host.fields, PAST_THE_PROMPT, cold=False, seconds=seconds
+            )
             backend.note_progress(time.monotonic())
             if seen and seen.finished:
                 read = seen.prompt_tokens + seen.cached_tokens or situation.context
