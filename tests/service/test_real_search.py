@@ -13,6 +13,14 @@ from tests.support.searches import wait_for_the_end
 pytestmark = [pytest.mark.real, pytest.mark.skipif(real.ERA == "old", reason="it has no MTP")]
 
 
+@pytest.mark.parametrize("flags", [("-r", " "), ("--grammar", 'root ::= " child"')])
+def test_a_command_that_ends_answers_early_does_not_make_a_probe_abort(tmp_path, flags):
+    command = [real.llama_server(), "-m", real.tiny_model("hybrid"), "-c", 1024, "-t", 1, *flags]
+    with gateways.run(tmp_path, *command, env={"DRAFTGATE_IDLE_AFTER": "never"}) as gateway:
+        gateway.chat("Hello", pin="ngram", max_tokens=4).raise_for_status()
+        assert "error" not in gateway.output()
+
+
 def test_run_measures_the_head_and_a_turn_after_the_swaps_finds_its_cache(tmp_path):
     command = [real.llama_server(), "-m", real.tiny_model("hybrid-mtp"), "-c", 4096, "-t", 1]
     env = {"DRAFTGATE_IDLE_AFTER": "1", "DRAFTGATE_MEMORY": "1MiB"}

@@ -21,6 +21,9 @@ _VERSE = (
 _REPETITIVE = _VERSE * 3 + "one red fox, two"
 _PROSE = "The road to the harbour ran downhill past the old mill, and on the morning of the fair"
 _GRAMMARS = ("--grammar", "--grammar-file", "--json-schema", "--json-schema-file")
+# In place of --reverse-prompt. A run that stops at its first token leaves exactly its prompt in the
+# cache, and on a hybrid model the next one then aborts some builds.
+_NEVER_SAID = "\x01\x02\x03"
 _PROMPT_WORDS = (100, 600)
 _SLOW_READING = 0.4  # seconds for the shorter prompt, after which the longer one is left out
 
@@ -28,7 +31,8 @@ _SLOW_READING = 0.4  # seconds for the shorter prompt, after which the longer on
 async def complete(server: Server, body: Mapping[str, Any]) -> dict[str, Any]:
     """A greedy run. Empty where it failed."""
     # llama-server aborts when its grammar is complete and it may not stop.
-    request = {"temperature": 0, "ignore_eos": not server.args.has(*_GRAMMARS), **body}
+    goes_on = {"ignore_eos": not server.args.has(*_GRAMMARS), "stop": [_NEVER_SAID]}
+    request = {"temperature": 0, **goes_on, **body}
     with suppress(UpstreamError):
         return loose.mapping(await server.upstream.post("/completion", request, PROBE_TIMEOUT))
     return {}
