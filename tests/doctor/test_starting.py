@@ -60,6 +60,14 @@ def test_faults_of_a_drafter(start, flags, code, says):
     assert " m@p: " in report[code] and says in report[code]
 
 
+def test_a_slow_head_is_not_told_to_move_a_drafter_that_it_lacks(doctor, tmp_path):
+    write_model(tmp_path / "m.gguf", layers=2, layer_mib=1, head=True)
+    slow = ["--fake-draft-speed", 200, "--fake-acceptance", 0.96]
+    binary = fake_binary(tmp_path, "--fake-time-scale", 0.001, when={"draft-mtp": slow})
+    report = doctor(binary, "-m m.gguf -c 512", start=True, p="--spec-type draft-mtp")
+    assert "shorter drafts" in report["slower-than-off"]
+
+
 def test_a_hybrid_model_without_hand_off_is_healthy(start):
     report = start("--fake-hybrid", "--fake-log", "llama_memory_recurrent: size = 1 MiB")
     assert report.problems == [] and report["handoff-fails"].startswith("note")

@@ -8,7 +8,7 @@ from draftgate.config.schema import Config
 from draftgate.doctor.findings import Finding, error, note, warning
 from draftgate.doctor.machine import CUDA_FIX
 from draftgate.doctor.profiles import REREAD
-from draftgate.engine import handoff_probe, probe
+from draftgate.engine import flags, handoff_probe, probe
 from draftgate.engine.child_log import ChildLog
 from draftgate.engine.llama_args import LlamaArgs
 from draftgate.engine.server import LoadError, Server
@@ -93,12 +93,12 @@ class _ModelTrial:
             cause = f"It decodes {run.tokens_per_second:.1f} tok/s on short prose."
             findings = [note("speed", cause, "None is needed.")]
         elif run.drafted or await probe.probe_drafting(server) is not False:
-            findings = [self._compared(run, run.tokens_per_second), *await _toggle(server)]
+            findings = [self._compared(server, run, run.tokens_per_second), *await _toggle(server)]
         else:
             findings = [_never_drafts(log)]
         return findings + await self._handoff(plan, server, log)
 
-    def _compared(self, run: Observation, speed: float) -> Finding:
+    def _compared(self, server: Server, run: Observation, speed: float) -> Finding:
         seen = f"{speed:.1f} tok/s on short prose"
         if self.baseline_speed:
             seen += f", {speed / self.baseline_speed:.2f} times off's {self.baseline_speed:.1f}"
@@ -108,7 +108,7 @@ class _ModelTrial:
         if 4 * run.drafted >= run.generated and speed < SLOWER * (self.baseline_speed or 0):
             fix = (
                 "Drafts are accepted but cost too much: put the drafter on the GPU (-ngld 99)"
-                if (run.acceptance or 0) > 0.7
+                if (run.acceptance or 0) > 0.7 and server.args.has(*flags.DRAFTER_SOURCES)
                 else "Try shorter drafts or a higher --draft-p-min"
             )
             return warning(
