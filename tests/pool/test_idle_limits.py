@@ -3,11 +3,15 @@
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
 
+from draftgate.pool.idle.searcher import Searcher
 from draftgate.pool.idle.worker import TICK
+from draftgate.pool.life import LONGEST_REST
+from draftgate.routing.search import OFF, Candidate
 from tests.support import gateway as gateways
 from tests.support.fake_llama import fake_server
 from tests.support.gateway import serve, wait_until
@@ -129,3 +133,16 @@ def test_a_variable_keeps_run_to_the_released_profiles(tmp_path):
     command = [headed_binary(tmp_path), "-m", headed_model(tmp_path)]
     with gateways.run(tmp_path, *command, env={"DRAFTGATE_SEARCH": "false"}) as gateway:
         assert (set(gateway.profiles()), gateway.model()["search"]) == ({"off", "ngram"}, None)
+
+
+def test_a_dropped_profile_that_had_run_is_tried_again_ever_more_seldom():
+    typed = Candidate("head", 3)
+    catalogue = SimpleNamespace(typed=typed, sources=[], others=[OFF], is_own=lambda _: True)
+    searcher = Searcher(catalogue, None)
+    for rest in (LONGEST_REST, 2 * LONGEST_REST):
+        searcher.search.reject(typed, "it does not fit")
+        searcher.owe_a_chance(0)
+        searcher.note_time(rest - 1)
+        assert typed not in searcher.search.upcoming()
+        searcher.note_time(rest)
+        assert typed in searcher.search.upcoming()

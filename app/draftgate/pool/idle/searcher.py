@@ -1,5 +1,6 @@
 """One model's search, with the requests that it may replay. Those never leave memory."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from draftgate.engine.prompt_cache import PAST_THE_PROMPT
 from draftgate.engine.server import Server
 from draftgate.pool.caches import Recall
 from draftgate.pool.idle.catalogue import Catalogue
+from draftgate.pool.life import LONGEST_REST
 from draftgate.routing.conversations import Match
 from draftgate.routing.search import OFF, Candidate, Request, Search
 from draftgate.routing.types import Observation, Situation
@@ -62,6 +64,7 @@ class Searcher:
         self.answer_tokens: int | None = None  # where `tune` has stated them
         self.was_cut_short = False  # so the next `tune` goes on with it
         self.advice: dict[Candidate, str] = {}
+        self._next_chance, self._rest = math.inf, LONGEST_REST
         self._live: dict[Hashable, Kept] = {}
         self._stand_ins: dict[Hashable, Kept] = {}
         self._open: OrderedDict[int, OpenConversation] = OrderedDict()
@@ -72,7 +75,17 @@ class Searcher:
     def start_again(self) -> None:
         self.search.start_again()
         self.advice.clear()
+        self._next_chance = math.inf
         self._rule_out_a_missing_off()
+
+    def owe_a_chance(self, now: float) -> None:
+        """To what has run before and was dropped, as another program may hold its memory."""
+        if self._next_chance == math.inf:
+            self._next_chance, self._rest = now + self._rest, 2 * self._rest
+
+    def note_time(self, now: float) -> None:
+        if now >= self._next_chance:
+            self.start_again()
 
     def _rule_out_a_missing_off(self) -> None:
         if not self.catalogue.is_own(OFF):

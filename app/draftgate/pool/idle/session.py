@@ -112,6 +112,8 @@ class Session:
                 self._drop(candidate, f"it keeps failing: {death}")
         except (_Unusable, DraftgateError) as fault:
             self._drop(candidate, str(fault).removesuffix("."))
+            if self._has_run(self._name(candidate)):
+                self._searcher.owe_a_chance(time.monotonic())
         self._searcher.measuring = None
         self.model.favour_the_winner()
         self.model.unsaved = True
@@ -253,6 +255,10 @@ class Session:
         self._say(f"{self._name(candidate)} is dropped, as {reason}")
         if reason.startswith("it does not fit"):
             self._searcher.advice[candidate] = f"{self._name(candidate)} is dropped, as {reason}."
+
+    def _has_run(self, name: str) -> bool:
+        backend = self.model.backends.get(name)
+        return bool(backend and not backend.drafting.probe_fault and self.model.router.knows(name))
 
     async def _must_keep_off(self) -> bool:
         gpus = self._rig.workspace.devices.visible(self._searcher.catalogue.launch.env)
