@@ -68,6 +68,11 @@ def test_a_slow_head_is_not_told_to_move_a_drafter_that_it_lacks(doctor, tmp_pat
     assert "shorter drafts" in report["slower-than-off"]
 
 
+def test_a_toggle_needs_no_hand_off_from_off(start):
+    report = start("--fake-restore-fails", era="old")
+    assert report.problems == [] and "the toggle needs none" in report["handoff-fails"]
+
+
 def test_a_hybrid_model_without_hand_off_is_healthy(start):
     report = start("--fake-hybrid", "--fake-log", "llama_memory_recurrent: size = 1 MiB")
     assert report.problems == [] and report["handoff-fails"].startswith("note")

@@ -19,6 +19,7 @@ from draftgate.pool.workspace import Workspace
 from draftgate.routing.types import Observation
 
 SLOWER = 0.75  # of off's speed; a short run's noise stays above it
+TOGGLE_WORKS = "toggle-works"
 RUNS = 3
 RUN_TOKENS = 48
 QUICK_SECONDS = 2.0  # a slower first run is evidence enough
@@ -96,7 +97,8 @@ class _ModelTrial:
             findings = [self._compared(server, run, run.tokens_per_second), *await _toggle(server)]
         else:
             findings = [_never_drafts(log)]
-        return findings + await self._handoff(plan, server, log)
+        toggles = any(finding.code == TOGGLE_WORKS for finding in findings)
+        return findings + await self._handoff(plan, server, log, toggles=toggles)
 
     def _compared(self, server: Server, run: Observation, speed: float) -> Finding:
         seen = f"{speed:.1f} tok/s on short prose"
@@ -118,7 +120,9 @@ class _ModelTrial:
             )
         return note("speed", f"It decodes {seen}.", "`draftgate tune` measures other work too.")
 
-    async def _handoff(self, plan: ProfilePlan, server: Server, log: ChildLog) -> list[Finding]:
+    async def _handoff(
+        self, plan: ProfilePlan, server: Server, log: ChildLog, *, toggles: bool
+    ) -> list[Finding]:
         if plan.launch is None or not self.workspace.config.handoff:
             return []
         layout = plan.launch.cache_layout
@@ -143,6 +147,9 @@ class _ModelTrial:
         if is_saved and await handoff_probe.restore_probe_cache(server, layout + SUFFIX):
             return [note("handoff-works", f"Hand-off from {source} works.", "None is needed.")]
         cause = f"Hand-off from {source} does not work, so {REREAD}."
+        if toggles and self.workspace.plans[plan.model][source].baseline:
+            cause = f"Hand-off from {source} does not work, but the toggle needs none."
+            return [note("handoff-fails", cause, "None is needed.")]
         if log.needs_checkpoints() or server.args.has("--mmproj"):
             fix = (
                 "That is usual for hybrid, sliding-window and vision models. Routing allows for it."
@@ -165,7 +172,7 @@ async def _toggle(server: Server) -> list[Finding]:
     works = await probe.probe_toggle(server)
     if works:
         cause = "The toggle works: one process serves both this profile and off."
-        return [note("toggle-works", cause, "None is needed.")]
+        return [note(TOGGLE_WORKS, cause, "None is needed.")]
     cause = "This build has no toggle: it ignores per-request draft settings."
     fix = "None is needed: the gateway runs a process for each profile."
     return [] if works is None else [note("no-toggle", cause, fix)]
