@@ -147,10 +147,14 @@ class ServedModel:
         """A backend with the toggle takes over the profiles that it can stand in for."""
         togglers: list[Backend] = []
         hosts: dict[str, list[Host]] = {}
-        # The bench comes last, so that it hosts nothing that is routed to.
-        in_order = sorted(
-            self.backends.values(), key=lambda b: (b.name in self.bench, b.plan.baseline)
-        )
+
+        def rank(backend: Backend) -> tuple[bool, bool]:
+            """The bench comes last, so that it hosts nothing that is routed to."""
+            if backend.name in self.bench:
+                return True, backend.state is not State.READY
+            return False, backend.plan.baseline
+
+        in_order = sorted(self.backends.values(), key=rank)
         for name, own in ((backend.name, backend) for backend in in_order):
             hosts[name] = [host for toggler in togglers if (host := _hosting(toggler, own))]
             if not hosts[name]:
