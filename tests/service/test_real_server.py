@@ -19,6 +19,8 @@ pytestmark = pytest.mark.real
 NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 8"
 COUNTING = "Repeat this exactly: " + "one, two, three, four, five, six, " * 3
 NOTES = " ".join(f"On day {day} the keeper lit the lamp and wrote in the log." for day in range(22))
+# No token of this answer is near a tie, which another batch size could tip.
+COPYING = f"Repeat this text word for word:\n\n{NOTES[:330]}"
 
 
 def config(profiles, build=None, args="", **settings):
@@ -178,7 +180,7 @@ def test_a_cache_moves_both_ways_while_other_conversations_interleave(drafted):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_an_answer_on_a_collapsing_drafter_is_rescued_whole(tmp_path, stream):
-    story = user(f"{NOTES[:250]} Tell a long story about this lighthouse keeper.")
+    story = user(COPYING)
     # Against an unmeasured `off`, a drafter is left only if it crawls, which a fast CPU's does not.
     with serve(tmp_path, config({"ngram": {"args": NGRAM}})):
         pass
@@ -204,7 +206,7 @@ def test_an_answer_on_a_collapsing_drafter_is_rescued_whole(tmp_path, stream):
 def test_an_answer_goes_on_after_its_backend_is_killed(tmp_path, build):
     profiles = {"first": {"args": "--seed 1"}}
     with serve(tmp_path, config(profiles, build, probe=False, explore=False)) as gateway:
-        chat, story, text = Chat(gateway), user("Tell a story about a fox."), ""
+        chat, story, text = Chat(gateway), user(COPYING), ""
         pid = gateway.profiles()["first"]["pid"]
         for number, chunk in enumerate(chat(story, max_tokens=40, stream=True)):
             text += chunk.choices[0].delta.content or ""
