@@ -11,6 +11,8 @@ from draftgate.routing.decode import DecodeModel
 from draftgate.routing.knowledge import Knowledge
 from draftgate.routing.types import Observation, Situation
 
+BEYOND_DOUBT = 2.0  # standard deviations
+
 
 class Part(NamedTuple):
     """One attempt of a request."""
@@ -88,7 +90,11 @@ def compared(
         elif seen.generated > 1:
             depth = seen.prompt_tokens + seen.cached_tokens or situation.context
             point = knowledge.point(situation, depth, seen.concurrency)
-            seconds += (seen.generated - 1) * _pace(record.decode, point)
+            log_pace, used = _log_pace(record.decode, point), knowledge.records.get(profile)
+            if used and _may_be_bad_luck(record.decode, used.decode, point, log_pace):
+                seconds += seen.decode_seconds
+            else:
+                seconds += (seen.generated - 1) * math.exp(log_pace)
     served = waited + sum([seen.prefill_seconds + seen.decode_seconds for _, seen, _ in parts])
     is_sound = 0 < seconds < stored.LARGEST and 0 < served < stored.LARGEST
     return Tally(served, seconds, 1, elsewhere) if is_sound else Tally()
@@ -103,10 +109,21 @@ def _reading_ratio(knowledge: Knowledge, against: str, part: Part) -> float:
     return theirs / prefill.seconds(part.profile, read, cached)
 
 
-def _pace(model: DecodeModel, point: f.Point) -> float:
+def _log_pace(model: DecodeModel, point: f.Point) -> float:
     """The kindest view of it: a profile is left when it seems slow, which may have passed."""
     log_pace = model.typical(point) - model.setback(point)
     # The long run's wide bands of depth would blur a cliff with the speed before it.
     is_collapsed = point.depth > (model.collapses_past or math.inf)
     long_run = None if is_collapsed else model.long_run(point)
-    return math.exp(min(log_pace, long_run or log_pace))
+    return min(log_pace, long_run or log_pace)
+
+
+def _may_be_bad_luck(
+    model: DecodeModel, used: DecodeModel, point: f.Point, log_pace: float
+) -> bool:
+    """A drafter is often left after a few hard answers. Gains within their noise are not shown."""
+    if model.baseline:
+        return False
+    features = f.encode(point)
+    _, variance = model.predict(point, features)
+    return 0 < log_pace - used.typical(point, features) < BEYOND_DOUBT * math.sqrt(variance)
