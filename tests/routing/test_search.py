@@ -131,10 +131,23 @@ def test_a_slow_reader_wins_only_where_little_is_read(read, source):
 def test_runs_that_drafted_nothing_are_no_win():
     rig = Rig(Search(OFF, [NGRAM]))
     rig.factor = lambda candidate, _: 1.5 if candidate == GRAMS else 1.0
+    rig.prefill = lambda candidate: 6000 if candidate == GRAMS else 3000
     rig.serve()
     assert GRAMS in rig.idle()
     assert rig.search.winner == OFF
     assert all(finding.over_off <= 1.001 for finding in rig.search.findings())
+
+
+def test_one_hard_conversation_does_not_rule_out_the_typed_command():
+    rig = Rig(Search(N3))
+    hard = 1.4 * Curve(0.85, 0.15).speed(3)
+    rig.factor = lambda c, situation: 1 / hard if c == N3 and situation.conversation == 1 else 1.0
+    rig.serve(conversations=1)
+    rig.idle()
+    assert rig.search.winner == OFF
+    rig.serve()
+    rig.idle()
+    assert rig.search.winner == N3
 
 
 def test_noise_seldom_changes_the_winner():

@@ -89,9 +89,13 @@ class Round:
     def read_pace(self, source: str) -> float | None:
         """Seconds a prompt token. Length and p-min have no part in it, so their runs are pooled."""
         runs = [run for c in self.runs if c.source == source for run in self.of(c).values()]
-        runs = [run for run in runs if run.read >= LONG_READ] or runs
-        read = sum([run.read for run in runs])
-        return sum([run.read_seconds for run in runs]) / read if read else None
+        timed = [run for run in runs if run.read >= LONG_READ] or runs
+        if not (read := sum([run.read for run in timed])):
+            return None
+        pace = sum([run.read_seconds for run in timed]) / read
+        if source == OFF.source or any(run.drafted for run in runs):
+            return pace
+        return max(pace, self.read_pace(OFF.source) or 0.0)  # as in `pace`
 
     def export(self) -> dict[str, Any]:
         places = zip(self.kinds, self.conversations, strict=True)

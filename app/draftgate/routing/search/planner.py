@@ -186,7 +186,7 @@ class Search:
             return usable if len(usable) > 1 else []
         if len(self._rounds) >= MOST_ROUNDS:
             return []
-        return [*self._standings.contenders(self.winner), *self._follow_ups()]
+        return [*self._standings.contenders(self.winner, self.typed), *self._follow_ups()]
 
     def routable(self) -> list[Candidate]:
         """The few that should exist as profiles: the user's own, off and the winner."""
@@ -219,7 +219,7 @@ class Search:
         if not fresh or not (queue := self.upcoming()):
             return False
         reference = self._in_use if not self._rounds and self._in_use in queue else self.winner
-        rivals = self._standings.contenders(self.winner) if self._rounds else queue
+        rivals = self._standings.contenders(self.winner, self.typed) if self._rounds else queue
         self._queue = [reference, *rivals]
         self._sample = requests.sample(fresh, self._per_visit)
         self._used |= {request.id for request in self._sample}

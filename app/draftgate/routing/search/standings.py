@@ -15,6 +15,7 @@ EARLY_DOUBT = 1.5  # added to that after one request, half of it after two, and 
 SURE = 1.5  # standard errors, to leave one of the user's own configs
 LIKELY = 1.0  # the same, to leave one that the search had found
 BEATEN = 2.5  # the same, for a candidate to be dropped: another round costs only idle time
+DISPROVED = 5.0  # the same, for the typed command: one conversation's text must not rule it out
 LEAST_GAIN = 0.01  # of total time
 
 
@@ -45,10 +46,13 @@ class Standings:
         found = self._gap(candidate, self.rounds[-1].reference)
         return found is not None and found.size > HOPELESS + EARLY_DOUBT / found.requests
 
-    def contenders(self, winner: Candidate) -> list[Candidate]:
+    def contenders(self, winner: Candidate, typed: Candidate) -> list[Candidate]:
         """Those that more requests may yet show to be better."""
-        gaps = self._gaps_to(winner)
-        close = [c for c, found in gaps.items() if found.size - BEATEN * found.noise < -LEAST_GAIN]
+        close = [
+            candidate
+            for candidate, found in self._gaps_to(winner).items()
+            if found.size + LEAST_GAIN < (DISPROVED if candidate == typed else BEATEN) * found.noise
+        ]
         return close[:MOST_CONTENDERS]
 
     def rank(self) -> None:
