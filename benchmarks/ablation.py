@@ -22,6 +22,7 @@ from draftgate.routing.decode import DecodeModel
 
 RESIDENT, ONE, CHANCES, CROWD, DAYS = "resident", "one", "chances", "crowd", "workday"
 THROTTLED, HICCUPS, PLACES, CHANGED = "throttled", "hiccups", "places", "changed"
+TEXTS = "texts"
 NEVER = -1e9  # log odds
 ONE_SLOT = {"processes": 1, "slots": 1, "handoff": False, "workloads": WORKDAYS}
 # Group -> what it changes in a scenario, and its cases: scenario, workload, hand-off.
@@ -56,6 +57,14 @@ CASES = {
     CROWD: (
         {"probe": False, "time_sliced": True, "requests": 300},
         "concurrency chats yes, concurrency mixed no",
+    ),
+    # The typed drafter loses on the text of the first session alone.
+    TEXTS: (
+        {
+            **ONE_SLOT,
+            "episodes": (Episode(start=0, requests=60, speed=0.45, profile="drafter"),),
+        },
+        "hard-text workday no, hard-text workday-thinking no",
     ),
     # On the second day, the winner and a loser change places.
     CHANGED: (
@@ -92,7 +101,7 @@ TERMS = {
     "drift": ("structure.DRIFT_ODDS", NEVER, RESIDENT),
     "strong-effects": ("structure.STRONG_ODDS", {}, RESIDENT),
     "odd-runs": ("structure.ODD_RUN_ODDS", NEVER, HICCUPS),
-    "repeats": ("learning.MOST_REPEATS", 0, ONE),
+    "repeats": ("learning.MOST_REPEATS", 0, RESIDENT),
     "setbacks": ("decode.SETBACK", math.inf, CHANCES),
     "long-run": ("decode.DecodeModel.long_run", unhopeful, THROTTLED),
     "slowdowns": ("slowdowns.LONGEST", 0, THROTTLED),
@@ -100,7 +109,7 @@ TERMS = {
     "rescue": ("rescue.MOST_MOVES", 0, RESIDENT),
     "later-turns": ("outlook._Plan._expected", no_future, RESIDENT),
     "rechecks": ("exploration.Explorer._recheck", nothing, RESIDENT),
-    "re-read-risk": ("pricing.REREAD_SURCHARGE", 0.0, RESIDENT),
+    "re-read-risk": ("pricing.REREAD_SURCHARGE", 0.0, CROWD),
     "crowding": ("pricing._charge_for_crowding", nothing, CROWD),
     "splitting": ("pricing._charge_for_splitting", nothing, CROWD),
     "foresight": ("swaps.FORESIGHT", 0.0, ONE),
@@ -113,6 +122,7 @@ TERMS = {
     "other-lengths": ("search.proposals.LENGTHS_A_ROUND", 0, DAYS),
     "p-mins": ("search.proposals.P_MINS", (), DAYS),
     "later-rounds": ("search.planner.MOST_ROUNDS", 1, DAYS),
+    "typed-again": ("search.standings.DISPROVED", 2.5, TEXTS),
     "early-ends": ("search.standings.HOPELESS", math.inf, DAYS),
     "starting-again": ("search.watch.Watch.is_resting", True, CHANGED),
     "waiting": ("search.pacing.SECONDS_A_WAIT", math.inf, DAYS),

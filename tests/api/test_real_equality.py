@@ -79,7 +79,11 @@ def test_replies_are_equal(both, case, stream):
     # ik_llama.cpp refuses other things, such as a prefill under this template, with other statuses.
     if not (real.ERA == "ik" and (refused or case.startswith("prefill"))):
         assert direct.status_code == (400 if refused else 200), direct.text
-    assert comparable(through) == comparable(direct)
+    if direct.status_code == 500:  # for a malformed request, which an agent would send for ever
+        assert through.status_code == 400
+        assert through.json()["error"]["message"] == direct.json()["error"]["message"]
+    else:
+        assert comparable(through) == comparable(direct)
 
 
 @pytest.mark.skipif(real.ERA == "ik", reason="it gives one choice")
