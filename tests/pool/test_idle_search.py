@@ -18,6 +18,7 @@ from tests.support.searches import (
 )
 
 RUN = {"DRAFTGATE_IDLE_AFTER": "0.05", "DRAFTGATE_MEMORY": "1MiB"}
+READING_AGAIN = 2  # the limit on an answer that is only there to fill the cache
 NO_MEMORY = "cudaMalloc failed: out of memory"
 
 
@@ -41,7 +42,8 @@ def test_run_ends_on_the_head_unasked_and_a_restart_goes_on_from_there(tmp_path)
         ]
         assert (gateway.metric("requests_total"), gateway.requests()) == (0, [])
         assert route_of(gateway.chat("Hello")) == ("mtp-n3", "best")
-        assert route_of(gateway.chat("Hello", pin="mtp-n3-p30")) == ("mtp-n3-p30", "pinned")
+        loser = max(measured(search).keys() - {"mtp-n3"}, key=measured(search).get)
+        assert route_of(gateway.chat("Hello", pin=loser)) == (loser, "pinned")
     assert all({"4096", "0.6"} <= set(launch.argv) for launch in launches(binary))
 
     before = len(launches(binary))
@@ -85,7 +87,7 @@ def test_reading_again_spares_the_latest_conversation_and_never_ends_on_its_prom
         wait_for_the_end(gateway)
         assert gateway.chat(talk).json()["timings"]["cache_n"] > 2900
     assert not replayed(setup.binary, "Only read this.")
-    assert min(request["body"]["max_tokens"] for request in replays(setup.binary)) == 2
+    assert min(request["body"]["max_tokens"] for request in replays(setup.binary)) == READING_AGAIN
 
 
 def test_a_process_with_ngrams_is_scored_on_no_request_that_it_has_seen(tmp_path):
@@ -99,7 +101,7 @@ def test_a_process_with_ngrams_is_scored_on_no_request_that_it_has_seen(tmp_path
     scored = [
         (request["pid"], str(request["body"]["messages"]))
         for request in received(binary, CHAT)
-        if request["pid"] in with_ngrams and request["body"].get("max_tokens") != 1
+        if request["pid"] in with_ngrams and request["body"].get("max_tokens") != READING_AGAIN
     ]
     assert len(scored) == len(set(scored)) > 6
 

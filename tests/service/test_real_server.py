@@ -139,10 +139,10 @@ def test_the_toggle_needs_one_process(tmp_path, build):
     assert gateway.output().count(": starting ") == 1
 
 
-@pytest.fixture(scope="module")
-def drafted(tmp_path_factory):
+@pytest.fixture
+def drafted(tmp_path):
     """No probe, so the gateway starts out believing in the drafter, which the user listed first."""
-    with serve(tmp_path_factory.mktemp("drafted"), config(slow_drafter(), probe=False)) as gateway:
+    with serve(tmp_path, config(slow_drafter(), probe=False)) as gateway:
         yield gateway
 
 
@@ -186,6 +186,7 @@ def test_an_answer_on_a_collapsing_drafter_is_rescued_whole(tmp_path, stream):
         pass
     with serve(tmp_path, config(slow_drafter(), probe=False, explore=False)) as gateway:
         chat, counted = Chat(gateway), {"stream_options": {"include_usage": True}}
+        chat(story, "m@draft", 1)  # or the move may come while the drafter reads the prompt
         reply = chat(story, max_tokens=60, **({"stream": True, **counted} if stream else {}))
         if stream:
             chunks = list(reply)
@@ -195,7 +196,7 @@ def test_an_answer_on_a_collapsing_drafter_is_rescued_whole(tmp_path, stream):
             text, usage = reply.choices[0].message.content, reply.usage
         attempts = gateway.requests()[0]["attempts"]
         assert [a["profile"] for a in attempts] == ["draft", "off"]
-        # From b10470 on, this drafter already collapses over the prompt.
+        # From b10470 on, this drafter may collapse before its first token even so.
         assert attempts[0]["generated_tokens"] > 0 or real.ERA == "current"
         expected = chat(story, "m@off", 60)
         assert_seamless(gateway, text, expected, attempts[0]["generated_tokens"])
@@ -205,7 +206,9 @@ def test_an_answer_on_a_collapsing_drafter_is_rescued_whole(tmp_path, stream):
 @pytest.mark.parametrize("build", real.ERAS)
 def test_an_answer_goes_on_after_its_backend_is_killed(tmp_path, build):
     profiles = {"first": {"args": "--seed 1"}}
-    with serve(tmp_path, config(profiles, build, probe=False, explore=False)) as gateway:
+    # b9222 goes on when the request asks for it, whatever the flag says.
+    args = "--no-prefill-assistant" if build == "new" else ""
+    with serve(tmp_path, config(profiles, build, args, probe=False, explore=False)) as gateway:
         chat, story, text = Chat(gateway), user(COPYING), ""
         pid = gateway.profiles()["first"]["pid"]
         for number, chunk in enumerate(chat(story, max_tokens=40, stream=True)):
@@ -264,7 +267,7 @@ def test_other_builds_are_not_asked_to_go_on_with_a_thinking_template(tmp_path, 
         outlive_a_kill(gateway, 4, **fields)
 
 
-@pytest.mark.parametrize("build", real.among("new", "ik") or real.among("old"))
+@pytest.mark.parametrize("build", real.among("old", "ik"))
 def test_a_server_that_would_not_continue_is_not_asked_to(tmp_path, build):
     settings = config(
         {"first": {}}, build, args="--no-prefill-assistant", probe=False, explore=False
