@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from draftgate.routing import features as f
 from draftgate.routing import stored
-from draftgate.routing.decode import DecodeModel
+from draftgate.routing.decode import SETBACK, DecodeModel
 from draftgate.routing.knowledge import Knowledge
 from draftgate.routing.types import Observation, Situation
 
@@ -113,16 +113,19 @@ def _log_pace(model: DecodeModel, point: f.Point) -> float:
     """The kindest view of it: a profile is left when it seems slow, which may have passed."""
     log_pace = model.typical(point) - model.setback(point)
     # The long run's wide bands of depth would blur a cliff with the speed before it.
-    is_collapsed = point.depth > (model.collapses_past or math.inf)
-    long_run = None if is_collapsed else model.long_run(point)
-    return min(log_pace, long_run or log_pace)
+    long_run = None if _has_collapsed(model, point) else model.long_run(point)
+    return long_run if long_run and log_pace - long_run > SETBACK else log_pace
+
+
+def _has_collapsed(model: DecodeModel, point: f.Point) -> bool:
+    return point.depth > (model.collapses_past or math.inf)
 
 
 def _may_be_bad_luck(
     model: DecodeModel, used: DecodeModel, point: f.Point, log_pace: float
 ) -> bool:
     """A drafter is often left after a few hard answers. Gains within their noise are not shown."""
-    if model.baseline:
+    if model.baseline or _has_collapsed(model, point):
         return False
     features = f.encode(point)
     _, variance = model.predict(point, features)
