@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from draftgate.routing.search import OFF, Candidate, Request, Search, Source, visit_size
+from draftgate.routing.search.evidence import Round, Run, gap
 from draftgate.routing.search.lengths import Curve, chance_from, tokens_a_step
 from draftgate.routing.types import Content, Observation, Situation
 
@@ -136,6 +137,17 @@ def test_runs_that_drafted_nothing_are_no_win():
     assert GRAMS in rig.idle()
     assert rig.search.winner == OFF
     assert all(finding.over_off <= 1.001 for finding in rig.search.findings())
+
+
+def test_noise_in_runs_that_drafted_nothing_does_not_hide_a_win_in_the_others():
+    def run(seconds, drafted=0):
+        return Run(0, 0, 50, seconds, drafted, drafted)
+
+    off = [run(10), run(10), run(10), run(10), run(10), run(10)]
+    grams = [run(6), run(14), run(6), run(14), run(5, drafted=30), run(5, drafted=30)]
+    runs = {OFF: dict(enumerate(off)), GRAMS: dict(enumerate(grams))}
+    found = gap([Round(OFF, [(0, 0)] * 6, list(range(6)), runs)], GRAMS, OFF, reading=0)
+    assert math.exp(found.size) == pytest.approx(50 / 60)
 
 
 def test_one_hard_conversation_does_not_rule_out_the_typed_command():

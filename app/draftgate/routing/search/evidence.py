@@ -80,11 +80,18 @@ class Round:
             before, after = (_step_seconds(runs, length) for runs in zip(*pairs, strict=True))
             self.drift = max(0.0, abs(math.log(after / before)) - STEP_NOISE)
 
-    def pace(self, candidate: Candidate, place: int) -> float:
-        """A run that drafted nothing can count against a drafter, but never for it."""
-        run, off = self.runs[candidate][place], self.runs.get(OFF, {}).get(place)
-        assert run
-        return max(run.pace, off.pace) if off and not run.drafted else run.pace
+    def undrafted(self, candidate: Candidate) -> dict[int, tuple[Run, Run]]:
+        """Its runs that drafted nothing, each beside the same request with speculation off."""
+        off = self.of(OFF)
+        own = self.of(candidate).items()
+        return {place: (run, off[place]) for place, run in own if not run.drafted and place in off}
+
+    def paces(self, candidate: Candidate, undrafted_cost: float) -> dict[int, float]:
+        """A run that drafted nothing did the work of `off`, whatever its own time says."""
+        paces = {place: run.pace for place, run in self.of(candidate).items()}
+        for place, (_, off) in self.undrafted(candidate).items():
+            paces[place] = off.pace * undrafted_cost
+        return paces
 
     def read_pace(self, source: str) -> float | None:
         """Seconds a prompt token. Length and p-min have no part in it, so their runs are pooled."""
@@ -95,7 +102,7 @@ class Round:
         pace = sum([run.read_seconds for run in timed]) / read
         if source == OFF.source or any(run.drafted for run in runs):
             return pace
-        return max(pace, self.read_pace(OFF.source) or 0.0)  # as in `pace`
+        return max(pace, self.read_pace(OFF.source) or 0.0)  # as in `_undrafted_cost`
 
     def export(self) -> dict[str, Any]:
         places = zip(self.kinds, self.conversations, strict=True)
@@ -133,6 +140,17 @@ def _step_seconds(runs: Sequence[Run], length: int | None = None) -> float:
     return sum([run.seconds for run in runs]) / sum([run.steps(length) for run in runs])
 
 
+def _undrafted_cost(rounds: Sequence[Round], candidate: Candidate) -> float:
+    """Its time over off's where it drafted nothing. That can count against it, but never for it.
+
+    The runs are pooled: bounding each would count all of the machine's noise against it.
+    """
+    pairs = [pair for round_ in rounds for pair in round_.undrafted(candidate).values()]
+    if not pairs:
+        return 1.0
+    return max(1.0, sum([own.pace for own, _ in pairs]) / sum([off.pace for _, off in pairs]))
+
+
 class Gap(NamedTuple):
     """The log of one candidate's total time over another's."""
 
@@ -146,6 +164,7 @@ def gap(rounds: Sequence[Round], one: Candidate, other: Candidate, reading: floa
     pairs: list[tuple[float, float]] = []
     conversations: dict[int, float] = defaultdict(float)  # tokens of each
     drifts, decoding = [], 0.0
+    own_cost, their_cost = _undrafted_cost(rounds, one), _undrafted_cost(rounds, other)
     for round_ in rounds:
         own, theirs = round_.of(one), round_.of(other)
         if not (places := sorted(own.keys() & theirs.keys())):
@@ -154,15 +173,16 @@ def gap(rounds: Sequence[Round], one: Candidate, other: Candidate, reading: floa
         own_read, their_read = round_.read_pace(one.source), round_.read_pace(other.source)
         if own_read is None or their_read is None:
             own_read = their_read = own_read or their_read or 0.0
+        own_pace, their_pace = round_.paces(one, own_cost), round_.paces(other, their_cost)
         for place in places:
             tokens = min(own[place].tokens, theirs[place].tokens)
             pairs.append(
                 (
-                    tokens * (round_.pace(one, place) + reading * own_read),
-                    tokens * (round_.pace(other, place) + reading * their_read),
+                    tokens * (own_pace[place] + reading * own_read),
+                    tokens * (their_pace[place] + reading * their_read),
                 )
             )
-            decoding += tokens * round_.pace(one, place)
+            decoding += tokens * own_pace[place]
             conversations[round_.conversations[place]] += tokens
     if not pairs:
         return None
