@@ -26,6 +26,15 @@ def test_the_cause_is_the_line_above_the_closing_ones(cause, out_of_memory):
     assert (log.cause(), log.out_of_memory) == (cause, out_of_memory)
 
 
+def test_a_log_that_was_cut_short_does_not_blame_its_last_line():
+    binding = "srv start: binding port with default address family"
+    cause = "llama_model_load: error loading model: failed to load model from absent.gguf"
+    lines = [binding, cause, "cleaning up before exit...", "exiting due to model loading error"]
+    assert ChildLog().cause() is None
+    assert log_of(binding).cause() == f'its log names no cause, and ends with "{binding}"'
+    assert [log_of(*lines[:kept]).cause() for kept in (2, 3, 4)] == [cause] * 3
+
+
 def test_after_the_load_no_line_is_quoted_whole():
     log = log_of("loaded")
     log.end_startup()
@@ -51,7 +60,7 @@ def test_what_only_the_log_tells():
 
 def test_endless_output_is_bounded():
     log = log_of(*["x" * 1000] * (STARTUP_LINES + 50))
-    assert len(log.startup) == STARTUP_LINES and len(log.cause()) == LINE_LENGTH
+    assert len(log.startup) == STARTUP_LINES and log.cause().count("x") == LINE_LENGTH
 
 
 @given(st.binary(max_size=300), st.integers(0, 300))

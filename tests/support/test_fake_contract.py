@@ -13,6 +13,7 @@ import pytest
 
 from draftgate.engine.binary import Program, inspect_binary
 from draftgate.engine.buffers import loaded_models
+from draftgate.engine.child_log import ChildLog
 from draftgate.engine.dialects import dialect_of_binary, dialect_of_server
 from draftgate.engine.timings import read_timings
 from tests.support import real
@@ -37,6 +38,12 @@ class Build:
     def run(self, *args):
         command = [self.binary, *args]
         return subprocess.run(command, capture_output=True, text=True, cwd=self.folder, timeout=60)
+
+    def cause_of_failure(self, *args):
+        result, log = self.run(*args), ChildLog()
+        assert result.returncode == 1
+        log.feed((result.stdout + result.stderr).encode())
+        return log.cause() or ""
 
     @contextmanager
     def serve(self, *args):
@@ -194,18 +201,19 @@ def test_help_lists_the_real_flags(era, tmp_path):
 
 
 def test_bad_command_lines_name_their_cause(build):
-    cases = [
-        (["--np", "2"], "error: invalid argument: --np"),
-        (["-m", "absent.gguf", "--port", "0"], "exiting due to model loading error"),
-    ]
+    cases = [(["--np", "2"], "error: invalid argument: --np")]
     if build.era == "ik":
         cases = [(["--np", "2"], "error: unknown argument: --np")]
     elif build.era != "old":
         cases.append((["--draft-max", "4"], 'error while handling argument "--draft-max"'))
     for args, line in cases:
-        result = build.run(*args)
-        assert result.returncode == 1
-        assert line in result.stdout + result.stderr
+        assert line in build.cause_of_failure(*args)
+
+
+def test_a_model_that_does_not_load_is_named_as_the_cause(build):
+    # Newer builds exit without flushing their log: under load, 1 start in 50 loses this line.
+    causes = (build.cause_of_failure("-m", "absent.gguf", "--port", "0") for _ in range(8))
+    assert any(re.search("error loading model: .* absent.gguf", cause) for cause in causes)
 
 
 def test_new_builds_log_memory_only_when_verbose(build, off, drafting):

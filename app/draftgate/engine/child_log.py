@@ -96,9 +96,10 @@ class ChildLog:
             places = [found[0] for line in lines if (found := _ABORT.search(line))][-1:]
             quoted = " and ".join(f'"{mark}"' for mark in known + places)
             return f"its output says {quoted}" if quoted else None
-        last = lines[-1] if lines else None
+        # The server exits without flushing its log, so the last line need not be the cause.
+        unnamed = f'its log names no cause, and ends with "{lines[-1]}"' if lines else None
         known_cause = _find(lines, _CAUSES) or _find(self.startup, _BAD_ARGUMENT)  # before its help
-        return known_cause or _find(lines[-10:], _VAGUE_CAUSES) or last
+        return known_cause or _find(lines[-10:], _VAGUE_CAUSES) or unnamed
 
     def warning(self) -> str | None:
         """A fault that llama-server only logs, while it reports itself healthy."""

@@ -92,7 +92,11 @@ def _load(options, settings, server):
     failure = settings.fail
     for flag, what in (("-md", "draft model"), ("-m", "model")):
         if (path := options.get(flag)) and not Path(path).exists():
-            failure = f"srv    load_model: failed to load {what}, '{path}'"
+            failure = (
+                "llama_model_load: error loading model: "
+                f"llama_model_loader: failed to load model from {path}\n"
+                f"srv    load_model: failed to load {what}, '{path}'"
+            )
     if failure:
         sys.exit(f"{failure}\nmain: exiting due to model loading error")
     if settings.log:
