@@ -4,13 +4,15 @@ What cannot be fetched fails the test. TEST_LLAMA_SERVER names a binary to test 
 conda-forge's builds; a test of what another dialect does is then skipped.
 """
 
+import itertools
 import os
+import random
 import socket
 import subprocess
 import tempfile
 import time
 import zlib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -90,10 +92,20 @@ def tiny_model(name) -> Path:
     return path
 
 
+@cache
+def _own_ports():
+    """Below those that the system hands out, and apart from the other test workers'."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(20_000 + worker, 32_768, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+    return itertools.cycle(random.SystemRandom().sample(ports, len(ports)))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One that no backend or other test takes before its server has started."""
+    for port in _own_ports():
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 @dataclass

@@ -22,6 +22,10 @@ log = logging.getLogger(__name__)
 _PROGRESS_EVERY = 10.0
 
 
+class PortTaken(LoadError):
+    """Another program got the port between its being chosen and the server's binding it."""
+
+
 class Starter:
     """`folder` is private to this user, and outlives no gateway."""
 
@@ -68,6 +72,8 @@ class Starter:
                 raise LoadError(child.describe_end(), output, killed=True)
         except BaseException as error:
             await child.stop(grace=0)
+            if isinstance(error, LoadError) and await _is_answered(upstream):
+                raise PortTaken(f"another program took its port, {port}", output) from None
             raise LoadError(str(error)) if isinstance(error, NoSocket) else error from None
         finally:
             output.end_startup()
@@ -113,6 +119,13 @@ async def _wait_for_health(label: str, child: Child, upstream: Upstream, timeout
         if waited - reported >= _PROGRESS_EVERY:
             reported = waited
             log.info("%s: still loading after %.0f s", label, waited)
+
+
+async def _is_answered(upstream: Upstream) -> bool:
+    try:
+        return await _status(upstream, "/health") is not None
+    except NoSocket:
+        return False
 
 
 async def _status(upstream: Upstream, path: str) -> int | None:

@@ -8,10 +8,11 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from draftgate.config.schema import Config
 from draftgate.engine.child_log import ChildLog
 from draftgate.engine.config_ini import SYSTEM_CONFIG
+from draftgate.engine.launch import Launch
 from draftgate.engine.llama_args import LlamaArgs
 from draftgate.engine.process import Reaper
 from draftgate.engine.server import LoadError, Server
-from draftgate.engine.starting import Starter
+from draftgate.engine.starting import PortTaken, Starter
 from draftgate.engine.upstream import create_session
 from draftgate.errors import DraftgateError
 from draftgate.memory import Devices, read_devices
@@ -89,9 +90,14 @@ class Workspace:
             raise LoadError(plan.fault)
         await self.repair()
         args = plan.launch.completed(plan.model, defaults or LlamaArgs(), self.slot_folder)
+        with suppress(PortTaken):
+            return await self._launch(plan, plan.launch, args)
+        return await self._launch(plan, plan.launch, args)
+
+    async def _launch(self, plan: ProfilePlan, launch: Launch, args: LlamaArgs) -> Server:
         output, timeout = ChildLog(), self.config.load_timeout
         try:
-            return await self._starter.launch(plan.label, plan.launch, args, output, timeout)
+            return await self._starter.launch(plan.label, launch, args, output, timeout)
         finally:  # not awaited: a cancellation here would lose the server
             asyncio.get_running_loop().run_in_executor(None, self._keep_load_log, plan, output)
 
