@@ -40,6 +40,9 @@ TOOLS = {
     "responses": {"type": "function", **TOOL},
 }
 FAULTS = ("kill", "kill", "freeze", "reload")
+# No hand-off: it is chosen by its cost, and on a busy machine rightly never.
+COVERED = ("kill", "freeze", "reload", "swap", "restart")
+MOST_ROUNDS = 6
 
 
 def set_up(folder, search):
@@ -174,18 +177,32 @@ def leftovers(gateway, setup):
     )
 
 
+def responses_to_faults(gateway):
+    return {
+        "swap": round(gateway.metric("switches_total", kind="swap")),
+        "hand-off": round(gateway.metric("switches_total", kind="handoff")),
+        "restart": round(gateway.metric("backend_restarts_total")),
+    }
+
+
 def run(folder, requests, seed, search=False):
-    """Returns the requests' verdicts, what was done to the pool, and what was left over."""
+    """Returns the requests' verdicts, what was done to the pool, and what was left over.
+
+    Timing decides what a round of `requests` meets, so another follows while a kind is missing.
+    """
     setup, faults, done = set_up(folder, search), Counter(), threading.Event()
     lengths = random.Random(seed)
     pause = search and threading.Barrier(CLIENTS, lambda: time.sleep(lengths.uniform(0.5, 8)), 600)
     with serve(folder, setup.config) as gateway, ThreadPoolExecutor(CLIENTS + 1) as threads:
         chaos = threads.submit(cause_faults, gateway, setup, random.Random(seed), done, faults)
+        verdicts, each = Counter(), requests // CLIENTS
         try:
-            seeds = range(100 * seed, 100 * seed + CLIENTS)
-            each = requests // CLIENTS
-            clients = [threads.submit(converse, gateway.url, s, each, pause) for s in seeds]
-            verdicts = sum((client.result() for client in clients), Counter())
+            for first in range(100 * seed, 100 * seed + MOST_ROUNDS * CLIENTS, CLIENTS):
+                seeds = range(first, first + CLIENTS)
+                clients = [threads.submit(converse, gateway.url, s, each, pause) for s in seeds]
+                verdicts = sum((client.result() for client in clients), verdicts)
+                if all((faults + Counter(responses_to_faults(gateway)))[kind] for kind in COVERED):
+                    break
         finally:
             done.set()
         chaos.result()
@@ -198,9 +215,7 @@ def run(folder, requests, seed, search=False):
             left = Counter()
         except AssertionError:
             left = leftovers(gateway, setup)
-        faults["swap"] = round(gateway.metric("switches_total", kind="swap"))
-        faults["hand-off"] = round(gateway.metric("switches_total", kind="handoff"))
-        faults["restart"] = round(gateway.metric("backend_restarts_total"))
+        faults.update(responses_to_faults(gateway))
     left += Counter(
         processes=len(setup.alive()), files=len(list(gateway.state_dir.glob("private-*")))
     )
