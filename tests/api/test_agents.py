@@ -18,7 +18,7 @@ from tests.support.apis import (
 )
 from tests.support.fake_llama import answer
 from tests.support.gateway import serve, user, wait_until
-from tests.support.scenes import filler, profiles_tried, route_of, scene
+from tests.support.scenes import TRUSTED_DRAFTER, filler, profiles_tried, route_of, scene
 from tests.support.scripted import scripted_server
 
 
@@ -115,20 +115,22 @@ def test_requests_that_would_not_fit_together_take_turns(gateway):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_answers_that_outgrow_their_shared_cache_go_on_alone(gateway, stream):
+def test_answers_that_outgrow_their_shared_cache_go_on_alone(tmp_path, stream):
     def ask_for_much(number):
-        text = f"{filler(900, f'g{number}{stream:d}')} [fake tokens=1500 speed=2500]"
+        text = f"{filler(900, f'g{number}')} [fake tokens=3000 speed=2500]"
         return ask(gateway, RESPONSES, text, model="m@off", stream=stream)
 
-    with ThreadPoolExecutor(2) as threads:
-        replies = list(threads.map(ask_for_much, range(2)))
+    # A gateway of its own, as one that has seen answers this long lets them take turns.
+    with serve(tmp_path, scene(tmp_path, args="-c 4096").config) as gateway:
+        with ThreadPoolExecutor(2) as threads:
+            replies = list(threads.map(ask_for_much, range(2)))
+        assert [len(record["attempts"]) for record in gateway.requests()] == [2, 2]
+        assert gateway.metric("backend_restarts_total") == 0
     for reply in replies:
         whole = (
             said_in(reply.text)[1] if stream else reply.json()["output"][0]["content"][0]["text"]
         )
-        assert whole == answer(1500)
-    assert [len(record["attempts"]) for record in gateway.requests()[:2]] == [2, 2]
-    assert gateway.metric("backend_restarts_total") == 0
+        assert whole == answer(3000)
 
 
 @pytest.mark.parametrize("era", ["old", "ik"])
@@ -157,8 +159,7 @@ def test_an_off_that_drafts_is_not_learned_as_off(tmp_path):
 @pytest.fixture
 def trusting(tmp_path):
     """Of its drafter, until a prompt says otherwise."""
-    speeds = ("--fake-speed", 300, "--fake-draft-speed", 900, "--fake-prefill-speed", 4000)
-    with serve(tmp_path, scene(tmp_path, *speeds, explore=False).config) as gateway:
+    with serve(tmp_path, scene(tmp_path, *TRUSTED_DRAFTER, explore=False).config) as gateway:
         for n, pin in enumerate(("off", "draft", "draft")):
             gateway.chat(f"{filler(200, f'warm{n}')} [fake tokens=100]", pin=pin)
         yield gateway

@@ -1,9 +1,7 @@
 """Agents' streams on real servers, through the official clients."""
 
-import os
 import re
 import shlex
-import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,9 +11,11 @@ import anthropic
 import openai
 import pytest
 
+from draftgate.pool.life import SETTLED_ANSWERS
 from tests.support import real
 from tests.support.apis import AGENT_PATHS, CHAT, MESSAGES, PATHS, request_for, said_in, usage_in
 from tests.support.gateway import serve, user, wait_until
+from tests.support.kills import FULL_PRECISION, killed_midway
 from tests.support.tiny_models import TEMPLATE
 
 pytestmark = pytest.mark.real
@@ -102,27 +102,22 @@ def test_the_servers_log_shows_no_drafts_for_off_on_any_api(tmp_path, era):
 @pytest.fixture(scope="module")
 def twins(tmp_path_factory):
     """Two processes that run alike, so that only a move could change an answer."""
-    with started(tmp_path_factory.mktemp("twins"), "hybrid", TWIN, probe=False) as gateway:
+    folder = tmp_path_factory.mktemp("twins")
+    with started(folder, "hybrid", TWIN, FULL_PRECISION, probe=False) as gateway:
         yield gateway
 
 
 def killed(twins, path, prompt, **fields):
     """A stream that starts on `off`, whose process dies under it."""
 
-    def kill(number):
-        if number == 12:
-            os.kill(pid, signal.SIGKILL)
+    def read(kill):
+        for _ in range(SETTLED_ANSWERS):  # or the deaths of several tests add up to a crash loop
+            twins.chat(text(0, 20), pin="off", max_tokens=2)
+        return stream_of(
+            twins, path, prompt, 300, "off", lambda n: n == 12 and kill("off"), **fields
+        )
 
-    for _ in range(5):  # on a busy machine the whole answer may be out before the signal is
-        for profile in ("first", "off"):
-            twins.chat(text(0, 20), pin=profile, max_tokens=2)
-        pid = twins.profiles()["off"]["pid"]
-        stream = stream_of(twins, path, prompt, 300, "off", kill, **fields)
-        if (attempts := twins.requests()[0]["attempts"])[1:] and attempts[0]["generated_tokens"]:
-            break
-    assert [attempt["cause"] for attempt in attempts] == ["route", "failover"]
-    assert attempts[0]["generated_tokens"] > 0
-    return stream
+    return killed_midway(twins, read)
 
 
 @pytest.mark.parametrize("thinking", [True, False], ids=["in its thinking", "in its text"])

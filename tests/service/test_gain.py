@@ -14,7 +14,8 @@ def ask(gateway, requests):
 
 
 def test_a_gain_is_shown_everywhere_and_kept_until_the_command_changes(tmp_path):
-    setup = scene(tmp_path, *NOMINAL, drafting=SLOW_DRAFTER)
+    # The speeds are nominal, so a rescue could only be one from a pause of this machine.
+    setup = scene(tmp_path, *NOMINAL, drafting=SLOW_DRAFTER, rescue=False)
     with serve(tmp_path, setup.config) as gateway:
         assert gateway.model()["gain"]["ratio"] is None
         profiles = ask(gateway, 12)

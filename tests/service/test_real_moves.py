@@ -1,7 +1,5 @@
 """A move never changes an answer, on real servers and the models whose caches are hard to move."""
 
-import os
-import signal
 from random import Random
 from types import SimpleNamespace
 
@@ -9,6 +7,7 @@ import pytest
 
 from tests.support import real
 from tests.support.gateway import serve, user
+from tests.support.kills import FULL_PRECISION, killed_midway
 from tests.support.scenes import events_of
 
 pytestmark = pytest.mark.real
@@ -129,18 +128,18 @@ def test_an_answer_goes_on_as_it_would_have(tmp_path, model, flags, thinking):
             "".join(d.get(key) or "" for d in deltas) for key in ("reasoning_content", "content")
         ]
 
-    # At 16 bits, text that is read rounds unlike text that was written, enough to tip a near tie.
-    with started(tmp_path, model, f"{flags} -fa off -ctk f32 -ctv f32", rescue=False) as gateway:
-        talk, pid = user(text(50, 300)), gateway.profiles()["first"]["pid"]
-        body = {"model": "m@first", "messages": talk, **fields}
+    def read(kill):
+        body, lines = {"model": "m@first", "messages": talk, **fields}, []
         with gateway.http.stream("POST", "/v1/chat/completions", json=body) as stream:
-            lines = []
             for line in stream.iter_lines():
                 lines.append(line)
                 if len(lines) == 20:
-                    os.kill(pid, signal.SIGKILL)
-        assert [a["cause"] for a in gateway.requests()[0]["attempts"]] == ["route", "failover"]
-        continued = said(SimpleNamespace(text="\n".join(lines)))
+                    kill("first")
+        return SimpleNamespace(text="\n".join(lines))
+
+    talk = user(text(50, 300))
+    with started(tmp_path, model, f"{flags} {FULL_PRECISION}", rescue=False) as gateway:
+        continued = said(killed_midway(gateway, read))
         unmoved = said(gateway.chat(talk, pin="off", cache_prompt=False, **fields))
         assert continued == unmoved
         assert bool(continued[0]) == thinking

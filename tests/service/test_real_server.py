@@ -3,8 +3,6 @@
 The drafter is larger than the model that it drafts for, so it really is several times slower.
 """
 
-import os
-import signal
 from pathlib import Path
 
 import openai
@@ -12,6 +10,7 @@ import pytest
 
 from tests.support import real
 from tests.support.gateway import serve, user, wait_until
+from tests.support.kills import killed_midway
 from tests.support.processes import most_alive
 
 pytestmark = pytest.mark.real
@@ -178,13 +177,14 @@ def test_a_cache_moves_both_ways_while_other_conversations_interleave(drafted):
     assert drafted.metric("backend_restarts_total") == 0
 
 
-@pytest.mark.parametrize("stream", [True, False])
-def test_an_answer_on_a_collapsing_drafter_is_rescued_whole(tmp_path, stream):
+def rescued_after(folder, stream):
+    """Checks a rescued answer, and returns how many of its tokens the drafter wrote."""
+    folder.mkdir()
     story = user(COPYING)
     # Against an unmeasured `off`, a drafter is left only if it crawls, which a fast CPU's does not.
-    with serve(tmp_path, config({"ngram": {"args": NGRAM}})):
+    with serve(folder, config({"ngram": {"args": NGRAM}})):
         pass
-    with serve(tmp_path, config(slow_drafter(), probe=False, explore=False)) as gateway:
+    with serve(folder, config(slow_drafter(), probe=False, explore=False)) as gateway:
         chat, counted = Chat(gateway), {"stream_options": {"include_usage": True}}
         chat(story, "m@draft", 1)  # or the move may come while the drafter reads the prompt
         reply = chat(story, max_tokens=60, **({"stream": True, **counted} if stream else {}))
@@ -196,11 +196,17 @@ def test_an_answer_on_a_collapsing_drafter_is_rescued_whole(tmp_path, stream):
             text, usage = reply.choices[0].message.content, reply.usage
         attempts = gateway.requests()[0]["attempts"]
         assert [a["profile"] for a in attempts] == ["draft", "off"]
-        # From b10470 on, this drafter may collapse before its first token even so.
-        assert attempts[0]["generated_tokens"] > 0 or real.ERA == "current"
         expected = chat(story, "m@off", 60)
         assert_seamless(gateway, text, expected, attempts[0]["generated_tokens"])
     assert (usage.prompt_tokens, usage.completion_tokens) == (expected.usage.prompt_tokens, 60)
+    return attempts[0]["generated_tokens"]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_an_answer_on_a_collapsing_drafter_is_rescued_whole(tmp_path, stream):
+    # The move may come before the first token: on a busy machine, and often from b10470 on.
+    seams = (rescued_after(tmp_path / str(number), stream) for number in range(4))
+    assert any(seam > 0 or real.ERA == "current" for seam in seams)
 
 
 @pytest.mark.parametrize("build", real.ERAS)
@@ -209,30 +215,26 @@ def test_an_answer_goes_on_after_its_backend_is_killed(tmp_path, build):
     # b9222 goes on when the request asks for it, whatever the flag says.
     args = "--no-prefill-assistant" if build == "new" else ""
     with serve(tmp_path, config(profiles, build, args, probe=False, explore=False)) as gateway:
-        chat, story, text = Chat(gateway), user(COPYING), ""
-        pid = gateway.profiles()["first"]["pid"]
-        for number, chunk in enumerate(chat(story, max_tokens=40, stream=True)):
-            text += chunk.choices[0].delta.content or ""
-            if number == 6:
-                os.kill(pid, signal.SIGKILL)
-        first, second = gateway.requests()[0]["attempts"]
-        assert second["cause"] == "failover"
-        assert_seamless(gateway, text, chat(story, "m@off", 40), first["generated_tokens"])
+        _, text, _ = outlive_a_kill(gateway, 6, COPYING)
+        seam = gateway.requests()[0]["attempts"][0]["generated_tokens"]
+        assert_seamless(gateway, text, Chat(gateway)(user(COPYING), "m@off", 40), seam)
 
 
-def outlive_a_kill(gateway, after, **fields):
+def outlive_a_kill(gateway, after, prompt="Tell a story", **fields):
     """The reasoning, the text and the usage of a stream whose backend is killed midway."""
-    pid, story = gateway.profiles()["first"]["pid"], user("Tell a story")
-    counted = {"stream": True, "stream_options": {"include_usage": True}}
-    reasoning = text = ""
-    for number, chunk in enumerate(Chat(gateway)(story, max_tokens=40, **counted, **fields)):
-        for choice in chunk.choices:
-            reasoning += getattr(choice.delta, "reasoning_content", "")
-            text += choice.delta.content or ""
-        if number == after:
-            os.kill(pid, signal.SIGKILL)
-    assert [a["cause"] for a in gateway.requests()[0]["attempts"]] == ["route", "failover"]
-    return reasoning, text, chunk.usage
+    chat, counted = Chat(gateway), {"stream": True, "stream_options": {"include_usage": True}}
+
+    def read(kill):
+        reasoning = text = ""
+        for number, chunk in enumerate(chat(user(prompt), max_tokens=40, **counted, **fields)):
+            for choice in chunk.choices:
+                reasoning += getattr(choice.delta, "reasoning_content", "")
+                text += choice.delta.content or ""
+            if number == after:
+                kill(chat.route[0])
+        return reasoning, text, chunk.usage
+
+    return killed_midway(gateway, read)
 
 
 def thinking_config(build):

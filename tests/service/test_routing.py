@@ -7,6 +7,7 @@ import pytest
 from tests.support.fake_llama import answer
 from tests.support.gateway import serve, user, wait_until
 from tests.support.scenes import (
+    TRUSTED_DRAFTER,
     events_of,
     filler,
     next_turn,
@@ -75,8 +76,7 @@ def test_a_drafter_below_min_acceptance_rests(tmp_path):
 def collapsing(tmp_path, request):
     """A drafter that the gateway has every reason to trust, until a prompt says otherwise."""
     flags, settings = getattr(request, "param", ((), {}))
-    speeds = ("--fake-speed", 300, "--fake-draft-speed", 900, "--fake-prefill-speed", 4000)
-    setup = scene(tmp_path, *speeds, *flags, explore=False, **settings)
+    setup = scene(tmp_path, *TRUSTED_DRAFTER, *flags, explore=False, **settings)
     with serve(tmp_path, setup.config) as gateway:
         for n, pin in enumerate(("off", "draft", "draft")):
             gateway.chat(f"{filler(200, f'warm{n}')} [fake tokens=100]", pin=pin)
@@ -118,7 +118,7 @@ def test_a_raw_completion_moves_too(collapsing):
 
 
 def test_any_request_moves_when_its_prefill_collapses(collapsing):
-    prompt = f"{filler(3000)} [fake draft-prefill-speed=20]"
+    prompt = f"{filler(600)} [fake draft-prefill-speed=20]"
     reply = collapsing.http.post("/v1/messages", json={"messages": user(prompt), "max_tokens": 50})
     assert reply.json()["content"] == [{"type": "text", "text": answer()}]
     assert profiles_tried(collapsing) == ["draft", "off"] and route_of(reply)[0] == "off"

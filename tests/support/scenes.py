@@ -10,6 +10,8 @@ from tests.support.fake_llama import fake_binary, fake_model, launches, received
 from tests.support.gateway import user
 
 CHAT = "/v1/chat/completions"
+# A slow read, so that a pause of this machine before the first token does not pass for a collapse.
+TRUSTED_DRAFTER = ("--fake-speed", 300, "--fake-draft-speed", 900, "--fake-prefill-speed", 800)
 
 
 @dataclass
