@@ -10,18 +10,19 @@ SLOW_DRAFTER = ["--fake-draft-speed", "20"]
 
 
 def ask(gateway, requests):
-    return [route_of(gateway.chat(f"Question {number}"))[0] for number in range(requests)]
+    return [route_of(gateway.chat(filler(200, f"q{number}")))[0] for number in range(requests)]
 
 
 def test_a_gain_is_shown_everywhere_and_kept_until_the_command_changes(tmp_path):
-    # The speeds are nominal, so a rescue could only be one from a pause of this machine.
-    setup = scene(tmp_path, *NOMINAL, drafting=SLOW_DRAFTER, rescue=False)
+    # A second of reading, so that a pause of this machine does not pass for a collapsed prefill.
+    setup = scene(tmp_path, *NOMINAL, "--fake-prefill-speed", "200", drafting=SLOW_DRAFTER)
     with serve(tmp_path, setup.config) as gateway:
         assert gateway.model()["gain"]["ratio"] is None
         profiles = ask(gateway, 12)
         gateway.chat("A pinned request is no part of it.", pin="draft")
         gain = gateway.model()["gain"]
-        true = 3 * len(profiles) / (profiles.count("off") + 3 * profiles.count("draft"))
+        seconds = {"off": 1 + 100 / 60, "draft": 1 + 100 / 20}
+        true = seconds["draft"] * len(profiles) / sum(map(seconds.get, profiles))
         assert (gain["against"], gain["requests"]) == ("draft", 12)
         assert gain["ratio"] == pytest.approx(true, rel=0.1) and true > 1.5
         served = gateway.metric("served_seconds_total")
