@@ -214,6 +214,9 @@ class Attempt:
     async def _relay_stream(self, reply: Reply) -> Ending:
         answer, meter, lease, splitter = self._answer, self.meter, self.lease, sse.FrameSplitter()
         async for chunk in reply.chunks():
+            # Its cancellation comes a turn of the loop later, and counts on no more text going out.
+            if self._interruption:
+                return self._interruption
             meter.now = now = time.monotonic()
             before = meter.frames, meter.read
             output = await self._take(splitter.feed(chunk))
