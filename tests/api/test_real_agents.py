@@ -87,6 +87,9 @@ def test_the_servers_log_shows_no_drafts_for_off_on_any_api(tmp_path, era):
     cases = [(path, {}) for path in PATHS] + [(MESSAGES, {"stop_sequences": ["§"]})]
     with started(tmp_path, "window", self_drafting(), era=era) as gateway:
         assert len({profile["pid"] for profile in gateway.profiles().values()}) == 1
+        # The copy of the log may lag, and the probe's drafts come before this answer's line.
+        gateway.chat(text(0, 5), pin="off", max_tokens=53).raise_for_status()
+        wait_until(lambda: re.search(r"eval time =.*/ +53 tokens", gateway.server_log()))
         before = len(drafts_logged(gateway))
         for number, (path, fields) in enumerate(cases):
             for profile, limit in (("off", 12), ("draft", 30)):

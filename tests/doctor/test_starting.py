@@ -112,8 +112,8 @@ def test_real_drafters_that_need_a_fork_never_draft_or_are_slower(doctor, one_sh
         start=True,
         fork="-md fork.gguf",
         idle="--spec-type ngram-simple --spec-ngram-simple-size-n 500",
-        # It drafts 16 tokens, mostly wrong, for each one, with a model larger than the target.
-        slow={"args": ["-md", real.model("360m-q8"), "--draft-max", 16, "--draft-p-min", 0]},
+        # It drafts 6 tokens, mostly wrong, for each one, with a model larger than the target.
+        slow={"args": ["-md", real.model("360m-q8"), "--draft-max", 6, "--draft-p-min", 0]},
     )
     assert report.problems == ["needs-fork", "never-drafts", "slower-than-off"]
     assert "m@fork" in report["needs-fork"] and "unknown model architecture" in report["needs-fork"]

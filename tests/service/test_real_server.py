@@ -20,6 +20,7 @@ COUNTING = "Repeat this exactly: " + "one, two, three, four, five, six, " * 3
 NOTES = " ".join(f"On day {day} the keeper lit the lamp and wrote in the log." for day in range(22))
 # No token of this answer is near a tie, which another batch size could tip.
 COPYING = f"Repeat this text word for word:\n\n{NOTES[:330]}"
+UNMOVED = {"probe": False, "explore": False, "rescue": False}  # but for a kill
 
 
 def config(profiles, build=None, args="", **settings):
@@ -214,7 +215,7 @@ def test_an_answer_goes_on_after_its_backend_is_killed(tmp_path, build):
     profiles = {"first": {"args": "--seed 1"}}
     # b9222 goes on when the request asks for it, whatever the flag says.
     args = "--no-prefill-assistant" if build == "new" else ""
-    with serve(tmp_path, config(profiles, build, args, probe=False, explore=False)) as gateway:
+    with serve(tmp_path, config(profiles, build, args, **UNMOVED)) as gateway:
         _, text, _ = outlive_a_kill(gateway, 6, COPYING)
         seam = gateway.requests()[0]["attempts"][0]["generated_tokens"]
         assert_seamless(gateway, text, Chat(gateway)(user(COPYING), "m@off", 40), seam)
@@ -239,7 +240,7 @@ def outlive_a_kill(gateway, after, prompt="Tell a story", **fields):
 
 def thinking_config(build):
     template = Path(__file__).with_name("thinking.jinja")
-    settings = config({"first": {}}, build, "--reasoning-budget 16", probe=False, explore=False)
+    settings = config({"first": {}}, build, "--reasoning-budget 16", **UNMOVED)
     settings["models"]["m"]["args"] += ["--jinja", "--chat-template-file", template]
     return settings
 
@@ -271,9 +272,7 @@ def test_other_builds_are_not_asked_to_go_on_with_a_thinking_template(tmp_path, 
 
 @pytest.mark.parametrize("build", real.among("old", "ik"))
 def test_a_server_that_would_not_continue_is_not_asked_to(tmp_path, build):
-    settings = config(
-        {"first": {}}, build, args="--no-prefill-assistant", probe=False, explore=False
-    )
+    settings = config({"first": {}}, build, "--no-prefill-assistant", **UNMOVED)
     with serve(tmp_path, settings) as gateway, pytest.raises(openai.APIError, match="incomplete"):
         outlive_a_kill(gateway, 3)
 
