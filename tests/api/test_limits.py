@@ -150,7 +150,7 @@ def test_a_reader_that_stops_holds_the_backend_back_and_is_dropped(tmp_path, pat
 
     with scripted_server() as backend:
         backend.script = lambda *_: (200, "text/event-stream", frames())
-        config = {"models": {"m": {"profiles": {"off": {"url": backend.url}}}}, "stall_timeout": 1}
+        config = {"models": {"m": {"profiles": {"off": {"url": backend.url}}}}, "stall_timeout": 3}
         with gateway.serve(tmp_path, config) as server, connect(server) as connection:
             body = json.dumps(request_for(CHAT, "hi", stream=True)).encode()
             connection.sendall(head(path, f"content-length: {len(body)}") + body)

@@ -53,6 +53,8 @@ def test_a_dead_backend_restarts_and_a_crash_loop_stops(tmp_path):
 @pytest.mark.parametrize("stream", [True, False])
 def test_an_answer_survives_its_backend(tmp_path, fault, after, stream):
     setup = faulty(tmp_path, f"--fake-{fault}-on", "boom", "--fake-fault-after", after)
+    # A read that is said to be slow, so that a pause of this machine brings no rescue.
+    setup.model["args"] += ["--fake-prefill-speed", "5", "--fake-time-scale", "0"]
     with serve(tmp_path, setup.config) as gateway:
         options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
         reply = gateway.chat("boom", max_tokens=20, **options)
