@@ -82,8 +82,14 @@ def test_replies_are_equal(both, case, stream):
     if direct.status_code == 500:  # for a malformed request, which an agent would send for ever
         assert through.status_code == 400
         assert through.json()["error"]["message"] == direct.json()["error"]["message"]
-    else:
-        assert comparable(through) == comparable(direct)
+        return
+    through, direct = comparable(through), comparable(direct)
+    if case == "stop" and stream:
+        # The stop word's chunk has timings too. On a drafter they pass for those of every token,
+        # which the gateway asks for and removes.
+        for chunk in through[-1][-3:-2] + direct[-1][-3:-2]:
+            chunk.pop("timings", None)
+    assert through == direct
 
 
 @pytest.mark.skipif(real.ERA == "ik", reason="it gives one choice")
