@@ -18,7 +18,7 @@ from draftgate.bench.simulator.load import load_scenario
 from draftgate.bench.simulator.random_tables import random_scenario
 from draftgate.bench.simulator.scenario import WORKDAYS, Episode, ProfileSpeeds, Scenario
 from draftgate.bench.simulator.strategies import Policy
-from draftgate.routing.decode import DecodeModel
+from draftgate.policy.speeds.decode import DecodeModel
 
 RESIDENT, ONE, CHANCES, CROWD, DAYS = "resident", "one", "chances", "crowd", "workday"
 THROTTLED, HICCUPS, PLACES, CHANGED = "throttled", "hiccups", "places", "changed"

@@ -17,8 +17,8 @@ from draftgate.bench.simulator.engine import serve
 from draftgate.bench.simulator.load import load_scenario
 from draftgate.bench.simulator.scenario import OFF
 from draftgate.bench.simulator.strategies import Strategy
-from draftgate.routing.search.lengths import Curve
-from draftgate.routing.types import Observation
+from draftgate.policy.types import Observation
+from draftgate.search.lengths import Curve
 
 LENGTH = 6
 LONG_ANSWER = 50  # tokens; shorter ones have too few steps to time

@@ -18,8 +18,8 @@ from draftgate.bench.simulator.engine import serve
 from draftgate.bench.simulator.load import load_scenario
 from draftgate.bench.simulator.strategies import Policy
 from draftgate.bench.simulator.workload import generate
-from draftgate.routing.conversations import REMEMBERED, Conversations
-from draftgate.routing.prompt import Message, Prompt
+from draftgate.policy.prompts.conversations import REMEMBERED, Conversations
+from draftgate.policy.prompts.prompt import Message, Prompt
 
 TARGET = 200e-6
 

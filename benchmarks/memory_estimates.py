@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.memory import estimate, measure, read_devices
 from tests.support import real
 

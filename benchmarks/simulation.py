@@ -13,7 +13,7 @@ from pathlib import Path
 from draftgate.bench.simulator.compare import Comparison, compare
 from draftgate.bench.simulator.load import load_scenario, shipped_names
 from draftgate.bench.simulator.scenario import OFF
-from draftgate.routing.types import Reason
+from draftgate.policy.types import Reason
 
 HARD = {"depth-of-draft", "cliff-16k", "cliff-32k", "concurrency", "drift", "recovery"}
 ONE_PROCESS = [

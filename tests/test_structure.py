@@ -6,7 +6,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import draftgate
-from draftgate.engine import child_log
+from draftgate.engine.process import child_log
 
 SOURCE = Path(draftgate.__file__).parent
 TREES = {
@@ -40,7 +40,7 @@ def is_the_servers(text):
 
 def test_only_engine_spells_the_servers_endpoints_fields_and_log_lines():
     spelled = {name: list(filter(is_the_servers, texts(tree))) for name, tree in TREES.items()}
-    assert spelled["engine/slots.py"] and spelled["engine/child_log.py"]
+    assert spelled["engine/client/slots.py"] and spelled["engine/process/child_log.py"]
     assert not {name: found for name, found in spelled.items() if found and "engine/" not in name}
 
 
@@ -58,11 +58,11 @@ def written(tree):
 
 
 def test_a_backend_is_written_only_by_itself():
-    own = {path[1] for path in written(TREES["pool/backend.py"]) if path[0] == "self"}
+    own = {path[1] for path in written(TREES["pool/backends/backend.py"]) if path[0] == "self"}
     holders = {"backend", "source", "target", "victim", "own", "other", "b", "paused_source"}
     assert {"life", "server", "cutoff"} <= own
     for name, tree in TREES.items():
-        paths = written(tree) if name.startswith(("pool/", "api/", "service/")) else []
+        paths = written(tree) if name.startswith(("pool/", "idle/", "api/", "service/")) else []
         assert not [p for p in paths if p[-1] in own and p[-2].lstrip("_") in holders], name
 
 
@@ -85,5 +85,5 @@ def test_no_modules_import_each_other_even_for_types():
         }
         for module, tree in modules.items()
     }
-    assert "draftgate.pool.backend" in graph["draftgate.pool.lease"]
+    assert "draftgate.pool.backends.backend" in graph["draftgate.pool.queue.lease"]
     TopologicalSorter(graph).prepare()

@@ -13,7 +13,7 @@ from draftgate.config.command import config_from_command
 from draftgate.config.load import load_config
 from draftgate.config.schema import Config
 from draftgate.config.values import split_arguments
-from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.errors import ConfigError, DraftgateError
 
 Environment = MutableMapping[str, str]

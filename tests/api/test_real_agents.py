@@ -11,7 +11,7 @@ import anthropic
 import openai
 import pytest
 
-from draftgate.pool.life import SETTLED_ANSWERS
+from draftgate.pool.backends.life import SETTLED_ANSWERS
 from tests.support import real
 from tests.support.apis import AGENT_PATHS, CHAT, MESSAGES, PATHS, request_for, said_in, usage_in
 from tests.support.gateway import serve, user, wait_until

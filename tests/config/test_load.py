@@ -261,7 +261,7 @@ def test_faults_in_variables_name_the_variable(load, tmp_path):
 
 def test_a_key_file(load, tmp_path):
     text = "api_keys: [a]\napi_key_file: keys\n" + MODEL
-    (tmp_path / "keys").write_bytes("# staff\r\n\r\nb \r\nc".encode("utf-8-sig"))
+    (tmp_path / "keys").write_bytes("# set_profiles\r\n\r\nb \r\nc".encode("utf-8-sig"))
     assert load(text).api_keys == ["a", "b", "c"]
     (tmp_path / "keys").write_text("\n")
     with pytest.raises(ConfigError, match=r"c\.yaml:2: api_key_file: .* holds no key"):

@@ -9,7 +9,7 @@ from draftgate.config.command import config_from_command
 from draftgate.doctor import machine
 from draftgate.doctor.machine import Machine
 from draftgate.doctor.settings import check_settings
-from draftgate.engine import config_ini
+from draftgate.engine.args import config_ini
 from tests.support import machines, real
 from tests.support.fake_llama import fake_binary
 from tests.support.gguf_files import F16, write_gguf, write_model

@@ -5,7 +5,7 @@ import pytest
 
 from draftgate.cli.main import main
 from draftgate.doctor import trial
-from draftgate.telemetry.state_lock import StateLock
+from draftgate.state.lock import StateLock
 from tests.support import real
 from tests.support.fake_llama import fake_binary, fake_server, launches
 from tests.support.gguf_files import write_model

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftgate.engine.child_log import LINE_LENGTH, PROMPT_SIZES, STARTUP_LINES, ChildLog
+from draftgate.engine.process.child_log import LINE_LENGTH, PROMPT_SIZES, STARTUP_LINES, ChildLog
 
 
 def log_of(*lines):

@@ -15,8 +15,8 @@ from draftgate.config.load import load_config
 from draftgate.doctor.examination import examine
 from draftgate.doctor.findings import Level
 from draftgate.doctor.machine import Machine
-from draftgate.engine.binary import Program, inspect_binary
-from draftgate.engine.translation import translate
+from draftgate.engine.args.translation import translate
+from draftgate.engine.process.binary import Program, inspect_binary
 from draftgate.errors import DraftgateError
 from draftgate.importing.conversion import import_config
 from draftgate.memory import estimate

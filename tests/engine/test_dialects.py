@@ -6,10 +6,10 @@ from pathlib import Path
 import httpx
 import pytest
 
-from draftgate.engine.binary import Program, inspect_binary
+from draftgate.engine.args.launch import Launch
+from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.dialects import DIALECTS, dialect_of_binary
-from draftgate.engine.launch import Launch
-from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.process.binary import Program, inspect_binary
 from tests.support.apis import CHAT, error_of
 from tests.support.fake_llama import ERAS, answer, fake_binary, fake_server
 from tests.support.gateway import serve, user, wait_until

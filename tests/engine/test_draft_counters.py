@@ -3,8 +3,13 @@ from contextlib import asynccontextmanager
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftgate.engine.draft_counters import ASKED_AGAIN, DraftCounters, read_counters, share_of
-from draftgate.engine.upstream import UpstreamError
+from draftgate.engine.client.draft_counters import (
+    ASKED_AGAIN,
+    DraftCounters,
+    read_counters,
+    share_of,
+)
+from draftgate.engine.client.upstream import UpstreamError
 
 COUNTS = st.integers(0, 10**12)
 

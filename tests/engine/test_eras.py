@@ -4,9 +4,9 @@ import re
 import pytest
 
 from draftgate.config.fields import read_args
-from draftgate.engine import flags, variables
-from draftgate.engine.binary import BinaryInfo, Program, ask_binary, inspect_binary, refusal
-from draftgate.engine.translation import translate
+from draftgate.engine.args import flags, variables
+from draftgate.engine.args.translation import translate
+from draftgate.engine.process.binary import BinaryInfo, Program, ask_binary, inspect_binary, refusal
 from draftgate.errors import DraftgateError
 from tests.support import real
 from tests.support.fake_llama import fake_binary

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftgate.engine.gguf import TENSOR_TYPES, GgufError, read_gguf
+from draftgate.engine.files.gguf import TENSOR_TYPES, GgufError, read_gguf
 from tests.support.gguf_files import F16, Q8_0, write_gguf, write_model
 
 

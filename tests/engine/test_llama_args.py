@@ -1,7 +1,7 @@
 import pytest
 
 from draftgate.config.fields import read_args
-from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.args.llama_args import LlamaArgs
 
 
 def test_any_spelling_names_a_flag_and_the_last_value_wins():

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 import trustme
 
-from draftgate.engine.upstream import Disconnected, Upstream, create_session
+from draftgate.engine.client.upstream import Disconnected, Upstream, create_session
 from tests.support.real import free_port
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -122,7 +122,7 @@ async def test_a_closed_port_has_no_status():
 
 ASK = """
 import asyncio, sys
-from draftgate.engine.upstream import Upstream, create_session
+from draftgate.engine.client.upstream import Upstream, create_session
 
 async def ask():
     async with create_session() as session:

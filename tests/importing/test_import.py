@@ -204,7 +204,7 @@ def test_several_models_and_binaries():
 
 
 def test_keys_are_never_dropped_nor_shown_in_notices(tmp_path):
-    (tmp_path / "keys").write_text("# staff\r\nsk-file\r\n")
+    (tmp_path / "keys").write_text("# set_profiles\r\nsk-file\r\n")
     config, model, notices = imported(
         "export KEY=sk-b\nllama-server -m a --host :: --api-key 007,$KEY --api-key-file keys",
         {"LLAMA_API_KEY": "sk-env"},

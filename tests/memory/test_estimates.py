@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.memory import Budget, estimate
 from tests.support.gguf_files import Q4_K, write_gguf, write_model
 from tests.support.machines import GIB, MIB, RTX_5090, SERVER, SPARK, TWO_CARDS

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftgate.engine.buffers import loaded_models
-from draftgate.engine.gguf import read_gguf
-from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.files.gguf import read_gguf
+from draftgate.engine.process.buffers import loaded_models
 from draftgate.memory import Budget, Footprint, estimate, is_released, measure, stated, usage
 from draftgate.memory.caches import CacheShape, kv_by_layer
 from tests.support import real

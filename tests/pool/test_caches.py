@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftgate.engine.prompt_cache import PromptCache
-from draftgate.pool.caches import Cached, Caches
+from draftgate.engine.client.prompt_cache import PromptCache
+from draftgate.pool.cache.caches import Cached, Caches
 from tests.support.apis import MESSAGES
 from tests.support.fake_llama import answer
 from tests.support.gateway import serve, user

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from draftgate.config.load import validate
-from draftgate.pool.workspace import Workspace
+from draftgate.pool.backends.workspace import Workspace
 from tests.support.fake_llama import answer, fake_binary, fake_model
 from tests.support.gateway import Gateway, serve, user, wait_until
 from tests.support.real import free_port

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftgate.pool.life import LONGEST_REST, TRANSITIONS, Event, Life, State
+from draftgate.pool.backends.life import LONGEST_REST, TRANSITIONS, Event, Life, State
 
 NEW = Life(State.STOPPED)
 

@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 
 from draftgate.config.load import validate
-from draftgate.engine.binary import BinaryInfo, Program
-from draftgate.engine.launch import Launch
-from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.args.launch import Launch
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.process.binary import BinaryInfo, Program
 from draftgate.memory import read_devices
-from draftgate.pool import plan
-from draftgate.pool.plan import make_plans
+from draftgate.pool.models import plan
+from draftgate.pool.models.plan import make_plans
 from tests.support import machines
 from tests.support.scenes import scene
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftgate.errors import RequestError
-from draftgate.pool.life import Event, State
+from draftgate.pool.backends.life import Event, State
 from tests.support.paper_pool import PaperPool
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from draftgate.config.load import validate
-from draftgate.engine import starting
-from draftgate.engine.server import LoadError
-from draftgate.pool.workspace import Workspace
+from draftgate.engine.client.server import LoadError
+from draftgate.engine.process import starting
+from draftgate.pool.backends.workspace import Workspace
 from tests.support import real
 from tests.support.fake_llama import fake_server
 from tests.support.gateway import wait_until

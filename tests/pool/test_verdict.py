@@ -1,7 +1,7 @@
 import pytest
 
-from draftgate.pool.verdict import Verdict
-from draftgate.routing.gain import Gain, Tally
+from draftgate.policy.gain import Gain, Tally
+from draftgate.pool.models.verdict import Verdict
 
 
 def verdict(served, reference, requests=412, *, off=0.0, estimated=0, **facts):

@@ -3,7 +3,7 @@
 import math
 import struct
 
-from draftgate.engine.gguf import TENSOR_TYPES
+from draftgate.engine.files.gguf import TENSOR_TYPES
 
 F32, F16, Q8_0, Q4_K = 0, 1, 8, 12
 

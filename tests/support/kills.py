@@ -3,7 +3,7 @@
 import os
 import signal
 
-from draftgate.pool.life import CRASH_LOOP
+from draftgate.pool.backends.life import CRASH_LOOP
 from tests.support.gateway import wait_until
 
 # At 16 bits, text that is read rounds unlike text that was written, enough to tip a near tie.

@@ -4,25 +4,25 @@ import asyncio
 from pathlib import Path
 
 from draftgate.config.schema import ModelConfig, ProfileConfig
-from draftgate.engine.binary import BinaryInfo, Program
+from draftgate.engine.args.launch import Launch
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.client.server import Facts, Server
 from draftgate.engine.dialects import B9222
-from draftgate.engine.launch import Launch
-from draftgate.engine.llama_args import LlamaArgs
-from draftgate.engine.server import Facts, Server
+from draftgate.engine.process.binary import BinaryInfo, Program
 from draftgate.memory import Budget, Footprint
-from draftgate.pool.backend import Backend
-from draftgate.pool.chooser import Chooser
-from draftgate.pool.handoff import Handoffs
-from draftgate.pool.lease import Ticket
-from draftgate.pool.life import Event
-from draftgate.pool.model import ServedModel
-from draftgate.pool.placement import Placement
-from draftgate.pool.plan import ProfilePlan
-from draftgate.pool.scheduler import Scheduler
-from draftgate.pool.slot_files import SlotFiles
-from draftgate.routing.prompt import Message, Prompt
-from draftgate.routing.router import Router
-from draftgate.routing.types import Situation
+from draftgate.policy.prompts.prompt import Message, Prompt
+from draftgate.policy.router import Router
+from draftgate.policy.types import Situation
+from draftgate.pool.backends.backend import Backend
+from draftgate.pool.backends.life import Event
+from draftgate.pool.backends.placement import Placement
+from draftgate.pool.cache.handoff import Handoffs
+from draftgate.pool.cache.slot_files import SlotFiles
+from draftgate.pool.models.model import ServedModel
+from draftgate.pool.models.plan import ProfilePlan
+from draftgate.pool.queue.chooser import Chooser
+from draftgate.pool.queue.lease import Ticket
+from draftgate.pool.queue.scheduler import Scheduler
 
 PROFILES = {"draft": "-m a -md b", "off": "-m a"}
 
@@ -43,7 +43,7 @@ class PaperPool:
             for name, plan in plans.items()
         }
         self.placement.models = dict.fromkeys(self.backends.values(), self.model)
-        self.model.staff(plans, self.backends)
+        self.model.set_profiles(plans, self.backends)
         self.scheduler.open()
 
     def load(self, name, slots=1, shared_tokens=None):

@@ -22,9 +22,9 @@ from rich.console import Console
 
 from draftgate.demo.cache import building, cache_folder
 from draftgate.engine import dialects
-from draftgate.engine.binary import Program, inspect_binary
-from draftgate.engine.llama_args import LlamaArgs
-from draftgate.engine.translation import translate
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.args.translation import translate
+from draftgate.engine.process.binary import Program, inspect_binary
 
 CACHE = cache_folder()  # resolved before any test redirects the user's folders
 START_TIMEOUT = 120

@@ -3,8 +3,8 @@
 from itertools import count
 from random import Random
 
-from draftgate.routing.router import Router
-from draftgate.routing.types import (
+from draftgate.policy.router import Router
+from draftgate.policy.types import (
     Observation,
     Option,
     Profile,

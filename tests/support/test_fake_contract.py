@@ -11,11 +11,11 @@ from pathlib import Path
 import httpx
 import pytest
 
-from draftgate.engine.binary import Program, inspect_binary
-from draftgate.engine.buffers import loaded_models
-from draftgate.engine.child_log import ChildLog
+from draftgate.engine.client.timings import read_timings
 from draftgate.engine.dialects import dialect_of_binary, dialect_of_server
-from draftgate.engine.timings import read_timings
+from draftgate.engine.process.binary import Program, inspect_binary
+from draftgate.engine.process.buffers import loaded_models
+from draftgate.engine.process.child_log import ChildLog
 from tests.support import real
 from tests.support.fake_llama import ERAS, fake_binary, fake_model
 

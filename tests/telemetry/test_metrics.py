@@ -1,7 +1,7 @@
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from draftgate.routing.types import Observation, Situation
+from draftgate.policy.types import Observation, Situation
 from draftgate.telemetry.metrics import Gauges, Metrics
 
 CELL = {"model", "profile", "context", "turn"}

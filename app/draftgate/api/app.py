@@ -17,7 +17,7 @@ from draftgate.api.wire.codec import Codec
 from draftgate.api.wire.completions import Completions
 from draftgate.api.wire.messages import Messages
 from draftgate.api.wire.responses import Responses
-from draftgate.engine import routes
+from draftgate.engine.client import routes
 from draftgate.errors import RequestError
 from draftgate.telemetry.metrics import UNKNOWN
 

@@ -16,14 +16,14 @@ from draftgate.api.situate import name_at
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Answer, Carried, Crowded, Extras
 from draftgate.api.wire.meter import Meter
-from draftgate.engine.draft_counters import share_of
-from draftgate.engine.refusals import is_crowded, is_malformed
-from draftgate.engine.timings import ASK_LIVE_TIMINGS, ASK_PROGRESS
-from draftgate.engine.upstream import Disconnected, Reply, UpstreamError
-from draftgate.pool.lease import Lease
-from draftgate.pool.life import State
-from draftgate.pool.scheduler import Scheduler
-from draftgate.routing.types import Decision, Progress
+from draftgate.engine.client.draft_counters import share_of
+from draftgate.engine.client.refusals import is_crowded, is_malformed
+from draftgate.engine.client.timings import ASK_LIVE_TIMINGS, ASK_PROGRESS
+from draftgate.engine.client.upstream import Disconnected, Reply, UpstreamError
+from draftgate.policy.types import Decision, Progress
+from draftgate.pool.backends.life import State
+from draftgate.pool.queue.lease import Lease
+from draftgate.pool.queue.scheduler import Scheduler
 
 REVIEW_EVERY = 0.25
 CHECKS_ALLOWED = 3  # a partial answer that a template would trim may be fine a word later

@@ -15,14 +15,14 @@ from draftgate.api.wire.codec import Codec
 from draftgate.api.wire.message_teller import MessageTeller
 from draftgate.api.wire.response_teller import ResponseTeller
 from draftgate.api.wire.retold import Retold
-from draftgate.engine.conversion import Conversion
+from draftgate.engine.client.conversion import Conversion
+from draftgate.engine.client.messages_as_chat import messages_as_chat
+from draftgate.engine.client.responses_as_chat import responses_as_chat
+from draftgate.engine.client.timings import ASK_LIVE_TIMINGS, ASK_PROGRESS
 from draftgate.engine.dialects import Dialect
-from draftgate.engine.messages_as_chat import messages_as_chat
-from draftgate.engine.responses_as_chat import responses_as_chat
-from draftgate.engine.timings import ASK_LIVE_TIMINGS, ASK_PROGRESS
 from draftgate.errors import RequestError
-from draftgate.pool.caches import Recall
-from draftgate.routing.prompt import Prompt
+from draftgate.policy.prompts.prompt import Prompt
+from draftgate.pool.cache.caches import Recall
 
 # The fields that differ between attempts. The rest of the body is written only once.
 _SETTINGS = ("model", "stream", "stream_options", ASK_PROGRESS, ASK_LIVE_TIMINGS)

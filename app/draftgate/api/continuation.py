@@ -8,10 +8,10 @@ import orjson
 from draftgate import loose
 from draftgate.api.call import Call
 from draftgate.api.wire.answer import Partial
-from draftgate.engine.conversion import REASONING
-from draftgate.engine.server import Server
-from draftgate.engine.text import apply_template, tokenize
-from draftgate.engine.upstream import UpstreamError
+from draftgate.engine.client.conversion import REASONING
+from draftgate.engine.client.server import Server
+from draftgate.engine.client.text import apply_template, tokenize
+from draftgate.engine.client.upstream import UpstreamError
 
 _MARK = "draftgate-thought"
 

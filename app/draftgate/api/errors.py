@@ -5,7 +5,7 @@ from typing import Any
 import orjson
 
 from draftgate.api.wire.messages import anthropic_error
-from draftgate.engine.routes import why_closed
+from draftgate.engine.client.routes import why_closed
 from draftgate.errors import RequestError
 
 Headers = list[tuple[bytes, bytes]]

@@ -18,12 +18,12 @@ from draftgate.api.situate import find_model, make_ticket
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Carried
 from draftgate.api.wire.codec import Codec
-from draftgate.engine.upstream import NoSocket, UpstreamError
+from draftgate.engine.client.upstream import NoSocket, UpstreamError
 from draftgate.errors import RequestError
-from draftgate.pool.lease import Lease, Ticket
-from draftgate.pool.life import State
-from draftgate.pool.outcome import crowded_out
-from draftgate.routing.types import Observation
+from draftgate.policy.types import Observation
+from draftgate.pool.backends.life import State
+from draftgate.pool.queue.lease import Lease, Ticket
+from draftgate.pool.queue.outcome import crowded_out
 
 MOVES_ALLOWED = 2
 STREAM: Headers = [

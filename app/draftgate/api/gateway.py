@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from draftgate.api.client import Client
+from draftgate.idle.worker import IdleWork
 from draftgate.pool.pool import Pool
 from draftgate.telemetry.metrics import Metrics
 from draftgate.telemetry.requests import RequestLog
@@ -12,6 +13,7 @@ from draftgate.telemetry.requests import RequestLog
 @dataclass(slots=True)
 class Gateway:
     pool: Pool
+    idle: IdleWork
     metrics: Metrics
     requests: RequestLog
     clients: set[Client] = field(default_factory=set)  # whose requests are under way

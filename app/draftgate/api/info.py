@@ -16,7 +16,7 @@ from draftgate.api import searching, unloading
 from draftgate.api.errors import error_reply, no_route
 from draftgate.api.gateway import Gateway
 from draftgate.errors import RequestError
-from draftgate.pool.model import ServedModel
+from draftgate.pool.models.model import ServedModel
 from draftgate.pool.report import describe_pool, read_gauges
 from draftgate.telemetry.requests import KEPT
 

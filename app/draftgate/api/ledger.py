@@ -7,10 +7,10 @@ from draftgate.api.call import Call
 from draftgate.api.client import Client
 from draftgate.api.gateway import Gateway
 from draftgate.api.replay import Replayed
-from draftgate.pool.bill import Bill
-from draftgate.pool.lease import Lease
-from draftgate.pool.outcome import count_drafts, count_reread, settle
-from draftgate.routing.types import Observation
+from draftgate.policy.types import Observation
+from draftgate.pool.queue.bill import Bill
+from draftgate.pool.queue.lease import Lease
+from draftgate.pool.queue.outcome import count_drafts, count_reread, settle
 from draftgate.telemetry.metrics import UNKNOWN
 from draftgate.telemetry.requests import AttemptRecord, RequestRecord
 

@@ -15,15 +15,15 @@ from draftgate.api.wire import sse
 from draftgate.api.wire.chat import Chat
 from draftgate.api.wire.messages import Messages
 from draftgate.api.wire.responses import Responses
-from draftgate.engine import routes
-from draftgate.engine.upstream import Disconnected, NoSocket, UpstreamError
+from draftgate.engine.client import routes
+from draftgate.engine.client.upstream import Disconnected, NoSocket, UpstreamError
 from draftgate.errors import RequestError
-from draftgate.pool.backend import Backend
-from draftgate.pool.lease import Lease, Ticket
-from draftgate.pool.life import State
-from draftgate.pool.model import ServedModel
+from draftgate.policy.types import Situation
+from draftgate.pool.backends.backend import Backend
+from draftgate.pool.backends.life import State
+from draftgate.pool.models.model import ServedModel
 from draftgate.pool.pool import Pool
-from draftgate.routing.types import Situation
+from draftgate.pool.queue.lease import Lease, Ticket
 
 _CODECS = {codec.name: codec for codec in (Chat(), Messages(), Responses())}
 _MODEL_IN_A_FORM = re.compile(

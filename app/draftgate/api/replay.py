@@ -13,11 +13,11 @@ from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Answer, Extras
 from draftgate.api.wire.chat import Chat
 from draftgate.api.wire.meter import Meter
-from draftgate.engine.server import Server
-from draftgate.engine.timings import ASK_LIVE_TIMINGS
-from draftgate.engine.upstream import UpstreamError
-from draftgate.pool.caches import Recall
-from draftgate.routing.types import Observation
+from draftgate.engine.client.server import Server
+from draftgate.engine.client.timings import ASK_LIVE_TIMINGS
+from draftgate.engine.client.upstream import UpstreamError
+from draftgate.policy.types import Observation
+from draftgate.pool.cache.caches import Recall
 
 STALL_SECONDS = 60.0
 SEED = 1  # the same for every config, which takes some of the noise out of sampled text

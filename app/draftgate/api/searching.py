@@ -8,12 +8,12 @@ from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import TypeAdapter
 
+from draftgate.api.control_body import read_control_body
 from draftgate.api.errors import shutting_down
 from draftgate.api.gateway import Gateway
-from draftgate.api.orders import read_order
 from draftgate.errors import RequestError
-from draftgate.pool.idle.errands import Order, errand_for, outcome_of
-from draftgate.pool.idle.session import Errand
+from draftgate.idle.on_demand import Order, errand_for, outcome_of
+from draftgate.idle.session import Errand
 
 PATH = "/draftgate/search"
 _ORDER = TypeAdapter(Order)
@@ -21,12 +21,12 @@ _ORDER = TypeAdapter(Order)
 
 async def search(gateway: Gateway, request: Request) -> Response:
     lines: list[str] = []
-    errand = errand_for(gateway.pool, await read_order(request, _ORDER), lines.append)
+    errand = errand_for(gateway.pool, await read_control_body(request, _ORDER), lines.append)
     return StreamingResponse(_follow(gateway, errand, lines), media_type="application/x-ndjson")
 
 
 async def _follow(gateway: Gateway, errand: Errand, lines: list[str]) -> AsyncIterator[bytes]:
-    searching = asyncio.create_task(gateway.pool.idle.search_now(errand))
+    searching = asyncio.create_task(gateway.idle.search_now(errand))
     try:
         while lines or not searching.done():
             if gateway.draining:

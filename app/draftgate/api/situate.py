@@ -6,18 +6,18 @@ import orjson
 
 from draftgate.api.call import Call
 from draftgate.api.client import Client
-from draftgate.engine.server import Server
-from draftgate.engine.text import apply_template, tokenize
-from draftgate.engine.upstream import UpstreamError
+from draftgate.engine.client.server import Server
+from draftgate.engine.client.text import apply_template, tokenize
+from draftgate.engine.client.upstream import UpstreamError
 from draftgate.errors import RequestError
-from draftgate.pool.lease import Ticket
-from draftgate.pool.life import State
-from draftgate.pool.model import ServedModel
+from draftgate.policy.prompts.content import guess_content
+from draftgate.policy.prompts.conversations import Match
+from draftgate.policy.prompts.prompt import Prompt
+from draftgate.policy.types import SMALLEST_BAND, Situation
+from draftgate.pool.backends.life import State
+from draftgate.pool.models.model import ServedModel
 from draftgate.pool.pool import Pool
-from draftgate.routing.content import guess_content
-from draftgate.routing.conversations import Match
-from draftgate.routing.prompt import Prompt
-from draftgate.routing.types import SMALLEST_BAND, Situation
+from draftgate.pool.queue.lease import Ticket
 
 LONGEST_USUAL_ANSWER = 1024
 # Text may hold this many times more or fewer tokens than its length suggests.

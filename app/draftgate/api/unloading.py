@@ -5,10 +5,10 @@ import asyncio
 from fastapi import Request
 from pydantic import BaseModel, TypeAdapter
 
+from draftgate.api.control_body import read_control_body
 from draftgate.api.gateway import Gateway
-from draftgate.api.orders import read_order
 from draftgate.errors import RequestError
-from draftgate.pool.model import ServedModel
+from draftgate.pool.models.model import ServedModel
 
 PATH = "/draftgate/unload"
 POLL = 0.05
@@ -22,7 +22,7 @@ _ORDER = TypeAdapter(_Order)
 
 
 async def unload(gateway: Gateway, request: Request) -> dict[str, list[str]]:
-    pool, name = gateway.pool, (await read_order(request, _ORDER)).model
+    pool, name = gateway.pool, (await read_control_body(request, _ORDER)).model
     if name is not None and name not in pool.names:
         message = f"There is no model {name[:200]!r}. The models are {', '.join(pool.names)}."
         raise RequestError(404, "model_not_found", message)

@@ -15,7 +15,7 @@ from draftgate.config.fields import ApiKeys, expand_home
 from draftgate.config.load import DEFAULT_PATH, load_config
 from draftgate.config.schema import Config
 from draftgate.errors import ConfigError, DraftgateError
-from draftgate.telemetry.state_lock import running_gateways
+from draftgate.state.lock import running_gateways
 
 USUAL_URL = "http://127.0.0.1:8080"
 TIMEOUT = 10

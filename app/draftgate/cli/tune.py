@@ -24,7 +24,7 @@ from draftgate.config.load import DEFAULT_PATH, load_config
 from draftgate.config.schema import Config
 from draftgate.config.values import parse_context, parse_seconds
 from draftgate.errors import ConfigError, DraftgateError
-from draftgate.routing.types import Content
+from draftgate.policy.types import Content
 
 T = TypeVar("T")
 Listed = list[str] | None

@@ -22,12 +22,12 @@ from draftgate.config.server_command import (
 from draftgate.config.text import read_text
 from draftgate.config.values import split_arguments
 from draftgate.config.yaml_file import KeyPath
-from draftgate.engine import flags
-from draftgate.engine.binary import BinaryInfo, inspect_binary
-from draftgate.engine.config_ini import SYSTEM_CONFIG, read_settings
-from draftgate.engine.launch import default_port
-from draftgate.engine.llama_args import LlamaArgs
-from draftgate.engine.variables import lift_variables
+from draftgate.engine.args import flags
+from draftgate.engine.args.config_ini import SYSTEM_CONFIG, read_settings
+from draftgate.engine.args.launch import default_port
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.args.variables import lift_variables
+from draftgate.engine.process.binary import BinaryInfo, inspect_binary
 from draftgate.errors import ConfigError, DraftgateError
 
 

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, PlainValidator
 
 from draftgate.config import values
-from draftgate.engine import flags
-from draftgate.engine.llama_args import LlamaArgs, Option
+from draftgate.engine.args import flags
+from draftgate.engine.args.llama_args import LlamaArgs, Option
 
 MAX_NAME = 256
 _PROFILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._+-]{0,63}")

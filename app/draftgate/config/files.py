@@ -10,8 +10,8 @@ from pathlib import Path
 from draftgate.config.fields import expand_home
 from draftgate.config.schema import Config
 from draftgate.config.text import nearest
-from draftgate.engine import flags
-from draftgate.engine.binary import SUBCOMMANDS, Program
+from draftgate.engine.args import flags
+from draftgate.engine.process.binary import SUBCOMMANDS, Program
 from draftgate.errors import ConfigError
 
 MOST_SPACES = 32

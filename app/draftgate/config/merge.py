@@ -8,9 +8,9 @@ from typing import Any
 from draftgate.config.origins import origins_of
 from draftgate.config.schema import OFF, Address, name_for
 from draftgate.config.server_command import ServerCommand
-from draftgate.engine import answers, flags, variables
-from draftgate.engine.llama_args import LlamaArgs
-from draftgate.engine.speculation import NGRAM
+from draftgate.engine.args import answers, flags, variables
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.args.speculation import NGRAM
 
 Settings = dict[str, Any]
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from draftgate.config.fields import expand_home, plain_dashes
 from draftgate.config.server_command import ServerCommand
 from draftgate.config.text import read_text
-from draftgate.engine import router, variables
-from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.args import router, variables
+from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.errors import ConfigError
 
 MAX_MODELS = 256

@@ -9,9 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 from draftgate.config import fields
 from draftgate.config.key_file import read_key_file
 from draftgate.config.values import Address
-from draftgate.engine import answers, flags
-from draftgate.engine.llama_args import LlamaArgs
-from draftgate.engine.variables import lift_variables
+from draftgate.engine.args import answers, flags
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.args.variables import lift_variables
 from draftgate.errors import ConfigError
 from draftgate.notices import WARNING
 

@@ -8,11 +8,11 @@ from typing import TypeVar
 
 from draftgate.config import fields, values
 from draftgate.config.key_file import read_key_file
-from draftgate.engine import flags, router
-from draftgate.engine.answers import answer_settings
-from draftgate.engine.binary import SUBCOMMANDS
-from draftgate.engine.llama_args import LlamaArgs, Option
-from draftgate.engine.variables import lift_variables
+from draftgate.engine.args import flags, router
+from draftgate.engine.args.answers import answer_settings
+from draftgate.engine.args.llama_args import LlamaArgs, Option
+from draftgate.engine.args.variables import lift_variables
+from draftgate.engine.process.binary import SUBCOMMANDS
 from draftgate.errors import ConfigError
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from draftgate.demo.cache import cache_folder
 from draftgate.demo.models import fetch_model
 from draftgate.demo.settings import DRAFTER, MODEL_NAME, TARGET, demo_command, demo_config
 from draftgate.demo.tour import Tour
-from draftgate.engine.plain_command import quoted
+from draftgate.engine.args.plain_command import quoted
 from draftgate.errors import DraftgateError
 from draftgate.service.console import FLUSH_EVERY
 from draftgate.service.listener import listening

@@ -7,7 +7,7 @@ from draftgate.config.schema import OFF
 from draftgate.config.text import nearest
 from draftgate.doctor.findings import Finding, error, warning
 from draftgate.doctor.subject import Subject
-from draftgate.engine.launch import Launch
+from draftgate.engine.args.launch import Launch
 
 _NEWER = "Use a newer llama.cpp, or the fork that this needs, as this profile's llama_server."
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from draftgate.doctor.findings import Finding, error, gib, note, warning
 from draftgate.doctor.speed import bytes_per_token
 from draftgate.doctor.subject import Subject
-from draftgate.engine import flags
-from draftgate.engine.discovery import drafters_for, longest_draft
-from draftgate.engine.drafters import MTP, PLAIN, drafter_type, has_mtp_head
-from draftgate.engine.gguf import Gguf
-from draftgate.engine.hub import COMPANIONS, with_cached_files
-from draftgate.engine.translation import translate
+from draftgate.drafters.discovery import drafters_for, longest_draft
+from draftgate.engine.args import flags
+from draftgate.engine.args.drafters import MTP, PLAIN, drafter_type, has_mtp_head
+from draftgate.engine.args.translation import translate
+from draftgate.engine.files.gguf import Gguf
+from draftgate.engine.files.hub import COMPANIONS, with_cached_files
 
 _KINDS = {
     PLAIN: "a plain draft model",

@@ -9,7 +9,7 @@ import psutil
 
 from draftgate.doctor.findings import Finding, gib, note, warning
 from draftgate.doctor.subject import Subject
-from draftgate.engine.binary import list_gpus
+from draftgate.engine.process.binary import list_gpus
 from draftgate.memory import HOST, Budget, Devices, Footprint, estimate, read_devices, stated
 from draftgate.memory.footprint import MIB, total
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from draftgate.doctor.findings import Finding, note, warning
 from draftgate.doctor.subject import Subject
-from draftgate.engine import variables
-from draftgate.engine.gguf import Gguf
-from draftgate.engine.llama_args import LlamaArgs
-from draftgate.pool.plan import cache_layout_of
+from draftgate.engine.args import variables
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.files.gguf import Gguf
+from draftgate.pool.models.plan import cache_layout_of
 
 REREAD = "a conversation that changes profile has its prompt read again"
 

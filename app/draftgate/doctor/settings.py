@@ -6,7 +6,7 @@ from pathlib import Path
 
 from draftgate.config.schema import Config
 from draftgate.doctor.findings import Finding, error, note, warning
-from draftgate.engine import config_ini
+from draftgate.engine.args import config_ini
 from draftgate.notices import WARNING
 
 # Of the notices that another check reports more fully.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from draftgate.doctor.findings import Finding, note
 from draftgate.doctor.subject import Subject
-from draftgate.engine.gguf import Gguf, Tensor
+from draftgate.engine.files.gguf import Gguf, Tensor
 from draftgate.memory import Devices
 from draftgate.memory.placement import Placement
 

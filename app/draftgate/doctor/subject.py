@@ -6,13 +6,13 @@ from pathlib import Path
 from draftgate.config.files import binary_of, missing_files
 from draftgate.config.schema import Config, ProfileConfig
 from draftgate.doctor.findings import Finding, error, from_message, note
-from draftgate.engine.binary import BinaryInfo, Program, inspect_binary
+from draftgate.engine.args.launch import kept_from_backends
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.args.translation import translate
 from draftgate.engine.dialects import Dialect, dialect_of_binary
-from draftgate.engine.gguf import Gguf, GgufError, read_gguf
-from draftgate.engine.hub import with_cached_files
-from draftgate.engine.launch import kept_from_backends
-from draftgate.engine.llama_args import LlamaArgs
-from draftgate.engine.translation import translate
+from draftgate.engine.files.gguf import Gguf, GgufError, read_gguf
+from draftgate.engine.files.hub import with_cached_files
+from draftgate.engine.process.binary import BinaryInfo, Program, inspect_binary
 from draftgate.errors import ConfigError, DraftgateError
 
 MISSING = ("missing-binary", "missing-file")

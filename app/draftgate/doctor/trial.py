@@ -8,15 +8,16 @@ from draftgate.config.schema import Config
 from draftgate.doctor.findings import Finding, error, note, warning
 from draftgate.doctor.machine import CUDA_FIX
 from draftgate.doctor.profiles import REREAD
-from draftgate.engine import flags, handoff_probe, probe
-from draftgate.engine.child_log import ChildLog
-from draftgate.engine.llama_args import LlamaArgs
-from draftgate.engine.server import LoadError, Server
-from draftgate.engine.slots import SUFFIX
-from draftgate.engine.upstream import UpstreamError
-from draftgate.pool.plan import ProfilePlan
-from draftgate.pool.workspace import Workspace
-from draftgate.routing.types import Observation
+from draftgate.engine.args import flags
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.client import handoff_probe, probe
+from draftgate.engine.client.server import LoadError, Server
+from draftgate.engine.client.slots import SUFFIX
+from draftgate.engine.client.upstream import UpstreamError
+from draftgate.engine.process.child_log import ChildLog
+from draftgate.policy.types import Observation
+from draftgate.pool.backends.workspace import Workspace
+from draftgate.pool.models.plan import ProfilePlan
 
 SLOWER = 0.75  # of off's speed; a short run's noise stays above it
 TOGGLE_WORKS = "toggle-works"

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from draftgate.engine import eras, stages
-from draftgate.engine.binary import BinaryInfo
-from draftgate.engine.conversion import Conversion
-from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.args import eras, stages
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.client.conversion import Conversion
+from draftgate.engine.process.binary import BinaryInfo
 
 
 @dataclass(frozen=True, slots=True)

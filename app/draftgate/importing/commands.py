@@ -8,9 +8,9 @@ from pathlib import Path
 from draftgate.config.fields import expand_home, plain_dashes
 from draftgate.config.router_command import as_entry, read_router
 from draftgate.config.server_command import ServerCommand, read_command
-from draftgate.engine import flags, switches
-from draftgate.engine.llama_args import LlamaArgs, Option
-from draftgate.engine.variables import flag_for, lift_variables
+from draftgate.engine.args import flags, switches
+from draftgate.engine.args.llama_args import LlamaArgs, Option
+from draftgate.engine.args.variables import flag_for, lift_variables
 from draftgate.errors import ConfigError
 from draftgate.importing.given import Given
 from draftgate.importing.invocation import Invocation

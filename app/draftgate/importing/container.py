@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from draftgate.config.fields import expand_home
 from draftgate.config.server_command import program_name
-from draftgate.engine.hub import CACHE_FOLDERS
+from draftgate.engine.files.hub import CACHE_FOLDERS
 from draftgate.importing.invocation import Invocation, join_path
 from draftgate.importing.programs import loads_a_gguf, starts_with_flag
 

@@ -11,11 +11,11 @@ from draftgate.config.files import find_program
 from draftgate.config.load import validate
 from draftgate.config.merge import settings_for
 from draftgate.config.server_command import ServerCommand
-from draftgate.engine import flags
-from draftgate.engine.binary import SUBCOMMANDS, BinaryInfo, Program, inspect_binary
-from draftgate.engine.drafters import PLAIN, drafter_type
-from draftgate.engine.llama_args import LlamaArgs
-from draftgate.engine.translation import translate
+from draftgate.engine.args import flags
+from draftgate.engine.args.drafters import PLAIN, drafter_type
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.args.translation import translate
+from draftgate.engine.process.binary import SUBCOMMANDS, BinaryInfo, Program, inspect_binary
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.importing.collecting import collect
 from draftgate.importing.given import Given

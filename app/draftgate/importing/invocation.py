@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from draftgate.config.fields import plain_dashes
-from draftgate.engine.llama_args import LlamaArgs
-from draftgate.engine.variables import flag_for, lift_variables
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.args.variables import flag_for, lift_variables
 
 WAY_OUT = (
     "To be sure, paste the running server's command line (`pgrep -a llama-server`), after any "

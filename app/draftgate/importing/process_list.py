@@ -2,8 +2,8 @@
 
 import re
 
-from draftgate.engine import switches
-from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.args import switches
+from draftgate.engine.args.llama_args import LlamaArgs
 
 # The shell's history, which is quoted, has two spaces after its number.
 _LISTED = re.compile(

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from draftgate.config.fields import plain_dashes
 from draftgate.config.server_command import ASSIGNMENT, WRAPPERS, program_name
-from draftgate.engine import router
-from draftgate.engine.binary import SUBCOMMANDS
-from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.args import router
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.process.binary import SUBCOMMANDS
 
 ENGINES = ("docker", "podman")
 SHELLS = ("sh", "bash", "dash", "ash", "zsh")

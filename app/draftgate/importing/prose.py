@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from draftgate.config.fields import plain_dashes
 from draftgate.config.server_command import WRAPPERS
-from draftgate.engine import flags, switches
+from draftgate.engine.args import flags, switches
 from draftgate.importing.programs import ENGINES, MENTIONING, SHELLS, names_a_model
 
 MAX_LINE = 20_000

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from draftgate.config.fields import expand_home, plain_dashes
 from draftgate.config.server_command import ASSIGNMENT, PLACING_WRAPPERS, program_name
-from draftgate.engine import flags
-from draftgate.engine.binary import SUBCOMMANDS
+from draftgate.engine.args import flags
+from draftgate.engine.process.binary import SUBCOMMANDS
 from draftgate.errors import ConfigError
 from draftgate.importing import programs
 from draftgate.importing.container import Container

@@ -8,7 +8,7 @@ from typing import Any
 
 from draftgate.config.schema import OFF
 from draftgate.config.text import printable
-from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.args.llama_args import LlamaArgs
 
 _PLAIN = re.compile(r"[A-Za-z_./~][\w./~@+-]*( [\w./~@+-]+)*")
 _NOT_TEXT = re.compile(r"~|null|true|false|yes|no|on|off|y|n|\.(inf|nan|\d.*)", re.IGNORECASE)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from draftgate.engine.gguf import TENSOR_TYPES, Gguf
-from draftgate.engine.llama_args import LlamaArgs
-from draftgate.engine.loading import whole_number
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.args.loading import whole_number
+from draftgate.engine.files.gguf import TENSOR_TYPES, Gguf
 from draftgate.memory.footprint import GIB, MIB
 
 AUTO_SLOTS = 4

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from draftgate.engine import loading
-from draftgate.engine.binary import BinaryInfo
-from draftgate.engine.drafters import MTP
-from draftgate.engine.gguf import Gguf, GgufError, read_gguf
-from draftgate.engine.hub import with_cached_files
-from draftgate.engine.llama_args import LlamaArgs
-from draftgate.engine.speculation import read_speculation
+from draftgate.engine.args import loading
+from draftgate.engine.args.drafters import MTP
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.args.speculation import read_speculation
+from draftgate.engine.files.gguf import Gguf, GgufError, read_gguf
+from draftgate.engine.files.hub import with_cached_files
+from draftgate.engine.process.binary import BinaryInfo
 from draftgate.memory.caches import (
     AUTO_SLOTS,
     CacheShape,

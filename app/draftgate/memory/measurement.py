@@ -8,9 +8,9 @@ from pathlib import Path
 
 import psutil
 
-from draftgate.engine import loading
-from draftgate.engine.buffers import LoadedModel, gpu_number, loaded_models
-from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.args import loading
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.process.buffers import LoadedModel, gpu_number, loaded_models
 from draftgate.memory import nvml
 from draftgate.memory.caches import prompt_cache
 from draftgate.memory.devices import memory_of

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from draftgate.engine.gguf import Tensor
-from draftgate.engine.llama_args import LlamaArgs
-from draftgate.engine.loading import whole_number
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.args.loading import whole_number
+from draftgate.engine.files.gguf import Tensor
 from draftgate.memory.nvml import Gpu
 
 _LAYER = re.compile(r"blk\.([0-9]{1,6})\.")

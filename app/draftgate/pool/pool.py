@@ -11,26 +11,24 @@ from draftgate.config.schema import Config
 from draftgate.errors import ConfigError, RequestError
 from draftgate.memory import Budget
 from draftgate.notices import log_notices
-from draftgate.pool.backend import Backend
-from draftgate.pool.chooser import Chooser
-from draftgate.pool.fallback import Fallback
-from draftgate.pool.handoff import Handoffs
-from draftgate.pool.idle.session import Rig
-from draftgate.pool.idle.worker import AsRequest, IdleWork
-from draftgate.pool.life import State
-from draftgate.pool.loader import Loader
-from draftgate.pool.model import ServedModel
-from draftgate.pool.persistence import restore_router, store_model
-from draftgate.pool.placement import Placement
-from draftgate.pool.plan import Plans, ProfilePlan, make_plans
-from draftgate.pool.probing import Prober
-from draftgate.pool.residency import Residency
-from draftgate.pool.scheduler import Scheduler
-from draftgate.pool.slot_files import SlotFiles
-from draftgate.pool.staffing import Roster, Staffing
-from draftgate.pool.suspects import Suspects
-from draftgate.pool.watchdog import Watchdog
-from draftgate.pool.workspace import Workspace
+from draftgate.pool.backends.backend import Backend
+from draftgate.pool.backends.life import State
+from draftgate.pool.backends.loader import Loader
+from draftgate.pool.backends.placement import Placement
+from draftgate.pool.backends.probing import Prober
+from draftgate.pool.backends.residency import Residency
+from draftgate.pool.backends.workspace import Workspace
+from draftgate.pool.cache.handoff import Handoffs
+from draftgate.pool.cache.slot_files import SlotFiles
+from draftgate.pool.health.suspects import Suspects
+from draftgate.pool.health.watchdog import Watchdog
+from draftgate.pool.models.fallback import Fallback
+from draftgate.pool.models.model import ServedModel
+from draftgate.pool.models.persistence import restore_router, store_model
+from draftgate.pool.models.plan import Plans, ProfilePlan, make_plans
+from draftgate.pool.models.profiles import Profiles, ProfileSet
+from draftgate.pool.queue.chooser import Chooser
+from draftgate.pool.queue.scheduler import Scheduler
 from draftgate.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -42,7 +40,7 @@ START_UP_PATIENCE = 30.0
 
 
 class Pool:
-    def __init__(self, workspace: Workspace, metrics: Metrics, as_request: AsRequest) -> None:
+    def __init__(self, workspace: Workspace, metrics: Metrics) -> None:
         config = workspace.config
         self.models: dict[str, ServedModel] = {}
         self.placement = Placement(Budget.create(config.memory, workspace.devices))
@@ -54,19 +52,17 @@ class Pool:
         prober = Prober(workspace, self.handoffs, lambda: not self.scheduler.running)
         self._loader = loader = Loader(workspace, self.placement, prober)
         self.watchdog = Watchdog(workspace, self.scheduler, metrics, loader.note_departure)
-        self._residency = Residency(self.placement, self.scheduler, loader, self.handoffs)
-        self._workspace = workspace
-        self._staffing = Staffing(workspace, self.placement, self.scheduler, self.watchdog, metrics)
-        self._staffing.on_failure = self._go_back
+        self.residency = Residency(self.placement, self.scheduler, loader, self.handoffs)
+        self.workspace = workspace
+        self.profiles = Profiles(workspace, self.placement, self.scheduler, self.watchdog, metrics)
+        self.profiles.on_failure = self._go_back
         self._fallbacks: dict[str, Fallback] = {}
-        rig = Rig(workspace, self.placement, self._residency, self._staffing)
-        self.idle = IdleWork(rig, self.scheduler, lambda: self.models, as_request)
         self.names: dict[str, ServedModel] = {}
         self._saving = asyncio.Lock()
 
     @property
     def config(self) -> Config:
-        return self._workspace.config
+        return self.workspace.config
 
     @property
     def can_serve(self) -> bool:
@@ -89,21 +85,20 @@ class Pool:
         )
 
     async def start(self) -> None:
-        await self._apply(self.config, self._workspace.plans)
+        await self._apply(self.config, self.workspace.plans)
 
     async def run(self) -> None:
         """Until cancelled."""
         try:
             async with asyncio.TaskGroup() as group:
-                group.create_task(self._residency.run())
+                group.create_task(self.residency.run())
                 group.create_task(self._tidy())
-                group.create_task(self.idle.run())
         finally:
             self.watchdog.close()
 
     async def wait_for_first_loads(self) -> None:
         """Open the queue once all that fit have loaded, or some time after the first has."""
-        settled, deadline = self._residency.settled, None
+        settled, deadline = self.residency.settled, None
         while not settled.is_set() and (deadline is None or time.monotonic() < deadline):
             if deadline is None and any(b.state is State.READY for b in self.placement.backends):
                 deadline = time.monotonic() + START_UP_PATIENCE
@@ -113,9 +108,9 @@ class Pool:
 
     async def reload(self, config: Config) -> None:
         """Restart only what changed. Raises DraftgateError, and then has changed nothing."""
-        plans, notices = await asyncio.to_thread(make_plans, config, self._workspace.devices)
+        plans, notices = await asyncio.to_thread(make_plans, config, self.workspace.devices)
         for plan in (plan for profiles in plans.values() for plan in profiles.values()):
-            old = self._workspace.plans.get(plan.model, {}).get(plan.name)
+            old = self.workspace.plans.get(plan.model, {}).get(plan.name)
             is_new = not (old and old.runs_like(plan))
             if is_new and (failure := await asyncio.to_thread(plan.foreseen_failure)):
                 raise ConfigError(f"{plan.label}: {failure}")
@@ -126,18 +121,18 @@ class Pool:
         """Its backends stop once their requests have ended, and load for the next one."""
         log.info("%s: unloading, as was asked", model.name)
         model.wanted = False
-        self.idle.interrupt()
+        self.scheduler.stop_idle_work()
 
     async def save(self) -> None:
-        if await self._workspace.repair() or any(model.unsaved for model in self.models.values()):
+        if await self.workspace.repair() or any(model.unsaved for model in self.models.values()):
             self._collect()
             async with self._saving:
-                await self._workspace.save()
+                await self.workspace.save()
 
     def _collect(self) -> None:
         for model in self.models.values():
             model.unsaved = False
-            store_model(self._workspace.store, model)
+            store_model(self.workspace.store, model)
 
     async def _tidy(self) -> None:
         for second in itertools.count(1):
@@ -151,17 +146,15 @@ class Pool:
                     await self._loader.measure(backend)
 
     async def _apply(self, config: Config, plans: Plans) -> None:
-        workspace = self._workspace
+        workspace = self.workspace
         budget = Budget.create(config.memory, workspace.devices)
         self._collect()
-        rosters = {
-            name: await asyncio.to_thread(
-                self._staffing.draw_up, config, own, self.models.get(name)
-            )
+        profile_sets = {
+            name: await asyncio.to_thread(self.profiles.prepare, config, own, self.models.get(name))
             for name, own in plans.items()
         }
         # Nothing below waits or fails, so no request sees half a config.
-        self.idle.interrupt()
+        self.scheduler.stop_idle_work()
         self._collect()
         now, former = time.monotonic(), workspace.config
         self._fallbacks = {
@@ -176,9 +169,9 @@ class Pool:
         before, self.models = self.models, {}
         for name, model in before.items():
             if name not in plans:
-                self._staffing.staff(model, Roster({}, {}, None))
-        for name, roster in rosters.items():
-            self._serve(name, before.get(name), roster, anew=config.explore != former.explore)
+                self.profiles.set_profiles(model, ProfileSet({}, {}, None))
+        for name, profile_set in profile_sets.items():
+            self._serve(name, before.get(name), profile_set, anew=config.explore != former.explore)
         self.names = {
             name: model
             for model in self.models.values()
@@ -186,15 +179,17 @@ class Pool:
         }
         self.scheduler.reroute(self.placement.backends)
 
-    def _serve(self, name: str, served: ServedModel | None, roster: Roster, *, anew: bool) -> None:
-        config, profiles = self.config, roster.plans
+    def _serve(
+        self, name: str, served: ServedModel | None, profile_set: ProfileSet, *, anew: bool
+    ) -> None:
+        config, profiles = self.config, profile_set.plans
         if served is None or anew or _policy_of(served.plans) != _policy_of(profiles):
-            router = restore_router(self._workspace.store, name, profiles, explore=config.explore)
+            router = restore_router(self.workspace.store, name, profiles, explore=config.explore)
         else:
             router = served.router
         served = served or ServedModel(name, config.models[name], router, time.monotonic())
         served.config, served.router = config.models[name], router
-        self._staffing.staff(served, roster)
+        self.profiles.set_profiles(served, profile_set)
         served.context = served.context or _stated_context(profiles)
         self.models[name] = served
 
@@ -206,7 +201,7 @@ class Pool:
 
     def _go_back(self, backend: Backend) -> None:
         """With the whole model, since old and new profiles side by side might answer apart."""
-        workspace, name = self._workspace, backend.plan.model
+        workspace, name = self.workspace, backend.plan.model
         model, fallback = self.models.get(name), self._fallbacks.get(name)
         if not (model and fallback and model.backends.get(backend.name) is backend):
             return
@@ -221,9 +216,9 @@ class Pool:
         workspace.config = self.config.model_copy(
             update={"models": self.config.models | {name: kept}}
         )
-        own = {key: plan for key, plan in fallback.roster.plans.items() if not plan.parent}
+        own = {key: plan for key, plan in fallback.profile_set.plans.items() if not plan.parent}
         workspace.plans = workspace.plans | {name: own}
-        self._serve(name, model, fallback.roster, anew=False)
+        self._serve(name, model, fallback.profile_set, anew=False)
         self.scheduler.reroute(self.placement.backends)
 
 

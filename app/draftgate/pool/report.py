@@ -6,11 +6,11 @@ from dataclasses import asdict
 from typing import Any
 
 from draftgate.memory import usage
-from draftgate.pool.backend import Backend
-from draftgate.pool.life import State
-from draftgate.pool.model import ServedModel
+from draftgate.pool.backends.backend import Backend
+from draftgate.pool.backends.life import State
+from draftgate.pool.models.model import ServedModel
+from draftgate.pool.models.verdict import Verdict
 from draftgate.pool.pool import Pool
-from draftgate.pool.verdict import Verdict
 from draftgate.telemetry.metrics import Gauges
 
 Usage = dict[Backend, dict[str, int]]

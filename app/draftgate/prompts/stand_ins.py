@@ -7,9 +7,9 @@ from typing import Any
 
 import orjson
 
+from draftgate.policy.types import Content, Situation
 from draftgate.prompts import tasks
 from draftgate.prompts.filler import Filler, passage
-from draftgate.routing.types import Content, Situation
 
 CONVERSATIONS, TURNS = 12, 3
 CHARACTERS_A_TOKEN = 3  # few, so that a prompt is no longer than was meant

@@ -17,11 +17,12 @@ from draftgate.api.gateway import Gateway
 from draftgate.api.replay import Replayed
 from draftgate.config.schema import Config
 from draftgate.errors import DraftgateError
+from draftgate.idle.worker import IdleWork
 from draftgate.notices import log_notices
+from draftgate.pool.backends.workspace import Workspace
+from draftgate.pool.models.verdict import Verdict
 from draftgate.pool.pool import Pool
 from draftgate.pool.report import rule_warnings
-from draftgate.pool.verdict import Verdict
-from draftgate.pool.workspace import Workspace
 from draftgate.service.console import console_logging
 from draftgate.service.listener import HttpServer, allow_many_connections, listening, url_of
 from draftgate.telemetry.metrics import Metrics
@@ -61,9 +62,10 @@ async def serve(
             with listening(config.listen) as sockets:
                 await workspace.publish(url_of(sockets[0]))
                 metrics = Metrics()
-                pool = Pool(workspace, metrics, Replayed.of_chat)
+                pool = Pool(workspace, metrics)
                 await pool.start()
-                gateway = Gateway(pool, metrics, RequestLog(printed=report_requests))
+                idle = IdleWork(pool, Replayed.of_chat)
+                gateway = Gateway(pool, idle, metrics, RequestLog(printed=report_requests))
                 service = _Service(gateway, url_of(sockets[0]), on_ready, reread)
                 http = HttpServer(App(gateway), config)
                 gc.freeze()  # or every full collection would walk all that was imported
@@ -95,9 +97,10 @@ class _Service:
 
     async def run(self) -> None:
         pool = asyncio.create_task(self._gateway.pool.run())
+        idle = asyncio.create_task(self._gateway.idle.run())
         announcing = asyncio.create_task(self._announce())
         stopping = asyncio.create_task(self._stop.wait())
-        tasks = {pool, announcing, stopping, asyncio.create_task(self._reload_on_demand())}
+        tasks = {pool, idle, announcing, stopping, asyncio.create_task(self._reload_on_demand())}
         with self._signals():
             try:
                 while not stopping.done():
@@ -134,7 +137,7 @@ class _Service:
     async def _drain(self) -> None:
         gateway = self._gateway
         gateway.draining = True
-        gateway.pool.idle.interrupt()
+        gateway.idle.interrupt()
         if not gateway.pool.scheduler.is_open:
             return
         limit = gateway.pool.config.drain_timeout

@@ -18,8 +18,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from draftgate import __version__
-from draftgate.routing.gain import Gain
-from draftgate.routing.types import SMALLEST_BAND, Observation, Reason, Situation, Turn, band_of
+from draftgate.policy.gain import Gain
+from draftgate.policy.types import SMALLEST_BAND, Observation, Reason, Situation, Turn, band_of
 from draftgate.telemetry.requests import REREAD_CAUSES, Reread
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

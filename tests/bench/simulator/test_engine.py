@@ -9,7 +9,7 @@ from draftgate.bench.simulator.load import load_scenario
 from draftgate.bench.simulator.scenario import SLOWING, WORKLOADS, Workload
 from draftgate.bench.simulator.strategies import HandRule, Ideal, Policy, Strategy
 from draftgate.bench.simulator.workload import LONGEST_CONTEXT, STRETCH, Request, generate
-from draftgate.routing.types import Situation
+from draftgate.policy.types import Situation
 
 CLIFF = load_scenario("cliff")
 

@@ -8,7 +8,7 @@ from draftgate.bench.simulator.load import load_scenario
 from draftgate.bench.simulator.random_tables import random_scenario
 from draftgate.bench.simulator.strategies import Policy
 from draftgate.bench.simulator.workload import generate
-from draftgate.routing.types import Reason
+from draftgate.policy.types import Reason
 
 
 def simulate(name, workload, **changes):

@@ -12,7 +12,7 @@ from draftgate.bench.simulator.load import load_scenario
 from draftgate.bench.simulator.scenario import Workload
 from draftgate.bench.simulator.speeds import Speeds
 from draftgate.bench.simulator.strategies import Policy, Strategy
-from draftgate.routing.search import Candidate
+from draftgate.search import Candidate
 from tests.bench.simulator.test_engine import CLIFF, FIRST_TURN, request
 from tests.bench.simulator.test_scenario_files import simulate
 

@@ -14,10 +14,10 @@ from draftgate.bench.tune.formats import as_csv, as_json, as_markdown, print_rep
 from draftgate.bench.tune.grid import CONTENTS, Settings
 from draftgate.bench.tune.page import as_html
 from draftgate.bench.tune.report import ModelResult, ProfileResult, Report
-from draftgate.engine.binary import Program
-from draftgate.engine.launch import Launch
-from draftgate.engine.llama_args import LlamaArgs
-from draftgate.engine.plain_command import plain_command
+from draftgate.engine.args.launch import Launch
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.args.plain_command import plain_command
+from draftgate.engine.process.binary import Program
 
 DEPTHS = (2048, 4096, 8192, 16384)
 PLACES = [Place(*p, 1, None) for p in product(DEPTHS, CONTENTS, ("first", "follow-up"))]

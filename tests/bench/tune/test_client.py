@@ -3,8 +3,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from draftgate.bench.tune.client import Client, Patience
+from draftgate.engine.client.upstream import Upstream, UpstreamError, create_session
 from draftgate.engine.dialects import B9222, FOREIGN
-from draftgate.engine.upstream import Upstream, UpstreamError, create_session
 from tests.support.fake_llama import fake_server
 
 

@@ -16,8 +16,8 @@ from draftgate.bench.tune.samples import MAX_AGE, Journal, Run, Sample
 from draftgate.bench.tune.variants import with_draft_lengths
 from draftgate.config.load import validate
 from draftgate.errors import ConfigError
+from draftgate.policy.types import Content, Observation
 from draftgate.prompts.filler import Filler, passage
-from draftgate.routing.types import Content, Observation
 
 PROSE = Content.PROSE
 

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from draftgate.api.wire import sse
 from draftgate.api.wire.meter import Meter
-from draftgate.engine.refusals import is_crowded
-from draftgate.routing.types import Observation
+from draftgate.engine.client.refusals import is_crowded
+from draftgate.policy.types import Observation
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,8 @@ from draftgate import loose
 from draftgate.api.wire.answer import Partial
 from draftgate.api.wire.choices import ChoicesAnswer
 from draftgate.api.wire.codec import Codec, assemble, invalid, listed, read_message, stable
-from draftgate.engine.conversion import REASONING
-from draftgate.routing.prompt import Message, Prompt
+from draftgate.engine.client.conversion import REASONING
+from draftgate.policy.prompts.prompt import Message, Prompt
 
 _TEXT_FIELDS = ("role", "content", REASONING)
 

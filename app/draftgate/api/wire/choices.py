@@ -7,7 +7,7 @@ from draftgate import loose
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Answer, Carried, Extras, Partial
 from draftgate.api.wire.meter import Meter
-from draftgate.engine.timings import PROGRESS, TIMINGS, joined_timings
+from draftgate.engine.client.timings import PROGRESS, TIMINGS, joined_timings
 
 _IDENTITY = ("id", "created", "model", "system_fingerprint")
 

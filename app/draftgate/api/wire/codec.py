@@ -9,7 +9,7 @@ import orjson
 from draftgate import loose
 from draftgate.api.wire.answer import Answer, Partial
 from draftgate.errors import RequestError
-from draftgate.routing.prompt import Message, Prompt
+from draftgate.policy.prompts.prompt import Message, Prompt
 
 _MEDIA = frozenset({"image_url", "image", "input_image", "input_audio"})
 # Claude Code's first system block changes with every request, and llama-server masks it.

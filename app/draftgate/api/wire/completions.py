@@ -6,7 +6,7 @@ from draftgate import loose
 from draftgate.api.wire.answer import Partial
 from draftgate.api.wire.choices import ChoicesAnswer
 from draftgate.api.wire.codec import Codec, invalid, stable
-from draftgate.routing.prompt import Message, Prompt
+from draftgate.policy.prompts.prompt import Message, Prompt
 
 # A raw prompt has no messages, so a longer one is recognised by its leading blocks.
 BLOCK = 512

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from draftgate.api.wire.retold import Event, Teller, Usage
-from draftgate.engine.conversion import Conversion
+from draftgate.engine.client.conversion import Conversion
 
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 

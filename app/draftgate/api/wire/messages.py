@@ -8,7 +8,7 @@ from draftgate import loose
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Answer
 from draftgate.api.wire.codec import Codec, assemble, listed, read_message, text_of
-from draftgate.routing.prompt import Prompt
+from draftgate.policy.prompts.prompt import Prompt
 
 _ERROR_TYPES = {
     401: "authentication_error",

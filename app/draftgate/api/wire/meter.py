@@ -4,8 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftgate import loose
-from draftgate.engine.timings import read_progress, read_timings, read_vllm_drafts, timings_in
-from draftgate.routing.types import Observation
+from draftgate.engine.client.timings import (
+    read_progress,
+    read_timings,
+    read_vllm_drafts,
+    timings_in,
+)
+from draftgate.policy.types import Observation
 
 # A whole reply timed from outside includes its prefill, which a short answer would not outweigh.
 _LEAST_FOR_THE_CLOCK = 16

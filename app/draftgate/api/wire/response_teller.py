@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from draftgate.api.wire.retold import Event, Teller, Usage
-from draftgate.engine.conversion import Conversion
-from draftgate.engine.timings import TIMINGS
+from draftgate.engine.client.conversion import Conversion
+from draftgate.engine.client.timings import TIMINGS
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from draftgate import loose
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Answer
 from draftgate.api.wire.codec import Codec, assemble, listed, text_of
-from draftgate.routing.prompt import Message, Prompt
+from draftgate.policy.prompts.prompt import Message, Prompt
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 

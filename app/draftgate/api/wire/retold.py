@@ -12,8 +12,8 @@ from draftgate import loose
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Answer
 from draftgate.api.wire.chat import ChatAnswer
-from draftgate.engine.conversion import REASONING, Conversion
-from draftgate.engine.timings import timings_in
+from draftgate.engine.client.conversion import REASONING, Conversion
+from draftgate.engine.client.timings import timings_in
 
 Event = dict[str, Any]
 

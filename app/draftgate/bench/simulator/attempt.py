@@ -6,7 +6,7 @@ from draftgate.bench.simulator.machine import BATCH, Machine, Start
 from draftgate.bench.simulator.scenario import OFF
 from draftgate.bench.simulator.speeds import Luck
 from draftgate.bench.simulator.workload import Request
-from draftgate.routing.types import Decision, Observation, Progress
+from draftgate.policy.types import Decision, Observation, Progress
 
 TINY = 1e-7
 

@@ -10,7 +10,7 @@ from draftgate.bench.simulator.scenario import OFF, Scenario, Workload
 from draftgate.bench.simulator.speeds import Speeds
 from draftgate.bench.simulator.strategies import HandRule, Ideal, Policy, Strategy
 from draftgate.bench.simulator.workload import Request, generate
-from draftgate.routing.types import Reason
+from draftgate.policy.types import Reason
 
 BEST_CONFIG = "best config"  # of a head; which one that is depends on the seed
 LONG_WAIT = 5.0  # seconds

@@ -10,7 +10,7 @@ from draftgate.bench.simulator.machine import Cache, Machine
 from draftgate.bench.simulator.scenario import Scenario, Workload
 from draftgate.bench.simulator.strategies import Strategy
 from draftgate.bench.simulator.workload import Request
-from draftgate.routing.types import Decision, Reason
+from draftgate.policy.types import Decision, Reason
 
 REVIEW_SECONDS = 0.25
 # To save work, an attempt is reviewed less often as it ages. That can only delay a rescue.

@@ -11,8 +11,8 @@ from itertools import product
 from random import Random
 from typing import NamedTuple
 
-from draftgate.routing.search import OFF, Candidate, Source
-from draftgate.routing.search.lengths import Curve, chance_from, tokens_a_step
+from draftgate.search import OFF, Candidate, Source
+from draftgate.search.lengths import Curve, chance_from, tokens_a_step
 
 LONGEST = 16
 HEAD = Source("head", 3, LONGEST, predictable=True, takes_p_min=True, chains=True)

@@ -8,8 +8,8 @@ from draftgate.bench.simulator import head
 from draftgate.bench.simulator.machine import Cache, Machine
 from draftgate.bench.simulator.scenario import OFF, Scenario
 from draftgate.bench.simulator.workload import Dice, Request
-from draftgate.routing.search import Candidate, Replay, Search, Visit, visit_size
-from draftgate.routing.types import Observation, Situation
+from draftgate.policy.types import Observation, Situation
+from draftgate.search import Candidate, Replay, Search, Visit, visit_size
 
 STILL_OPEN = 3600.0  # seconds since a conversation's last turn
 

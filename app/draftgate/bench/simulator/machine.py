@@ -8,7 +8,7 @@ from itertools import islice
 from draftgate.bench.simulator.scenario import OFF, Episode, Scenario
 from draftgate.bench.simulator.speeds import Speeds
 from draftgate.bench.simulator.workload import Request
-from draftgate.routing.types import HeldCache, Option, Snapshot
+from draftgate.policy.types import HeldCache, Option, Snapshot
 
 BATCH = 2048  # llama-server reports prefill progress once a batch, by default of this size
 HANDOFF_SECONDS = 0.1

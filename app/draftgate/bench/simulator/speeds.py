@@ -7,7 +7,7 @@ from typing import NamedTuple
 from draftgate.bench.simulator import head
 from draftgate.bench.simulator.scenario import OFF, ProfileSpeeds, Scenario, SpeedRow
 from draftgate.bench.simulator.workload import Dice, Request
-from draftgate.routing.search import Candidate
+from draftgate.search import Candidate
 
 # Standard deviations in the log, set by a trace of 272 requests on an RTX 5090.
 STEP_NOISE = 0.03  # of time a step

@@ -12,9 +12,9 @@ from draftgate.bench.simulator.idle import IdleWork
 from draftgate.bench.simulator.machine import Machine
 from draftgate.bench.simulator.scenario import OFF, Scenario
 from draftgate.bench.simulator.workload import DRAFT_NOISE, OFF_NOISE, Request
-from draftgate.routing.gain import Part, Tally
-from draftgate.routing.router import Router
-from draftgate.routing.types import Content, Decision, Observation, Profile, Reason, Situation
+from draftgate.policy.gain import Part, Tally
+from draftgate.policy.router import Router
+from draftgate.policy.types import Content, Decision, Observation, Profile, Reason, Situation
 
 HAND_RULE_CONTEXT = 4096
 PROBE_PROMPT, PROBE_ANSWER = 512, 32

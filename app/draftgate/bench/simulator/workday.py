@@ -8,7 +8,7 @@ from random import Random
 
 from draftgate.bench.simulator.scenario import Scenario, Workload
 from draftgate.bench.simulator.workload import AGENT, LONGEST_ANSWER, TOPIC_CHANGE, Request, Text
-from draftgate.routing.types import Content, Situation
+from draftgate.policy.types import Content, Situation
 
 HOUR = 3600.0
 # Assumed.

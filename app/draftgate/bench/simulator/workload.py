@@ -9,7 +9,7 @@ from random import Random
 from typing import NamedTuple
 
 from draftgate.bench.simulator.scenario import OFF, Scenario, Workload
-from draftgate.routing.types import Content, Situation
+from draftgate.policy.types import Content, Situation
 
 LONGEST_CONTEXT = 128 * 1024
 LONGEST_ANSWER = 8000

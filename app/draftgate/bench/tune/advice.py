@@ -8,7 +8,7 @@ from statistics import fmean, geometric_mean, median
 
 from draftgate.bench.tune.cells import Cell, Place, is_trusted
 from draftgate.bench.tune.grid import depth_label
-from draftgate.routing.types import Content
+from draftgate.policy.types import Content
 
 TIE = 0.05  # a smaller lead, or one within the runs' own noise, is none
 SLOW_PREFILL = 0.9

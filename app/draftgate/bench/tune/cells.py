@@ -7,7 +7,7 @@ from statistics import median
 from typing import NamedTuple
 
 from draftgate.bench.tune.samples import Flaw, Run, Sample
-from draftgate.routing.types import Content, Turn
+from draftgate.policy.types import Content, Turn
 
 LONE_RUN_NOISE = 0.1
 

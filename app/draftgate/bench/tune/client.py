@@ -13,11 +13,11 @@ from draftgate.api.wire.answer import Extras
 from draftgate.api.wire.chat import Chat, ChatAnswer
 from draftgate.api.wire.meter import Meter
 from draftgate.bench.tune.prompts import Messages
+from draftgate.engine.client.text import tokenize, tokenize_on_vllm
+from draftgate.engine.client.timings import ASK_LIVE_TIMINGS, ASK_PROGRESS
+from draftgate.engine.client.upstream import Disconnected, Upstream, UpstreamError
 from draftgate.engine.dialects import Dialect
-from draftgate.engine.text import tokenize, tokenize_on_vllm
-from draftgate.engine.timings import ASK_LIVE_TIMINGS, ASK_PROGRESS
-from draftgate.engine.upstream import Disconnected, Upstream, UpstreamError
-from draftgate.routing.types import Observation
+from draftgate.policy.types import Observation
 
 COUNT_TIMEOUT = 120.0
 _WARM_UP = "Describe a walk along a river in autumn, from the old bridge down to the mill pond."

@@ -10,7 +10,7 @@ from statistics import geometric_mean, median
 from draftgate.bench.tune.cells import is_trusted, make_cells
 from draftgate.bench.tune.grid import Step
 from draftgate.bench.tune.samples import Run
-from draftgate.routing.types import Content
+from draftgate.policy.types import Content
 
 DROP = 1.6  # from one depth to the next, beyond what the baseline loses
 NARROW_ENOUGH = 1.15

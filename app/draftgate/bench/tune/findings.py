@@ -8,8 +8,8 @@ from draftgate.bench.tune.grid import Step
 from draftgate.bench.tune.report import ModelResult, ProfileResult
 from draftgate.bench.tune.samples import Run, Sample
 from draftgate.config.schema import OFF, ModelConfig
-from draftgate.pool.idle.errands import Outcome
-from draftgate.routing.types import band_of
+from draftgate.idle.on_demand import Outcome
+from draftgate.policy.types import band_of
 
 
 def search_result(outcome: Outcome, settings: ModelConfig | None) -> ModelResult:

@@ -93,7 +93,7 @@ def as_markdown(report: Report) -> str:
         blocks += ["\n".join(_escaped(f"- {p.name}: {p.args}") for p in model.profiles if p.args)]
         for table in tables_of(model, report.settings.runs):
             blocks += [f"### {table.title}", _markdown_table(table)]
-        for title, lines in (("Notes", model.notes), ("Advice", model.advice)):
+        for title, lines in (("Choice", model.notes), ("Advice", model.advice)):
             if lines:
                 blocks += [f"### {title}", "\n".join(f"- {_escaped(line)}" for line in lines)]
         if model.command:

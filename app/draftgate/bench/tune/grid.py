@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 
 from draftgate.errors import ConfigError
-from draftgate.routing.types import Content
+from draftgate.policy.types import Content
 
 FIRST_DEPTH = 2048
 CONTENTS = (Content.PROSE, Content.CODE, Content.EDIT)
@@ -32,7 +32,7 @@ class Settings:
 
     @property
     def least_depth(self) -> int:
-        """Room for two answers, two passages to edit, and the instructions."""
+        """Allocation for two answers, two passages to edit, and the instructions."""
         return 5 * self.tokens + 256
 
     def asks_for(self, step: "Step") -> bool:

@@ -11,7 +11,7 @@ from draftgate.bench.tune.grid import depth_label
 from draftgate.bench.tune.plots import Plot, Point, figure
 from draftgate.bench.tune.report import ModelResult, Report
 from draftgate.bench.tune.tables import Table, prefill_by_depth, tables_of
-from draftgate.routing.types import Content
+from draftgate.policy.types import Content
 
 COLOURS = 8
 
@@ -47,7 +47,7 @@ def _section(model: ModelResult, report: Report) -> Iterator[str]:
     yield '</div><div class="tables">'
     yield from map(_table, tables_of(model, report.settings.runs))
     yield "</div>"
-    for title, lines in (("Notes", model.notes), ("Advice", model.advice)):
+    for title, lines in (("Choice", model.notes), ("Advice", model.advice)):
         if lines:
             yield f"<h2>{title}</h2><ul>{''.join(f'<li>{escape(n)}</li>' for n in lines)}</ul>"
     if model.command:

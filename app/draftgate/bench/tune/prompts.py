@@ -10,9 +10,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from draftgate.bench.tune.grid import Step
+from draftgate.policy.types import Content
 from draftgate.prompts import tasks
 from draftgate.prompts.filler import Filler, passage
-from draftgate.routing.types import Content
 
 MARGIN = 48  # for the template's marks around two more messages
 _ROUNDS = 6

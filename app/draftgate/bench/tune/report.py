@@ -9,7 +9,7 @@ from draftgate.bench.tune.cells import Cell, make_cells
 from draftgate.bench.tune.cliffs import find_cliff
 from draftgate.bench.tune.grid import Settings
 from draftgate.bench.tune.sweep import Subject
-from draftgate.engine.plain_command import plain_command
+from draftgate.engine.args.plain_command import plain_command
 from draftgate.memory import Devices
 
 

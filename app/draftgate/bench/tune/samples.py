@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from draftgate.bench.tune.grid import Step
 from draftgate.errors import DraftgateError
-from draftgate.routing.types import Observation, Turn
+from draftgate.policy.types import Observation, Turn
 
 MAX_AGE = 7 * 86400  # an older run says little of the machine as it is now
 

@@ -20,14 +20,15 @@ from draftgate.bench.tune.report import Report, describe_hardware
 from draftgate.bench.tune.session import until_stopped
 from draftgate.config.schema import Config, ModelConfig
 from draftgate.errors import DraftgateError
+from draftgate.idle.on_demand import LONGEST_SEARCH, Order, Outcome, errand_for, outcome_of
+from draftgate.idle.session import Errand
+from draftgate.idle.worker import IdleWork
 from draftgate.memory import read_devices
-from draftgate.pool.idle.errands import LONGEST_SEARCH, Order, Outcome, errand_for, outcome_of
-from draftgate.pool.idle.session import Errand
-from draftgate.pool.plan import make_plans
+from draftgate.pool.backends.workspace import Workspace
+from draftgate.pool.models.plan import make_plans
 from draftgate.pool.pool import Pool
-from draftgate.pool.workspace import Workspace
+from draftgate.state.lock import running_gateways
 from draftgate.telemetry.metrics import Metrics
-from draftgate.telemetry.state_lock import running_gateways
 
 _OUTCOME = TypeAdapter(Outcome)
 
@@ -100,7 +101,8 @@ async def _search_here(
     async with Workspace.open(_searching(config), "tune") as workspace:
         if not seed:
             workspace.store.keep_unchanged()
-        pool = Pool(workspace, Metrics(), Replayed.of_chat)
+        pool = Pool(workspace, Metrics())
+        idle = IdleWork(pool, Replayed.of_chat)
         await pool.start()
         errands: list[Errand] = []
 
@@ -115,14 +117,15 @@ async def _search_here(
                 errands.append(
                     errand_for(pool, replace(order, model=name, budget=share), progress.say)
                 )
-                await pool.idle.search_now(errands[-1])
+                await idle.search_now(errands[-1])
 
-        running = asyncio.create_task(pool.run())
+        running = [asyncio.create_task(part.run()) for part in (pool, idle)]
         try:
             interrupted = await until_stopped(each_model())
         finally:
-            running.cancel()
-            await asyncio.wait([running])
+            for task in running:
+                task.cancel()
+            await asyncio.wait(running)
         await pool.save()
         return list(map(outcome_of, errands)), interrupted
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from draftgate.bench.tune.cells import is_trusted
 from draftgate.bench.tune.sweep import Subject
-from draftgate.pool.persistence import restore_router, store_router
-from draftgate.routing.types import Situation
-from draftgate.telemetry.store import Store
+from draftgate.policy.types import Situation
+from draftgate.pool.models.persistence import restore_router, store_router
+from draftgate.state.store import Store
 
 
 def seed_store(store: Store, subjects: Sequence[Subject]) -> None:

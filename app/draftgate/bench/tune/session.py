@@ -19,8 +19,8 @@ from draftgate.bench.tune.sweep import Subject, Sweep
 from draftgate.bench.tune.variants import with_draft_lengths
 from draftgate.config.schema import Config
 from draftgate.errors import ConfigError, DraftgateError
-from draftgate.pool.plan import digest
-from draftgate.pool.workspace import Workspace
+from draftgate.pool.backends.workspace import Workspace
+from draftgate.pool.models.plan import digest
 from draftgate.prompts.filler import Filler
 
 FORMATS = {"html": as_html, "md": as_markdown, "csv": as_csv, "json": as_json}

@@ -20,11 +20,11 @@ from draftgate.bench.tune.progress import Progress
 from draftgate.bench.tune.prompts import Writer
 from draftgate.bench.tune.runs import Runner
 from draftgate.bench.tune.samples import Journal, Run, Sample
-from draftgate.engine.llama_args import LlamaArgs
-from draftgate.engine.server import LoadError, Server
-from draftgate.engine.upstream import UpstreamError
-from draftgate.pool.plan import ProfilePlan
-from draftgate.pool.workspace import Workspace
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.client.server import LoadError, Server
+from draftgate.engine.client.upstream import UpstreamError
+from draftgate.pool.backends.workspace import Workspace
+from draftgate.pool.models.plan import ProfilePlan
 from draftgate.prompts.filler import Filler
 
 MAX_FAILURES = 3

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from draftgate.config.schema import Config
-from draftgate.engine import flags
-from draftgate.engine.llama_args import LlamaArgs
+from draftgate.engine.args import flags
+from draftgate.engine.args.llama_args import LlamaArgs
 
 _NGRAM_LENGTHS = {
     "ngram-simple": "--spec-ngram-simple-size-m",

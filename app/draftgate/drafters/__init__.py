@@ -1,0 +1,1 @@
+"""Finds the drafters that were made for a model."""

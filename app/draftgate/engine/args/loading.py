@@ -1,0 +1,30 @@
+"""The llama-server flags that decide memory. A value that the server would reject is ignored."""
+
+from draftgate.engine.args.llama_args import LlamaArgs
+
+
+def whole_number(args: LlamaArgs, flag: str, default: int) -> int:
+    number = args.integer(flag)
+    return default if number is None else max(min(number, 2**31), -1)
+
+
+def is_off(args: LlamaArgs, flag: str) -> bool:
+    return (args.value(flag) or "").lower() in ("off", "0", "false", "disabled")
+
+
+def maps_weights(args: LlamaArgs) -> bool:
+    mode = args.value("--load-mode") or "mmap"
+    copies = args.switch("--direct-io") or args.has("-rtr", "--run-time-repack")
+    return ("mmap" in mode or mode == "auto") and args.switch("--mmap") is not False and not copies
+
+
+def repacks_weights(args: LlamaArgs) -> bool:
+    return args.switch("--repack") is not False
+
+
+def offloads_cache(args: LlamaArgs) -> bool:
+    return args.switch("--kv-offload") is not False
+
+
+def offloads_projector(args: LlamaArgs) -> bool:
+    return args.switch("--mmproj-offload") is not False

@@ -1,0 +1,36 @@
+"""A profile as a plain llama-server command, to run with no gateway."""
+
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from draftgate.engine.args.launch import Launch
+from draftgate.engine.args.llama_args import LlamaArgs
+
+_SECRET = re.compile("KEY|TOKEN|SECRET|PASS|PROXY", re.IGNORECASE)
+
+
+def plain_command(launch: Launch) -> str:
+    """Secrets are hidden, as people post these. Where to listen is left to llama-server."""
+    windows = sys.platform == "win32"
+    env = {name: "***" if _SECRET.search(name) else value for name, value in launch.env.items()}
+    line = quoted([*launch.program.argv, *shown(launch.args)])
+    if windows:
+        line = " && ".join([*(f'set "{name}={value}"' for name, value in env.items()), line])
+    else:
+        line = " ".join([*(f"{name}={shlex.quote(value)}" for name, value in env.items()), line])
+    relative = any(not Path(name).is_absolute() for name in launch.args.files())
+    if relative and launch.cwd != Path.cwd():
+        return f"cd {'/d ' * windows}{quoted([str(launch.cwd)])} && {line}"
+    return line
+
+
+def shown(args: LlamaArgs) -> list[str]:
+    return [token for option in args.options for token in option.shown]
+
+
+def quoted(words: Sequence[str]) -> str:
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)

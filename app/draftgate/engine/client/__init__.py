@@ -1,0 +1,1 @@
+"""llama-server's HTTP API, and probes of what a server does."""

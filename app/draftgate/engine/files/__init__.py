@@ -1,0 +1,1 @@
+"""Model files: GGUF headers, and the Hugging Face cache."""

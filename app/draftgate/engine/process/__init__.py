@@ -1,0 +1,1 @@
+"""Starting a llama-server process, reading its log, and ending it."""

@@ -1,0 +1,1 @@
+"""Runs the replays that `search` asks for while no request waits."""

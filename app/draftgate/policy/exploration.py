@@ -1,0 +1,155 @@
+"""Trials of resident profiles: which are worth their cost, and the budget that pays for them."""
+
+import math
+from dataclasses import dataclass
+
+from draftgate.policy import patience
+from draftgate.policy.pricing import Pricing, Quote, Quotes
+from draftgate.policy.speeds.knowledge import Knowledge
+
+SHARE = 0.015  # of the time served
+ADVANCE = 5.0  # in typical requests, as is the next
+MOST_SAVED = 30.0
+HORIZON = 30.0  # requests that are expected to gain from what a trial finds
+RECHECK_SHARE = 0.003  # of the time served since a loser last ran, that another run may cost
+RECHECK_AFTER = 20  # requests
+# A cheaper occasion usually comes soon, so the price accepted starts low and rises slowly.
+FIRST_PRICE, URGENT_PRICE, PRICE_RISE = 0.5, 2.0, 1 / 25  # typical requests; the last for each
+FRUITLESS = 0.25  # of its worth that is left after a trial that measured nothing
+LEAST_COST = 0.01  # of the request
+UNTRIED_GAIN = 0.05  # of a request, at the least, from trying a profile that has never served
+LONGEST_TRIAL = 32  # requests, after which one that has not reported is written off
+FEW_REQUESTS = 3  # say little of the typical one
+SETTLE = 12  # requests after a start, in which stored speeds are taken at their word
+
+
+@dataclass(slots=True)
+class Trial:
+    quote: Quote
+    rival: Quote
+    cost: float  # expected seconds lost
+
+
+@dataclass(slots=True)
+class _History:
+    tick: int = 0  # of its last run
+    served: float = 0.0  # seconds served by then
+    fruitless: int = 0  # trials in a row that measured nothing
+    busy_until: int = 0  # tick; a trial is running
+
+
+class Explorer:
+    def __init__(self, knowledge: Knowledge, pricing: Pricing) -> None:
+        self._knowledge, self._pricing = knowledge, pricing
+        self._history = {name: _History() for name in knowledge.records}
+        self._served = 0.0
+        self._requests = 0
+        self._typical = 0.0  # seconds a request
+        self._balance = 0.0
+
+    def typical(self, best: Quote) -> float:
+        return self._typical if self._requests > FEW_REQUESTS else max(self._typical, best.steady)
+
+    def out_of_reach(self, cost: float) -> bool:
+        """Whether the budget would take hundreds of requests to pay for this."""
+        return self._requests > FEW_REQUESTS and cost > (ADVANCE + 200 * SHARE) * self._typical
+
+    def choose(self, quotes: Quotes, best: Quote) -> Trial | None:
+        tick, typical = self._knowledge.traffic.tick, self.typical(best)
+        funds = self._balance + ADVANCE * typical
+        back = self._pricing.fetch_seconds(best.option, quotes.context, best.option.cached)
+        chosen, most = None, 0.0
+        for quote in quotes.all:
+            history = self._history[quote.option.profile]
+            settling = tick < SETTLE and quote.record.served and not history.tick
+            if quote is best or not quote.option.resident or settling or tick < history.busy_until:
+                continue
+            cost = self._cost(quotes, quote, best, back)
+            # Until speculation off has been measured, no drafter can be judged.
+            urgent = quote.record.profile.baseline and not quote.known
+            price = URGENT_PRICE if urgent else FIRST_PRICE
+            price = typical * (price + (tick - history.tick) * PRICE_RISE)
+            if cost > price or cost > funds:
+                continue
+            horizon = HORIZON * FRUITLESS**history.fruitless
+            value = self._information(quotes, quote, best) * horizon
+            value = max(value, self._recheck(history) / (len(quotes.all) - 1))
+            if value - cost > most:
+                chosen, most = Trial(quote, best, cost), value - cost
+        return chosen
+
+    def _cost(self, quotes: Quotes, quote: Quote, best: Quote, back: float) -> float:
+        """Expected seconds lost, given that a trial that goes badly is cut short."""
+        later = max(0.0, quote.future - best.future)
+        start = quote.wait + quote.prefill + quote.surcharge
+        start -= best.wait + best.prefill + best.surcharge
+        decode = quotes.tokens * (quote.pace - best.pace)
+        if quote.option.backend == best.option.backend:
+            back = 0.0
+        elif not (quote.known and best.option.handoff):
+            later = max(later, quotes.prospect.goes_on * back)
+        whole = start + decode + later
+        if self._stalls(quote, best):
+            unread = quotes.context - quote.option.cached
+            first_batch = min(quote.option.batch or unread, unread)
+            usual = self._knowledge.prefill.seconds(best.option.profile, first_batch, 0)
+            whole = min(whole, patience.for_prefill(usual, True) + 1.5 * best.prefill + back)
+        if quotes.situation.rescuable:
+            found_out = max(
+                patience.REVIEW_SECONDS, 1.2 * patience.allowance(quotes.tokens) * best.pace
+            )
+            whole = min(whole, start + found_out + back)
+        elif not quote.record.served:
+            whole += quotes.tokens * best.pace  # it may be broken, and could not be left
+        return max(whole, LEAST_COST * best.steady)
+
+    def _stalls(self, quote: Quote, best: Quote) -> bool:
+        """Whether it reads prompts so slowly that a trial would end before its first token."""
+        factors = self._knowledge.prefill.factors
+        own, usual = factors[quote.option.profile], factors[best.option.profile]
+        return own > patience.PREFILL_PATIENCE * usual
+
+    def _information(self, quotes: Quotes, quote: Quote, best: Quote) -> float:
+        """Seconds that a later request is expected to gain from knowing this profile better."""
+        model = quote.record.decode
+        decode = quotes.tokens * quote.pace
+        prefill = quote.steady - decode
+        decode *= math.exp(-quote.variance / 2)
+        total = decode + prefill
+        learned = quote.variance**2 / (quote.variance + model.noise)
+        unsure = self._knowledge.prefill.variance(quote.option.profile, best.option.profile)
+        spread = math.sqrt(learned * decode**2 + unsure * prefill**2) / total + 1e-9
+        behind = abs(math.log(total / best.steady)) / spread
+        density = math.exp(-behind * behind / 2) / math.sqrt(2 * math.pi)
+        gain = spread * (density - behind * math.erfc(behind / math.sqrt(2)) / 2)
+        if not quote.record.served and not self._stalls(quote, best):
+            gain = max(gain, UNTRIED_GAIN)
+        return best.steady * gain
+
+    def _recheck(self, history: _History) -> float:
+        due = self._knowledge.traffic.tick - history.tick >= RECHECK_AFTER
+        return RECHECK_SHARE * (self._served - history.served) if due else 0.0
+
+    def begin(self, trial: Trial) -> None:
+        self._balance -= trial.cost
+        history = self._history[trial.quote.option.profile]
+        history.busy_until = self._knowledge.traffic.tick + LONGEST_TRIAL
+
+    def ran(self, profile: str, seconds: float, finished: bool) -> None:
+        self._served += seconds
+        if finished:
+            self._requests += 1
+            self._typical += (seconds - self._typical) / min(self._requests, 50)
+        self._balance = min(self._balance + SHARE * seconds, MOST_SAVED * self._typical)
+        history = self._history[profile]
+        history.tick, history.served = self._knowledge.traffic.tick, self._served
+
+    def end(self, trial: Trial, seconds: float, generated: int, measured: bool) -> None:
+        """Settle the budget by what the trial turned out to cost."""
+        lost = max(trial.cost / 2, seconds - trial.rival.prefill - generated * trial.rival.pace)
+        history = self._history[trial.quote.option.profile]
+        history.busy_until = 0
+        history.fruitless = 0 if measured else min(history.fruitless + 1, 10)
+        # One bad surprise must not stop the other profiles from ever being tried.
+        most = max(trial.cost, 2 * self.typical(trial.rival))
+        self._balance += trial.cost - min(lost, most)

@@ -1,0 +1,1 @@
+"""Speeds and traffic, as learned from live requests."""

@@ -1,0 +1,95 @@
+"""All that the policy has measured of one model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from draftgate.policy.speeds import features as f
+from draftgate.policy.speeds.decode import DecodeModel
+from draftgate.policy.speeds.prefill import PrefillModel
+from draftgate.policy.speeds.slowdowns import Slowdowns
+from draftgate.policy.speeds.table import Table
+from draftgate.policy.speeds.traffic import Traffic
+from draftgate.policy.types import Profile, Situation
+
+USUAL_LOAD = 10.0
+USUAL_HANDOFF = 0.02  # low, so that one is tried and measured even where requests are very quick
+HANDOFF_TOKENS = 2000  # take as long to move as the hand-off's fixed part
+NEWEST = 0.3  # the weight of the latest load or hand-off
+WORTH_KEPT = 0.995  # at each request
+CONTENT_INDEX = {content: index for index, content in enumerate(f.CONTENTS)}
+
+
+@dataclass(slots=True)
+class Record:
+    """One profile."""
+
+    profile: Profile
+    decode: DecodeModel
+    table: Table = field(default_factory=Table)
+    served: bool = False  # measured by more than a probe
+    load_seconds: float | None = None
+    worth: float = 0.0  # fading sum of the seconds that it saves over the next best
+
+
+class Knowledge:
+    def __init__(self, profiles: Sequence[Profile]) -> None:
+        self.records = {p.name: Record(p, DecodeModel(p.baseline)) for p in profiles}
+        self.prefill = PrefillModel(list(self.records))
+        self.traffic = Traffic()
+        self.slowdowns = Slowdowns()
+        self.handoff_scale: float | None = None
+        self.preferred: str | None = None  # the search's winner
+
+    def point(
+        self,
+        situation: Situation,
+        depth: float,
+        load: float = 1.0,
+        apart: float = 0.0,
+        handed_off: bool = False,
+    ) -> f.Point:
+        content = CONTENT_INDEX[situation.content]
+        heat, load = f.temperature_of(situation.temperature), max(1.0, load)
+        follow_up, images = situation.turn > 0, situation.images
+        return f.Point(max(1.0, depth), follow_up, content, heat, images, load, apart, handed_off)
+
+    def load_seconds(self, profile: str) -> float:
+        if (own := self.records[profile].load_seconds) is not None:
+            return own
+        return max((r.load_seconds or 0.0 for r in self.records.values()), default=0) or USUAL_LOAD
+
+    def revision(self) -> int:
+        """Goes up whenever some profile's speeds are seen in a new light."""
+        return sum([record.decode.revision for record in self.records.values()])
+
+    def handoff_seconds(self, tokens: float) -> float:
+        scale = USUAL_HANDOFF if self.handoff_scale is None else self.handoff_scale
+        return scale * (1 + tokens / HANDOFF_TOKENS)
+
+    def handoff_saving(self, profile: str, tokens: int, cached: int) -> float:
+        """Seconds gained by bringing `tokens` to a profile that holds `cached` of them."""
+        if not self.prefill.measured:
+            return math.inf  # it is tried, and so measured
+        return self.prefill.seconds(profile, tokens - cached, cached) - self.handoff_seconds(tokens)
+
+    def add_load(self, profile: str, seconds: float) -> None:
+        record = self.records[profile]
+        before = seconds if record.load_seconds is None else record.load_seconds
+        # A first load from a cold disk says little of the next, so a quicker one counts for more.
+        weight = 1 - NEWEST if seconds < before else NEWEST
+        record.load_seconds = before + weight * (seconds - before)
+
+    def add_handoff(self, tokens: int, seconds: float) -> None:
+        scale = seconds / (1 + tokens / HANDOFF_TOKENS)
+        before = scale if self.handoff_scale is None else self.handoff_scale
+        self.handoff_scale = before + NEWEST * (min(scale, 4 * before + 1e-3) - before)
+
+    def count_worth(self, seconds: list[tuple[float, Record]]) -> None:
+        """`seconds` is what one request would take on each profile that could have run it."""
+        seconds.sort(key=lambda pair: pair[0])
+        least, best = seconds[0]
+        for record in self.records.values():
+            record.worth *= WORTH_KEPT
+        runner_up = seconds[1][0] if len(seconds) > 1 else 2 * least
+        best.worth += min(runner_up - least, least, 3600.0)

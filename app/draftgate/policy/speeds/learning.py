@@ -1,0 +1,112 @@
+"""Turn what a run showed into evidence."""
+
+import math
+
+from draftgate.policy import patience
+from draftgate.policy.choice import Choice
+from draftgate.policy.speeds.features import Point
+from draftgate.policy.speeds.knowledge import Knowledge, Record
+from draftgate.policy.speeds.structure import Sample
+from draftgate.policy.types import Observation, Situation
+
+FEWEST_STEPS = 4
+PROBE_VARIANCE = 0.5**2  # a probe may run cold, or its prompt may flatter a drafter
+LONG_RUN = 512  # tokens
+MOST_REPEATS = 4
+
+
+def from_attempt(
+    knowledge: Knowledge,
+    record: Record,
+    situation: Situation,
+    seen: Observation,
+    notes: Choice | None,
+) -> bool:
+    """Returns whether it told anything of decode speed."""
+    name = record.profile.name
+    conversation = knowledge.traffic.conversation(situation.conversation)
+    answer = seen.generated + (notes.generated if notes else 0)
+    if conversation:
+        conversation.answer = answer
+        conversation.moved_to = notes.chosen.option.backend if notes and seen.handed_off else None
+    if notes and (stalled := notes.stalled) and not (seen.teaches and seen.generated):
+        read, load = patience.most_read(stalled), notes.snapshot.running + 1
+        cached = max(0, notes.quotes.context - stalled.to_prefill)
+        knowledge.prefill.add_bound(name, read, cached, load, stalled.prefill_seconds)
+        return False
+    if not seen.teaches:
+        return False
+    if seen.finished and seen.generated:
+        knowledge.traffic.add_answer(situation.content, answer)
+    record.table.add(situation, seen)
+    point = _point(knowledge, situation, seen, notes)
+    sample = _sample(point, seen, knowledge.traffic.tick, notes.rival_pace if notes else math.inf)
+    slowdowns, slower, spread = knowledge.slowdowns, 0.0, math.sqrt(record.decode.noise)
+    alone = point.load == 1  # others' batches make a prefill slow too
+    if sample and record.served and alone:
+        slower = sample.value - record.decode.typical(point)
+        slowdowns.add(knowledge.prefill.slower_by(name, seen), slower, spread)
+    if not (alone and slowdowns.is_under_way):
+        knowledge.prefill.add(
+            name, seen.prompt_tokens, seen.cached_tokens, point.load, seen.prefill_seconds
+        )
+    if sample is None or (record.served and alone and slowdowns.explains(slower, spread)):
+        return False
+    if conversation:
+        sample.repeats = min(MOST_REPEATS, conversation.runs.get(name, 0))
+        conversation.runs[name] = conversation.runs.get(name, 0) + 1
+    record.served = True
+    record.decode.add(sample)
+    return True
+
+
+def from_test(
+    knowledge: Knowledge, record: Record, situation: Situation, seen: Observation, probe: bool
+) -> None:
+    """A run that the gateway asked for itself. It says nothing of the traffic."""
+    if not seen.teaches:
+        return
+    if not probe:
+        record.table.add(situation, seen)
+    point = _point(knowledge, situation, seen, None)
+    knowledge.prefill.add(
+        record.profile.name,
+        seen.prompt_tokens,
+        seen.cached_tokens,
+        point.load,
+        seen.prefill_seconds,
+    )
+    # One that was given up had been given a fair time, however few its tokens.
+    pace = math.inf if seen.finished else seen.decode_seconds / patience.TRIAL_TOKENS
+    if sample := _sample(point, seen, knowledge.traffic.tick, pace):
+        sample.extra_variance = PROBE_VARIANCE if probe else 0.0
+        record.decode.add(sample)
+        record.served |= not probe
+
+
+def _point(
+    knowledge: Knowledge, situation: Situation, seen: Observation, notes: Choice | None
+) -> Point:
+    context, apart = situation.context, 0.0
+    if notes:
+        context, others = notes.quotes.context, notes.snapshot.running
+        apart = max(0.0, 1 - notes.chosen.option.running / others) if others else 0.0
+    counted = seen.prompt_tokens + seen.cached_tokens  # exact, unless the prefill was cut short
+    depth = (counted if 2 * counted > context else context) + _extra_depth(seen)
+    return knowledge.point(situation, depth, seen.concurrency, apart, seen.handed_off)
+
+
+def _extra_depth(seen: Observation) -> float:
+    """A run counts at its starting depth unless it is long, or aborted ones would look a cliff."""
+    return max(0, seen.generated - LONG_RUN) / 2
+
+
+def _sample(point: Point, seen: Observation, tick: int, rival_pace: float) -> Sample | None:
+    if seen.generated < 1 or not 0 < seen.decode_seconds < math.inf:
+        return None
+    # A run cut short for being slow has few tokens, yet its time is good evidence.
+    steps = max(seen.generated - 1, seen.decode_seconds / rival_pace)
+    if steps < FEWEST_STEPS:
+        return None
+    pace = seen.decode_seconds / max(1, seen.generated - 1)
+    return Sample(point, math.log(min(3600.0, max(1e-7, pace))), steps, tick)

@@ -1,0 +1,65 @@
+"""What was measured on one profile, by context band and turn: the table that users see."""
+
+from dataclasses import astuple, dataclass
+from typing import Any, Self
+
+from draftgate.policy import stored
+from draftgate.policy.types import Observation, Situation, SpeedRow, band_of
+
+FEWEST_READ = 32  # prompt tokens; fewer measure overhead, not speed
+KEPT = 0.9  # share of a row's sums that outlives each new request
+
+
+@dataclass(slots=True)
+class Totals:
+    requests: int = 0
+    steps: float = 0.0
+    decode_seconds: float = 0.0
+    drafted: float = 0.0
+    accepted: float = 0.0
+    prompt_tokens: float = 0.0
+    prefill_seconds: float = 0.0
+
+
+class Table:
+    def __init__(self) -> None:
+        self._cells: dict[tuple[int, bool], Totals] = {}
+
+    def add(self, situation: Situation, seen: Observation) -> None:
+        if seen.tokens_per_second is None:
+            return
+        cell = self._cells.setdefault((band_of(situation.context), situation.turn > 0), Totals())
+        cell.requests += 1
+        cell.steps = cell.steps * KEPT + seen.generated - 1
+        cell.decode_seconds = cell.decode_seconds * KEPT + seen.decode_seconds
+        cell.drafted = cell.drafted * KEPT + seen.drafted
+        cell.accepted = cell.accepted * KEPT + min(seen.accepted, seen.drafted)
+        if seen.prompt_tokens >= FEWEST_READ and seen.prefill_seconds > 0:
+            cell.prompt_tokens = cell.prompt_tokens * KEPT + seen.prompt_tokens
+            cell.prefill_seconds = cell.prefill_seconds * KEPT + seen.prefill_seconds
+
+    def rows(self) -> list[SpeedRow]:
+        return [
+            SpeedRow(
+                band,
+                "follow-up" if follow_up else "first",
+                cell.requests,
+                cell.steps / cell.decode_seconds,
+                cell.accepted / cell.drafted if cell.drafted >= 1 else None,
+                cell.prompt_tokens / cell.prefill_seconds if cell.prefill_seconds else None,
+            )
+            for (band, follow_up), cell in sorted(self._cells.items())
+        ]
+
+    def export(self) -> list[list[float]]:
+        return [[band, int(turn), *astuple(cell)] for (band, turn), cell in self._cells.items()]
+
+    @classmethod
+    def restore(cls, data: Any) -> Self:
+        table = cls()
+        for band, turn, requests, *sums in stored.rows(data, "table", 9):
+            cell = Totals(int(requests), *sums)
+            sound = band == band_of(int(band)) and min(sums) >= 0 and cell.decode_seconds > 0
+            stored.require(sound and requests >= 1 and cell.steps > 0, "table")
+            table._cells[int(band), bool(turn)] = cell
+        return table

@@ -1,0 +1,1 @@
+"""Backends: their states, which of them fit in memory, and loading and stopping them."""

@@ -1,0 +1,1 @@
+"""Conversations' caches: which backend holds them, and how they move."""

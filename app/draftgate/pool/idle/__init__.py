@@ -1,1 +1,0 @@
-"""What the pool does while nobody waits: search for each model's best config."""

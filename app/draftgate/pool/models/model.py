@@ -1,0 +1,201 @@
+"""A model as it is served: its profiles, the backends that run them, and what is known of both."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from draftgate.config.schema import ModelConfig
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.args.plain_command import plain_command
+from draftgate.engine.client.server import Facts
+from draftgate.policy.gain import Gain
+from draftgate.policy.prompts.conversations import REMEMBERED, Conversations
+from draftgate.policy.router import Router
+from draftgate.pool.backends.allocation import Allocation
+from draftgate.pool.backends.backend import Backend
+from draftgate.pool.backends.life import State
+from draftgate.pool.cache.rereads import Rereads
+from draftgate.pool.cache.trust import Trust
+from draftgate.pool.models.plan import ProfilePlan
+from draftgate.pool.models.searcher import Searcher
+
+Switch = Literal["toggle", "handoff", "reread", "swap"]
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    """A backend that runs a profile, given these request fields."""
+
+    backend: Backend
+    fields: Mapping[str, float]
+
+
+class ServedModel:
+    def __init__(self, name: str, config: ModelConfig, router: Router, now: float) -> None:
+        self.name = name
+        self.config = config
+        self.router = router
+        self.plans: dict[str, ProfilePlan] = {}
+        self.backends: dict[str, Backend] = {}  # one for each profile, named after it
+        self.hosts: dict[str, list[Host]] = {}
+        self.searcher: Searcher | None = None
+        self.preferred: str | None = None  # the search's winner
+        self.pinned_only: set[str] = set()  # derived profiles that are not routed to
+        self.conversations = Conversations()
+        self.rereads = Rereads()
+        self.gain = Gain()
+        self.trust = Trust()
+        self.defaults: LlamaArgs | None = None  # what the first load resolved
+        self.allocation: Allocation | None = None
+        self.context: int | None = None
+        self.meta: dict[str, Any] = {}  # as llama-server lists it
+        self.last_used = now
+        self.wanted = True  # False once its ttl has run out, or it was unloaded
+        self.is_cold = False  # it is loading from nothing, as the bare command would have to
+        self._sleeps_after: float | None = None
+        self.waiting = 0
+        self.unsaved = False
+        self._last_ran: OrderedDict[int, tuple[str, str]] = OrderedDict()
+
+    @property
+    def can_serve(self) -> bool:
+        """Now, or after a load that a request would set off."""
+        return any(
+            b.state is State.READY or (not b.life.is_in_doubt and self._has_run(b))
+            for b in self.backends.values()
+            if b.name not in self.pinned_only
+        )
+
+    def _has_run(self, backend: Backend) -> bool:
+        return not backend.attached and (self.defaults is not None or not backend.life.deaths)
+
+    @property
+    def ttl(self) -> float | None:
+        return min(filter(None, (self.config.ttl, self._sleeps_after)), default=None)
+
+    @property
+    def command(self) -> str:
+        """The profile that the user would run without a gateway."""
+        return next(iter(self.plans))
+
+    @property
+    def best_profile(self) -> str:
+        return max(
+            (name for name in self.plans if name not in self.pinned_only), key=self.router.worth
+        )
+
+    def plain_command(self, profile: str) -> str | None:
+        """None for an attached server."""
+        plan = self.plans[profile]
+        if plan.launch is None:
+            return None
+        # Left to --fit, a drafter would take its memory from the context.
+        room = (
+            self.allocation
+            if plan.parent and self.allocation and self.allocation.gpu_layers
+            else None
+        )
+        args = plan.launch.args + room.defaults.only("-c") if room else plan.launch.args
+        return plain_command(replace(plan.launch, args=args))
+
+    def note_use(self, now: float) -> None:
+        self.last_used, self.wanted, self._sleeps_after = now, True, None
+        self._see_if_cold()
+
+    def note_start(self) -> None:
+        self.is_cold = False
+
+    def has_served(self, conversation: int) -> bool:
+        """Since it was last cold, so that the bare command would still know of it."""
+        return conversation in self._last_ran
+
+    def _see_if_cold(self) -> None:
+        if not any(b.holds_memory or b.attached for b in self.backends.values()):
+            self.is_cold = True
+            self._last_ran.clear()
+
+    def sleep_no_later(self) -> None:
+        """Idle work restarts a server's own clock, so it is stopped when it would have slept."""
+        servers = (backend.server for backend in self.backends.values() if backend.server)
+        self._sleeps_after = min(filter(None, (s.sleeps_after for s in servers)), default=None)
+
+    def defaults_for(self, backend: Backend) -> LlamaArgs:
+        """The search's winner may load first, and then gets what the command had the last time."""
+        stands_in = backend.name == self.preferred != next(iter(self.plans), None)
+        if self.defaults is None and self.allocation and (stands_in or backend.plan.parent):
+            return self.allocation.defaults
+        return self.defaults or LlamaArgs()
+
+    def favour_the_winner(self) -> None:
+        self.pinned_only = {name for name, plan in self.plans.items() if plan.parent}
+        self.preferred = None
+        if self.searcher:
+            search, name_of = self.searcher.search, self.searcher.catalogue.name_of
+            self.pinned_only.discard(winner := name_of(search.winner))
+            self.preferred = winner if search.proven and winner in self.plans else None
+        self.router.prefer(self.preferred)
+        self.assign_hosts()
+
+    def describe(self, facts: Facts) -> None:
+        self.context, self.meta = facts.context or self.context, facts.meta or self.meta
+
+    def set_profiles(self, plans: dict[str, ProfilePlan], backends: dict[str, Backend]) -> None:
+        """Take these profiles, each with its backend. Any other backend is retired."""
+        for name, backend in self.backends.items():
+            if backends.get(name) is not backend:
+                backend.host(())
+        self.plans, self.backends = plans, backends
+        self._see_if_cold()
+        self.favour_the_winner()
+
+    def assign_hosts(self) -> None:
+        """A backend with the toggle takes over the profiles that it can stand in for."""
+        togglers: list[Backend] = []
+        hosts: dict[str, list[Host]] = {}
+
+        def rank(backend: Backend) -> tuple[bool, bool]:
+            """The bench comes last, so that it hosts nothing that is routed to."""
+            if backend.name in self.pinned_only:
+                return True, backend.state is not State.READY
+            return False, backend.plan.baseline
+
+        in_order = sorted(self.backends.values(), key=rank)
+        for name, own in ((backend.name, backend) for backend in in_order):
+            hosts[name] = [host for toggler in togglers if (host := _hosting(toggler, own))]
+            if not hosts[name]:
+                hosts[name] = [Host(own, {})]
+                if own.drafting.toggles and not own.life.is_in_doubt:
+                    togglers.append(own)
+        self.hosts = {name: hosts[name] for name in self.backends}
+        for backend in self.backends.values():
+            hosted = (p for p, each in self.hosts.items() for h in each if h.backend is backend)
+            backend.host(tuple(hosted))
+
+    def worth(self, backend: Backend) -> float:
+        return sum(
+            self.router.worth(name) for name in backend.profiles if name not in self.pinned_only
+        )
+
+    def profile_like(self, backend: Backend) -> str:
+        """The profile whose speeds stand for a backend's, which a reload may have retired."""
+        return backend.name if backend.name in self.plans else self.command
+
+    def name_switch(
+        self, conversation: int, profile: str, backend: Backend, *, restored: bool
+    ) -> Switch | None:
+        """How a conversation came to this profile, if it was on another before."""
+        before = self._last_ran.pop(conversation, None)
+        self._last_ran[conversation] = (profile, backend.name)
+        if len(self._last_ran) > REMEMBERED:
+            self._last_ran.popitem(last=False)
+        if before is None or before[0] == profile:
+            return None
+        return "toggle" if before[1] == backend.name else "handoff" if restored else "reread"
+
+
+def _hosting(toggler: Backend, guest: Backend) -> Host | None:
+    if toggler.plan.launch is None or guest.plan.launch is None:
+        return None
+    fields = toggler.plan.launch.toggle_for(guest.plan.launch)
+    return None if fields is None else Host(toggler, fields)

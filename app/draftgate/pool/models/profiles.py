@@ -1,0 +1,195 @@
+"""Give each model its profiles, the user's own and the derived, with a backend for each."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from draftgate.config.schema import Config
+from draftgate.errors import DraftgateError
+from draftgate.memory import Footprint, estimate, stated
+from draftgate.pool.backends.allocation import Allocation
+from draftgate.pool.backends.backend import Backend
+from draftgate.pool.backends.life import State
+from draftgate.pool.backends.placement import Placement
+from draftgate.pool.backends.workspace import Workspace
+from draftgate.pool.cache.trust import Trust
+from draftgate.pool.health.watchdog import Watchdog
+from draftgate.pool.models.catalogue import Catalogue
+from draftgate.pool.models.model import ServedModel
+from draftgate.pool.models.persistence import (
+    allocation_key,
+    handoff_key,
+    restore_gain,
+    restore_router,
+    store_model,
+)
+from draftgate.pool.models.plan import ProfilePlan
+from draftgate.pool.models.searcher import Searcher
+from draftgate.pool.queue.scheduler import Scheduler
+from draftgate.telemetry.metrics import Metrics
+
+
+@dataclass(frozen=True, slots=True)
+class ProfileSet:
+    plans: dict[str, ProfilePlan]
+    footprints: dict[str, Footprint]
+    searcher: Searcher | None
+
+
+class Profiles:
+    def __init__(
+        self,
+        workspace: Workspace,
+        placement: Placement,
+        scheduler: Scheduler,
+        watchdog: Watchdog,
+        metrics: Metrics,
+    ) -> None:
+        self._workspace = workspace
+        self._placement = placement
+        self._scheduler = scheduler
+        self._watchdog = watchdog
+        self._metrics = metrics
+        self.on_failure: Callable[[Backend], None] = lambda _: None
+
+    def prepare(
+        self, config: Config, own: dict[str, ProfilePlan], before: ServedModel | None
+    ) -> ProfileSet:
+        """Blocks, and changes nothing. A search goes on where its profiles are the same."""
+        searcher, derives = before and before.searcher, config.models[_first(own).model].search
+        derived = [plan for plan in before.plans.values() if plan.parent] if before else []
+        if not (
+            searcher and (searcher.catalogue.own, searcher.catalogue.derives) == (own, derives)
+        ):
+            searcher, derived = self._new_searcher(config, own), []
+            try:
+                derived = (
+                    [searcher.catalogue.plan_for(c) for c in searcher.to_list()] if searcher else []
+                )
+            except DraftgateError:  # the search drops it when its turn comes
+                derived = []
+        plans = own | {plan.name: plan for plan in derived}
+        return ProfileSet(plans, {name: self._footprint(p) for name, p in plans.items()}, searcher)
+
+    def set_profiles(self, model: ServedModel, profile_set: ProfileSet) -> None:
+        """For a config that has been read."""
+        store, plans = self._workspace.store, profile_set.plans
+        # A failed backend gets a new start too: its cause may have been mended outside the config.
+        kept = {
+            name: backend
+            for name, backend in model.backends.items()
+            if name in plans
+            and backend.plan.runs_like(plans[name])
+            and (backend.attached or backend.state is not State.FAILED)
+        }
+        if not kept:
+            model.defaults, model.context, model.trust = None, None, Trust()
+            model.allocation = Allocation.from_json(
+                store.get("models", allocation_key(plans), "room")
+            )
+            if store.get("models", handoff_key(plans), "handoff") == "unavailable":
+                model.trust.doubt()
+        for name, backend in kept.items():
+            if backend.plan.config.memory != plans[name].config.memory:
+                backend.note_footprint(profile_set.footprints[name])
+            backend.replan(plans[name])
+        model.searcher, model.gain = profile_set.searcher, restore_gain(store, plans)
+        self._install(model, plans, kept, profile_set.footprints)
+
+    async def list_derived(self, model: ServedModel) -> None:
+        """Bring the model's derived profiles in line with its search. Raises DraftgateError."""
+        searcher = model.searcher
+        if searcher is None:
+            return
+        wanted, catalogue = searcher.to_list(), searcher.catalogue
+
+        def prepare() -> ProfileSet:
+            plans = catalogue.own | {p.name: p for p in map(catalogue.plan_for, wanted)}
+            new = {name: self._footprint(p) for name, p in plans.items() if name not in listed}
+            return ProfileSet(plans, new, searcher)
+
+        listed = set(model.plans)
+        if listed != {*catalogue.own, *map(catalogue.name_of, wanted)}:
+            profile_set = await asyncio.to_thread(prepare)
+            if model.searcher is searcher and listed == set(model.plans):
+                self._relist(model, profile_set)
+        model.favour_the_winner()
+
+    async def look_again(self, model: ServedModel) -> None:
+        """For drafters, now that the model's files have been fetched."""
+        old = model.searcher
+        assert old
+        old.catalogue.lacks_header = False
+        profile_set = await asyncio.to_thread(
+            self.prepare, self._workspace.config, old.catalogue.own, None
+        )
+        if (
+            model.searcher is old
+            and profile_set.searcher
+            and not profile_set.searcher.catalogue.lacks_header
+        ):
+            model.searcher = profile_set.searcher
+            self._relist(model, profile_set)
+
+    def _relist(self, model: ServedModel, profile_set: ProfileSet) -> None:
+        store, explore = self._workspace.store, self._workspace.config.explore
+        store_model(store, model)
+        model.router = restore_router(store, model.name, profile_set.plans, explore=explore)
+        self._install(model, profile_set.plans, model.backends, profile_set.footprints)
+        self._scheduler.reroute(self._placement.backends)
+
+    def _install(
+        self,
+        model: ServedModel,
+        plans: dict[str, ProfilePlan],
+        kept: Mapping[str, Backend],
+        footprints: Mapping[str, Footprint],
+    ) -> None:
+        backends = {
+            name: kept.get(name) or self._new_backend(model, plan, footprints[name])
+            for name, plan in plans.items()
+        }
+        model.set_profiles(plans, backends)
+        if plans:
+            self._metrics.declare(model.name, list(plans), list(plans))
+
+    def _new_searcher(self, config: Config, own: dict[str, ProfilePlan]) -> Searcher | None:
+        first = next((plan for plan in own.values() if plan.launch), None)
+        if not (first and first.launch and first.launch.generates) or first.fault:
+            return None
+        derives, store = config.models[first.model].search, self._workspace.store
+        catalogue = Catalogue(config, own, self._workspace.devices, derives=derives)
+        try:
+            return Searcher(catalogue, store.get("models", catalogue.key, "search"))
+        except ValueError as error:
+            store.set_aside(str(error))
+            return Searcher(catalogue, None)
+
+    def _new_backend(self, model: ServedModel, plan: ProfilePlan, footprint: Footprint) -> Backend:
+        known = self._workspace.store.get("binaries", plan.binary_key, "toggle") is True
+        backend = Backend(plan, footprint, self._changed, toggles=known and not plan.baseline)
+        self._placement.models[backend] = model
+        if backend.attached:
+            self._watchdog.attach(backend, model)
+        return backend
+
+    def _changed(self, backend: Backend, setback: bool) -> None:
+        self._watchdog.watch(backend)
+        if setback:  # before those who wait for it are refused
+            self.on_failure(backend)
+        self._scheduler.backend_changed(backend, setback)
+
+    def _footprint(self, plan: ProfilePlan) -> Footprint:
+        launch, workspace = plan.launch, self._workspace
+        if launch is None:
+            return Footprint({})
+        try:
+            known = Footprint.from_json(workspace.store.get("profiles", plan.key, "footprint"))
+        except ValueError:
+            args = launch.dialect.with_implied(launch.args)
+            known = estimate(args, launch.env, launch.cwd, workspace.devices)
+        return stated(plan.config.memory, known)
+
+
+def _first(plans: Mapping[str, ProfilePlan]) -> ProfilePlan:
+    return next(iter(plans.values()))

@@ -1,0 +1,1 @@
+"""The queue of requests, and the lease that gives one a backend."""

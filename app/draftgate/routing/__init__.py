@@ -1,1 +1,0 @@
-"""Which profile runs a request. No I/O, no clock, no global randomness."""
