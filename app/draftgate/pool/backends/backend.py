@@ -31,6 +31,7 @@ class Backend:
         self.profiles: tuple[str, ...] = (plan.name,)  # that run here
         self._slot_lock = asyncio.Lock()
         self._listener = listener
+        self._degraded: str | None = None
 
         # Of the present process.
         self.server: Server | None = None
@@ -58,6 +59,11 @@ class Backend:
     @property
     def error(self) -> str | None:
         return self.life.error or self.drafting.fault
+
+    @property
+    def degraded(self) -> str | None:
+        """A clause that says what it lacks of the command's first load, or which device is gone."""
+        return self._degraded
 
     @property
     def attached(self) -> bool:
@@ -142,6 +148,9 @@ class Backend:
         if responsive != self.responsive:
             self.responsive = responsive
             self._listener(self, not responsive)
+
+    def note_degraded(self, cause: str | None) -> None:
+        self._degraded = cause
 
     def note_footprint(self, footprint: Footprint) -> None:
         self.footprint = footprint
