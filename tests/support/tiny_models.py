@@ -19,10 +19,13 @@ TEMPLATE = Path(__file__).with_name("tiny.jinja")
 
 
 def write(name, donor, path):
-    """`name` is "hybrid", "hybrid-mtp" or "window". `donor` is a SmolLM2, for its tokenizer."""
+    """`name` is "hybrid", "hybrid-mtp", "window" or "moe". `donor`, a SmolLM2, has a tokenizer."""
     if name == "window":
         builder = _Builder(donor, path, "gemma3", layers=6)
         _sliding_layers(builder)
+    elif name == "moe":
+        builder = _Builder(donor, path, "qwen3moe", layers=4)
+        _expert_layers(builder)
     else:
         has_head = name == "hybrid-mtp"
         builder = _Builder(donor, path, "qwen35", layers=4 + has_head)
@@ -173,3 +176,19 @@ def _sliding_layers(builder):
     for number in range(6):
         attention = builder.attention(HEADS * HEAD_SIZE)
         builder.layer(number, attention | builder.feed_forward(1) | norms)
+
+
+def _expert_layers(builder):
+    """Four layers, each with 12 MiB of experts."""
+    experts, width = 8, 2048
+    builder.settings(
+        {"expert_count": experts, "expert_used_count": 2, "expert_feed_forward_length": width}
+    )
+    shapes = {"gate": (width, WIDTH), "up": (width, WIDTH), "down": (WIDTH, width)}
+    for number in range(4):
+        tensors = builder.attention(HEADS * HEAD_SIZE)
+        tensors["ffn_norm"] = tensors.pop("post_attention_norm")
+        tensors["ffn_gate_inp"] = builder.matrix(experts, WIDTH)
+        for name, shape in shapes.items():
+            tensors[f"ffn_{name}_exps"] = np.stack([builder.matrix(*shape) for _ in range(experts)])
+        builder.layer(number, tensors)
