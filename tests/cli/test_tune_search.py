@@ -52,8 +52,6 @@ def test_it_works_through_a_running_gateway(tmp_path):
         other = [setup.binary, "-m", headed_model(tmp_path), "-c", 2048]
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("DRAFTGATE_STATE_DIR", str(gateway.state_dir))
-            assert "asks for its key" in tune(tmp_path, *other, code=1)[1]
-            patch.setenv("DRAFTGATE_API_KEYS", gateway.key)
             assert "serves another command" in tune(tmp_path, *other, code=1)[1]
         refused = gateway.http.post("/draftgate/search", json={"budget": -1})
         assert (refused.status_code, "budget" in refused.text) == (400, True)

@@ -133,7 +133,8 @@ def test_two_runs_work_at_once_behind_a_proxy_and_keep_what_each_learned(
 
     def run(name):
         (tmp_path / name).mkdir(exist_ok=True)
-        return gateways.run(tmp_path / name, binary, "-m", models[name], env=env)
+        key = ["--api-key", "none"] * (name == "b")
+        return gateways.run(tmp_path / name, binary, "-m", models[name], *key, env=env, key="none")
 
     models = {name: fake_model(tmp_path, f"{name}.gguf") for name in "ab"}
     with run("a") as first:
@@ -141,10 +142,20 @@ def test_two_runs_work_at_once_behind_a_proxy_and_keep_what_each_learned(
         with run("b") as second:
             code, said = draftgate("status")
             assert (code, first.url in said, second.url in said) == (2, True, True)
+            assert (
+                draftgate("status", "--url", second.url.replace("127.0.0.1", "localhost"))[0] == 0
+            )
+            keys = [path.read_text() for path in tmp_path.glob("state/private-*/key")]
+            asked = [
+                second.http.get("/v1/models", headers={"x-api-key": key, "authorization": ""})
+                for key in keys
+            ]
+            assert sorted(reply.status_code for reply in asked) == [200, 401]  # only its own
             for gateway in (first, second):
                 with reverse_proxy(gateway.url) as url:
                     body = request_for(CHAT, "Hi", stream=True)
-                    reply = httpx.post(url + CHAT, json=body, headers=LAN_CLIENT, trust_env=False)
+                    headers = LAN_CLIENT | {"x-api-key": "none"}
+                    reply = httpx.post(url + CHAT, json=body, headers=headers, trust_env=False)
                 assert text_of(reply) == answer()
             assert re.findall(r"(\S+) is unloaded", draftgate("unload", "b.gguf")[1]) == ["b.gguf"]
             assert first.profiles()["off"]["state"] == "ready"

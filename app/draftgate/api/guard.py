@@ -14,6 +14,7 @@ from draftgate.api.errors import Headers
 from draftgate.config.fields import LOOPBACK_ORIGINS
 from draftgate.config.schema import Config
 from draftgate.errors import RequestError
+from draftgate.state.lock import OWNER_KEY
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,8 @@ class Guard:
     def __init__(self, config: Config) -> None:
         self.config = config
         # Digests have one length, so that a comparison takes one time.
-        self._keys = [_digest(key.encode()) for key in config.api_keys]
+        keys = [*config.api_keys, OWNER_KEY] if config.api_keys else []
+        self._keys = [_digest(key.encode()) for key in keys]
         self._logged: dict[str, set[str]] = {}
 
     def admit(self, headers: Mapping[str, str]) -> None:

@@ -1,4 +1,4 @@
-"""The running gateway, as `status`, `unload` and `tune` find it and call it."""
+"""The running gateway, as other commands find it and call it."""
 
 import os
 from contextlib import suppress
@@ -15,7 +15,7 @@ from draftgate.config.fields import ApiKeys, expand_home
 from draftgate.config.load import DEFAULT_PATH, load_config
 from draftgate.config.schema import Config
 from draftgate.errors import ConfigError, DraftgateError
-from draftgate.state.lock import running_gateways
+from draftgate.state.lock import RunningGateway, running_gateways
 
 USUAL_URL = "http://127.0.0.1:8080"
 TIMEOUT = 10
@@ -26,15 +26,20 @@ Url = Annotated[
 ]
 Key = Annotated[
     str | None,
-    typer.Option(metavar="KEY", help="Its key, if any. Default: the first in DRAFTGATE_API_KEYS."),
+    typer.Option(metavar="KEY", help="For a gateway that you did not start here."),
 ]
 
 
 class Remote:
-    def __init__(self, url: str | None, key: str | None) -> None:
-        urls, keys = ([url], []) if url else find_gateways()
-        self.address = _root(_the_one(urls))
-        self.key = (key or next(iter(_keys_in_environment() or keys), "")).strip()
+    """With no arguments, the gateway that this user runs. It needs no key from them."""
+
+    def __init__(self, url: str | None = None, key: str | None = None) -> None:
+        running = find_gateways()
+        self.address = _root(url or _the_one([gateway.url for gateway in running]))
+        self.local = next((each for each in running if _is_at(each, self.address)), None)
+        if self.local:  # its key goes to no address but the one that it holds
+            self.address, key = _root(self.local.url), key or self.local.key
+        self.key = (key or next(iter(_keys_in_environment()), "")).strip()
         if not self.key.isprintable():
             raise ConfigError("the API key holds a line break or another control character")
 
@@ -67,18 +72,21 @@ class Remote:
         return reply
 
 
-def find_gateways() -> tuple[list[str], list[str]]:
-    """URLs: in the state_dir of this folder's config, with its keys; else in the usual one."""
-    with suppress(DraftgateError):
-        config = load_config(DEFAULT_PATH)
-        if urls := running_gateways(config.state_dir):
-            return urls, config.api_keys
-    return running_gateways(usual_state_dir()), []
+def find_gateways() -> list[RunningGateway]:
+    """Those that this user runs."""
+    return next(filter(None, map(running_gateways, state_dirs())), [])
 
 
 def every_gateway(url: str | None, key: str | None) -> list[Remote]:
-    urls = [] if url else find_gateways()[0]
-    return [Remote(each, key) for each in urls] if len(urls) > 1 else [Remote(url, key)]
+    running = [] if url else find_gateways()
+    return [Remote(each.url, key) for each in running] or [Remote(url, key)]
+
+
+def state_dirs() -> list[Path]:
+    """That of this folder's config, if there is one, and then the usual one."""
+    with suppress(DraftgateError):
+        return [load_config(DEFAULT_PATH).state_dir, usual_state_dir()]
+    return [usual_state_dir()]
 
 
 def usual_state_dir() -> Path:
@@ -105,6 +113,12 @@ def _the_one(urls: list[str]) -> str:
     if len(urls) > 1 and USUAL_URL not in urls:
         raise ConfigError(f"gateways run at {' and '.join(urls)}. Name one with --url.")
     return urls[0] if len(urls) == 1 else USUAL_URL
+
+
+def _is_at(gateway: RunningGateway, address: httpx.URL) -> bool:
+    own = _root(gateway.url)
+    is_loopback = own.host in ("127.0.0.1", "::1")
+    return address == own or (is_loopback and address == own.copy_with(host="localhost"))
 
 
 def _root(url: str) -> httpx.URL:

@@ -108,13 +108,12 @@ def command(
             "--url searches what that gateway serves. Give no command, config or grid."
         )
     needs_a_gateway = not (is_described or sweeps or DEFAULT_PATH.exists())
-    if url or (needs_a_gateway and find_gateways()[0]):
+    if url or (needs_a_gateway and find_gateways()):
         served = _served_by(Remote(url, api_key), model or [])
         state_dir, work = usual_state_dir(), partial(search_served, served, settings, tokens)
     else:
         config = _only(_read_config(words, config_path), model)
         state_dir, work = config.state_dir, partial(_measure, config, settings, tokens, sweeps)
-        config.api_keys = [api_key] if api_key else config.api_keys
     if out:
         prepare_folder(out)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -5,10 +5,12 @@ any other command keeps the lock at its door.
 """
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -21,6 +23,17 @@ HOLDER = "holder"  # apart from the lock, which Windows would not let us read
 PRIVATE = "private-"
 PASSING = 1.0  # seconds for which another may hold a lock, only to enter or to look
 _AT = " at "
+KEY = "key"
+# The gateway accepts this key beside the configured ones. It is written only to the private
+# folder, so the commands of the user who started the gateway need no other.
+OWNER_KEY = secrets.token_urlsafe(24)
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class RunningGateway:
+    url: str
+    pid: int
+    key: str = field(repr=False)
 
 
 class StateLock:
@@ -66,7 +79,7 @@ class StateLock:
             (self._folder / HOLDER).write_text(self._name, encoding="utf-8")
             self._take_a_private_folder()
         except Timeout:
-            raise self._in_use(_holder(self._folder)) from None
+            raise self._in_use(_read(self._folder / HOLDER)) from None
         except OSError as error:
             raise DraftgateError(
                 f"cannot write to the state folder {self._folder}: {error.strerror}. "
@@ -82,10 +95,12 @@ class StateLock:
         for folder in self._folder.glob(f"{PRIVATE}*"):
             if folder not in held and folder.absolute() != self.private_folder:
                 shutil.rmtree(folder, ignore_errors=True)
-        return list(map(_holder, held))
+        return [_read(folder / HOLDER) for folder in held]
 
     def _take_a_private_folder(self) -> None:
         self.private_folder.mkdir(mode=0o700, exist_ok=True)
+        (self.private_folder / KEY).touch(mode=0o600)
+        (self.private_folder / KEY).write_text(OWNER_KEY, encoding="utf-8")
         (self.private_folder / HOLDER).write_text(self._name, encoding="utf-8")
         self._own.acquire(timeout=PASSING)
 
@@ -96,10 +111,12 @@ class StateLock:
         )
 
 
-def running_gateways(state_dir: Path) -> list[str]:
-    """Their URLs."""
-    urls = (_holder(folder).partition(_AT)[2] for folder in _held_folders(state_dir))
-    return sorted(filter(None, urls))
+def running_gateways(state_dir: Path) -> list[RunningGateway]:
+    return sorted(
+        RunningGateway(found[2], int(found[1]), _read(folder / KEY))
+        for folder in _held_folders(state_dir)
+        if (found := re.search(rf"pid (\d+)\){_AT}(.+)", _read(folder / HOLDER)))
+    )
 
 
 def _held_folders(state_dir: Path) -> Iterator[Path]:
@@ -113,7 +130,7 @@ def _held_folders(state_dir: Path) -> Iterator[Path]:
             continue
 
 
-def _holder(folder: Path) -> str:
+def _read(file: Path) -> str:
     with suppress(OSError, ValueError):
-        return (folder / HOLDER).read_text(encoding="utf-8")
+        return file.read_text(encoding="utf-8")
     return ""

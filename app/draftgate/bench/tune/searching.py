@@ -27,7 +27,7 @@ from draftgate.memory import read_devices
 from draftgate.pool.backends.workspace import Workspace
 from draftgate.pool.models.plan import make_plans
 from draftgate.pool.pool import Pool
-from draftgate.state.lock import running_gateways
+from draftgate.state.lock import RunningGateway, running_gateways
 from draftgate.telemetry.metrics import Metrics
 
 _OUTCOME = TypeAdapter(Outcome)
@@ -49,11 +49,11 @@ class Served:
 
 
 def search(config: Config, settings: Settings, tokens: int | None, progress: Progress) -> Report:
-    order, urls = _order(settings, tokens), running_gateways(config.state_dir)
-    if urls:
-        _refuse_no_seed(settings, urls[0])
-        key, interrupted = next(iter(config.api_keys), None), False
-        outcomes = _search_in_one_of(urls, key, _orders_for(config, order), progress)
+    order, gateways = _order(settings, tokens), running_gateways(config.state_dir)
+    if gateways:
+        _refuse_no_seed(settings, gateways[0].url)
+        interrupted = False
+        outcomes = _search_in_one_of(gateways, _orders_for(config, order), progress)
     else:
         outcomes, interrupted = asyncio.run(
             _search_here(config, order, progress, seed=settings.seed)
@@ -153,12 +153,12 @@ class _NotThisGateway(DraftgateError):
 
 
 def _search_in_one_of(
-    urls: Sequence[str], key: str | None, orders: Sequence[Order], progress: Progress
+    gateways: Sequence[RunningGateway], orders: Sequence[Order], progress: Progress
 ) -> list[Outcome]:
-    for url in urls[:-1]:
+    for gateway in gateways[:-1]:
         with suppress(_NotThisGateway):
-            return _search_through(url, key, orders, progress)
-    return _search_through(urls[-1], key, orders, progress)
+            return _search_through(gateway.url, gateway.key, orders, progress)
+    return _search_through(gateways[-1].url, gateways[-1].key, orders, progress)
 
 
 def _search_through(
