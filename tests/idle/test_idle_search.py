@@ -87,7 +87,7 @@ def test_reading_again_spares_the_latest_conversation_and_never_ends_on_its_prom
         wait_for_the_end(gateway)
         assert gateway.chat(talk).json()["timings"]["cache_n"] > 2900
     assert not replayed(setup.binary, "Only read this.")
-    assert min(request["body"]["max_tokens"] for request in replays(setup.binary)) == READING_AGAIN
+    assert setup.received()[-2]["body"]["max_tokens"] == READING_AGAIN
 
 
 def test_a_process_with_ngrams_is_scored_on_no_request_that_it_has_seen(tmp_path):

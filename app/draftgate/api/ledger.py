@@ -50,11 +50,12 @@ class Ledger:
             self._bill.add(lease, seen)
         can_move = pool.handoffs.is_possible(lease.backend) and model.trust.steps_back
         settle(lease, seen, call.recall() if can_move else None, meter.now)
+        if call.uses_cache and call.choices == 1:
+            pool.warmer.note(lease, seen, call.recall(), meter.now)
         if meter.timings:
             count_drafts(lease, seen)
         if model.searcher and ticket.match and pool.config.idle_after_of(model.name):
-            situation, request = ticket.situation, Replayed(call)
-            model.searcher.saw(lease.profile, situation, ticket.match, seen, request, meter.now)
+            model.searcher.saw(lease.profile, ticket.situation, seen, Replayed(call))
         speculated = not lease.is_baseline or seen.drafted > 0
         metrics.attempt_ended(
             model.name, lease.profile, ticket.situation, seen, baseline_speed, speculated

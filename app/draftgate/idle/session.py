@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from draftgate.engine.client.probe import warm_up
-from draftgate.engine.client.prompt_cache import PAST_THE_PROMPT
 from draftgate.engine.client.upstream import UpstreamError
 from draftgate.errors import DraftgateError
 from draftgate.idle.fit import advice_on_room, foreseen_overflow
@@ -17,7 +16,6 @@ from draftgate.idle.quiet import is_gpu_busy
 from draftgate.policy.types import Observation, Situation
 from draftgate.pool.backends.backend import Backend
 from draftgate.pool.backends.life import State
-from draftgate.pool.cache.caches import Cached
 from draftgate.pool.models.model import Host, ServedModel
 from draftgate.pool.models.searcher import Searcher
 from draftgate.pool.pool import Pool
@@ -133,10 +131,10 @@ class Session:
         backend, kept = host.backend, self._searcher.kept(replay.request)
         if kept is None:
             return None
+        self._has_disturbed = True
+        await self._pool.warmer.before_replays(self.model, backend)
         if backend.state is not State.READY or backend.server is None:
             raise _Died(backend.error or "it has stopped")
-        self._has_disturbed = True
-        backend.lose_caches()
         seconds = replay.limit_seconds or self._pool.workspace.config.prefill_timeout
         try:
             seen = await kept.request.send(
@@ -202,37 +200,10 @@ class Session:
         name = self._name(self._search.winner)
         try:
             host = await self._bring_up(name)
-            await self._read_again(host)
+            await self._pool.warmer.warm(self.model, host.backend, host.fields)
             self._say(self._verdict(name))
         except (_Unusable, _Died, UpstreamError) as fault:
             log.warning("%s: %s is not left ready: %s.", self.model.name, name, fault)
-
-    async def _read_again(self, host: Host) -> None:
-        """So that a conversation's next turn finds its cache, and the drafter's too."""
-        backend, server = host.backend, host.backend.server
-        if server is None:
-            return
-        conversations = self._searcher.open_conversations(time.monotonic())
-        seconds = self._pool.workspace.config.prefill_timeout
-        depths = [each.situation.context for each in conversations]
-        for rank, each in enumerate(conversations):
-            if rank >= server.prompt_cache.keeps(depths):  # or it would push the latest out
-                break
-            match, situation = each.match, each.situation
-            if match.thread in backend.caches.entries or backend.server is not server:
-                continue
-            task = backend.caches.begin_task()
-            seen = await each.request.send(
-                server, host.fields, PAST_THE_PROMPT, cold=False, seconds=seconds
-            )
-            backend.note_progress(time.monotonic())
-            if seen and seen.finished:
-                read = seen.prompt_tokens + seen.cached_tokens or situation.context
-                entry = Cached(
-                    match.thread, match.conversation, situation.turn, read, read, each.used
-                )
-                entry.recall = each.request.recall()
-                backend.caches.record(entry, match.head, task)
 
     def _verdict(self, winner: str) -> str:
         found = (

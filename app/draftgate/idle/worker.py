@@ -116,11 +116,7 @@ class IdleWork:
         coming = (model.hosts.get(name(c)) for c in searcher.search.upcoming())
         stops = any(not hosts or placement.victims(hosts[0].backend) for hosts in coming)
         load = max((b.server.load_seconds for b in ready if b.server), default=0.0)
-        depths = (each.situation.context for each in searcher.open_conversations(time.monotonic()))
-        reading = model.router.reading_seconds(
-            searcher.catalogue.parent.name, max(depths, default=0)
-        )
-        return load * stops + reading
+        return load * stops + self._pool.warmer.seconds_at_risk(model)
 
     async def _prepare(self, model: ServedModel, searcher: Searcher) -> None:
         if searcher.catalogue.lacks_header and model.allocation:

@@ -20,6 +20,7 @@ from draftgate.pool.backends.residency import Residency
 from draftgate.pool.backends.workspace import Workspace
 from draftgate.pool.cache.handoff import Handoffs
 from draftgate.pool.cache.slot_files import SlotFiles
+from draftgate.pool.cache.warmer import Warmer
 from draftgate.pool.health.suspects import Suspects
 from draftgate.pool.health.watchdog import Watchdog
 from draftgate.pool.models.fallback import Fallback
@@ -48,6 +49,7 @@ class Pool:
         self.handoffs = Handoffs(files, enabled=config.handoff)
         chooser = Chooser(self.placement, self.handoffs)
         self.scheduler = Scheduler(chooser, self.handoffs, config.max_queue)
+        self.warmer = Warmer(workspace, self.handoffs)
         self.suspects = Suspects()
         prober = Prober(workspace, self.handoffs, lambda: not self.scheduler.running)
         self._loader = loader = Loader(workspace, self.placement, prober)

@@ -1,8 +1,7 @@
 """How much a server keeps of the conversations that it is not working on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 from draftgate.engine.args.llama_args import LlamaArgs
 
@@ -12,6 +11,8 @@ USUAL_MIB = 8192
 # The shortest answer that leaves more than its prompt in the cache. On a hybrid model, some builds
 # abort at a prompt that is exactly what they hold, as a request that is sent again would be.
 PAST_THE_PROMPT = 2
+# A prompt that begins with this share of a cache takes it over, and the rest of that cache is lost.
+OVERWRITES_A_SLOT, TAKES_A_SAVED_PROMPT = 0.5, 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,11 +31,6 @@ class PromptCache:
         size = self.measured.get(nearest, 0)
         per_token = self.bytes_per_token or size / max(1, nearest)
         return max(1, round(size + per_token * (tokens - nearest)))
-
-    def keeps(self, prompts: Sequence[int]) -> int:
-        """How many prompts of these lengths can be read in turn without losing the first."""
-        fitting = sum(total <= self.limit for total in accumulate(map(self.size, prompts)))
-        return max(fitting, self.in_slots)
 
 
 def limit_of(args: LlamaArgs, kv_bytes: int) -> int:

@@ -1,7 +1,7 @@
 """What one backend's slots and prompt cache are believed to hold."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -64,6 +64,12 @@ class Caches:
         """Tokens of it that could be saved to a file."""
         return entry.tokens if entry is self.latest else entry.prompt_tokens if entry.recall else 0
 
+    def evicted_by(self, tokens: int) -> set[int]:
+        """The threads that a new prompt of this length would push out."""
+        entries = list(reversed(self.entries.values()))
+        sizes = [self.prompt_cache.size(n) for n in (tokens, *(e.tokens for e in entries))]
+        return {entries[rank - 1].thread for rank in self._overflow(sizes) if rank}
+
     def begin_task(self) -> int:
         """Any new task may push the latest conversation out of its slot."""
         self.latest = None
@@ -99,13 +105,19 @@ class Caches:
         # The server logs a size only once the conversation has left its slot.
         for entry in islice(newest_first, cache.in_slots + 1):
             entry.size = cache.size(entry.tokens)
+        for rank in self._overflow([entry.size for entry in newest_first]):
+            self.forget(newest_first[rank].thread)
+
+    def _overflow(self, sizes: list[int]) -> Iterator[int]:
+        """The ranks of the prompts that find no room, among these sizes with the newest first."""
+        cache = self.prompt_cache
         saved, first_saved = 0, cache.in_slots - cache.makes_room_first
-        for rank, entry in enumerate(newest_first[first_saved:], first_saved):
-            saved += entry.size
+        for rank, size in enumerate(sizes[first_saved:], first_saved):
+            saved += size
             # Older builds keep one prompt, however large, unless they keep none.
             is_kept = rank < cache.in_slots or (rank == first_saved and cache.limit > 0)
             if rank >= MOST_ENTRIES or (saved > cache.limit and not is_kept):
-                self.forget(entry.thread)
+                yield rank
 
     def _drop_oldest_recalls(self) -> None:
         for entry in self.entries.values():

@@ -1,7 +1,6 @@
 """One model's search, with the requests that it may replay. Those never leave memory."""
 
 import math
-from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
@@ -9,16 +8,12 @@ from typing import Any, Protocol
 
 from draftgate.engine.client.prompt_cache import PAST_THE_PROMPT
 from draftgate.engine.client.server import Server
-from draftgate.policy.prompts.conversations import Match
 from draftgate.policy.types import Observation, Situation
 from draftgate.pool.backends.life import LONGEST_REST
-from draftgate.pool.cache.caches import Recall
 from draftgate.pool.models.catalogue import Catalogue
 from draftgate.search import OFF, Candidate, Request, Search
 
 LARGEST_REQUEST = 4 * 2**20  # bytes
-OPEN_CONVERSATIONS = 4
-OPEN_FOR = 3600.0  # seconds after its last turn
 LOSERS_LISTED = 5
 
 _ids = count(1)
@@ -27,8 +22,6 @@ _ids = count(1)
 class Replayable(Protocol):
     @property
     def size(self) -> int: ...
-
-    def recall(self) -> Recall: ...
 
     async def send(
         self,
@@ -48,12 +41,6 @@ class Kept:
     situation: Situation
 
 
-@dataclass(frozen=True, slots=True)
-class OpenConversation(Kept):
-    match: Match
-    used: float
-
-
 class Searcher:
     def __init__(self, catalogue: Catalogue, stored: Any) -> None:
         """Raises ValueError if what was stored is damaged."""
@@ -67,7 +54,6 @@ class Searcher:
         self._next_chance, self._rest = math.inf, LONGEST_REST
         self._live: dict[Hashable, Kept] = {}
         self._stand_ins: dict[Hashable, Kept] = {}
-        self._open: OrderedDict[int, OpenConversation] = OrderedDict()
         if stored is not None:
             self.search.restore(stored)
         self._rule_out_a_missing_off()
@@ -100,13 +86,7 @@ class Searcher:
         )
 
     def saw(
-        self,
-        profile: str,
-        situation: Situation,
-        match: Match,
-        seen: Observation,
-        request: Replayable,
-        now: float,
+        self, profile: str, situation: Situation, seen: Observation, request: Replayable
     ) -> None:
         """A live attempt has ended."""
         on = self.search.winner if situation.pin else self.catalogue.candidate_of(profile)
@@ -115,13 +95,8 @@ class Searcher:
             return
         key, situation = None, replace(situation)
         is_repeatable = request.size <= LARGEST_REQUEST and seen.generated >= PAST_THE_PROMPT
-        if is_repeatable and not situation.images:
-            self._open.pop(match.thread, None)
-            self._open[match.thread] = OpenConversation(request, situation, match, now)
-            if len(self._open) > OPEN_CONVERSATIONS:
-                self._open.popitem(last=False)
-            if self.may_draft_for(situation):
-                self._live[key := next(_ids)] = Kept(request, situation)
+        if is_repeatable and not situation.images and self.may_draft_for(situation):
+            self._live[key := next(_ids)] = Kept(request, situation)
         self.search.saw(key, situation, on, seen)
         wanted = self.search.wanted()
         self._live = {key: kept for key, kept in self._live.items() if key in wanted}
@@ -135,10 +110,6 @@ class Searcher:
 
     def kept(self, request: Hashable) -> Kept | None:
         return self._live.get(request) or self._stand_ins.get(request)
-
-    def open_conversations(self, now: float) -> list[OpenConversation]:
-        """The latest first."""
-        return [each for each in reversed(self._open.values()) if now - each.used < OPEN_FOR]
 
     def to_list(self) -> list[Candidate]:
         """The derived ones that are profiles for now: the winner, the next, and the best losers."""
