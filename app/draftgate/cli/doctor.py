@@ -1,5 +1,6 @@
 """`draftgate doctor`"""
 
+import argparse
 import io
 import json
 import logging
@@ -10,13 +11,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
+import psutil
 import typer
 from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
+from draftgate.cli.remote import Remote, find_gateways
 from draftgate.config.command import config_from_command
 from draftgate.config.load import DEFAULT_PATH, load_config
+from draftgate.config.schema import Config
 from draftgate.config.text import printable
 from draftgate.doctor.examination import examine
 from draftgate.doctor.findings import Finding, Level, from_message
@@ -33,7 +37,9 @@ def command(
     ] = None,
     config_path: Annotated[
         Path | None,
-        typer.Option("--config", metavar="FILE", help="The config; draftgate.yaml by default."),
+        typer.Option(
+            "--config", metavar="FILE", help="Default: draftgate.yaml, or else the running gateway."
+        ),
     ] = None,
     start: Annotated[bool, typer.Option("--start", help="Launch each profile too.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
@@ -41,12 +47,22 @@ def command(
         float | None,
         typer.Option(min=1, max=1e6, metavar="GB/S", help="This machine's memory bandwidth."),
     ] = None,
+    url: Annotated[
+        str | None, typer.Option(metavar="URL", help="Which gateway, where you run several.")
+    ] = None,
 ) -> None:
     """Say what is wrong with a set-up, with the cause and the fix."""
+    status = None
     try:
         if words and config_path:
             raise ConfigError("give either --config or a llama-server command, not both.")
-        if words:
+        if url and (words or config_path):
+            raise ConfigError("--url examines what that gateway serves. Give no command or config.")
+        if url or (not (words or config_path or DEFAULT_PATH.exists()) and find_gateways()):
+            gateway = Remote(url)
+            config, status = _config_of(gateway), gateway.call("status", expected="models")
+            typer.echo(f"Examining the gateway at {str(gateway.address).rstrip('/')}.", err=True)
+        elif words:
             config, _ = config_from_command(words, os.environ, Path.cwd())
         else:
             config = load_config(config_path or DEFAULT_PATH)
@@ -58,14 +74,43 @@ def command(
     # What the launcher would log is among the findings.
     logging.getLogger("draftgate").addHandler(logging.NullHandler())
     findings = examine(
-        config, read_machine(bandwidth), start=start, say=lambda text: typer.echo(text, err=True)
+        config,
+        read_machine(bandwidth),
+        start=start,
+        status=status,
+        say=lambda text: typer.echo(text, err=True),
     )
     if as_json:
         _print_json(findings)
     else:
-        _print_findings(findings, start)
+        _print_findings(findings, start or bool(status))
     if any(finding.level is Level.ERROR for finding in findings):
         raise typer.Exit(1)
+
+
+def _config_of(gateway: Remote) -> Config:
+    """Moves this process to the gateway's folder and environment, which the checks then see."""
+    try:
+        if gateway.local is None:
+            raise ProcessLookupError
+        process = psutil.Process(gateway.local.pid)
+        words, environ = process.cmdline(), process.environ()
+        at = min(words.index(name) for name in ("run", "serve") if name in words)
+        os.chdir(process.cwd())
+    except (psutil.Error, OSError, ValueError):
+        raise ConfigError(
+            f"the gateway at {gateway.address} is not a process of yours on this machine. "
+            "Run doctor where it runs, or give its command or --config."
+        ) from None
+    os.environ.clear()
+    os.environ.update(environ)
+    if words[at] == "run":
+        return config_from_command(words[at + 1 :], os.environ, Path.cwd())[0]
+    options = argparse.ArgumentParser()
+    options.add_argument("--config", type=Path, default=DEFAULT_PATH)
+    options.add_argument("--listen")
+    given = options.parse_args(words[at + 1 :])
+    return load_config(given.config, given.listen)
 
 
 def _print_json(findings: list[Finding]) -> None:

@@ -20,6 +20,7 @@ COMMANDS = {
     "doctor": "doctor",
     "tune": "tune",
     "status": "status",
+    "logs": "logs",
     "unload": "unload",
     "simulate": "simulate",
 }

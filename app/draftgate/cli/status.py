@@ -50,7 +50,8 @@ def _report(status: dict[str, Any]) -> Iterator[RenderableType]:
         if index:
             yield ""
         waiting = f"  {model['waiting']} waiting" if model["waiting"] else ""
-        yield _text(name, "bold") + waiting
+        build = _text(f"  {model['build']}" if model.get("build") else "", "dim")
+        yield Text.assemble(_text(name, "bold"), build, waiting)
         if gain := model.get("gain"):
             yield _text(gain["verdict"], "bold")
         yield from _profile_lines(model)

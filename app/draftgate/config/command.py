@@ -76,6 +76,7 @@ def config_from_command(
 
     config = validate(overrides.values | settings | {"base_dir": cwd}, locate)
     config.add_notices(read + notices + overrides.notices)
+    config.note_typed(commands[0].taken_over)
     return config, config.notices
 
 

@@ -174,6 +174,7 @@ class Config(_Section):
     models: dict[fields.ModelName, ModelConfig] = Field(default_factory=dict)
     # Where relative paths start, and where children run. Set by the loader, not by users.
     base_dir: Path = Field(default_factory=Path.cwd)
+    _typed: LlamaArgs = PrivateAttr(default_factory=LlamaArgs)
     _notices: list[str] = PrivateAttr(default_factory=list)
 
     @property
@@ -193,6 +194,23 @@ class Config(_Section):
 
     def add_notices(self, notices: list[str]) -> None:
         self._notices += notices
+
+    def note_typed(self, taken_over: LlamaArgs) -> None:
+        self._typed = taken_over
+
+    def for_clients(self, model: str) -> LlamaArgs:
+        """The flags with which a plain server has this model's names, address and keys."""
+        args, own = self._typed, self.models[model].args
+        unnamed = own.value("--hf-repo") or Path(own.value("--model") or "").name
+        if (names := [model, *self.models[model].aliases]) != [unnamed]:
+            args = LlamaArgs(["--alias", ",".join(names)]) + args
+        if self.listen.host != Address().host:
+            args = args.with_default("--host", self.listen.host)
+        if "listen" in self.model_fields_set:
+            args = args.with_default("--port", str(self.listen.port))
+        if self.api_keys and not args.has("--api-key-file"):
+            args = args.with_default("--api-key", ",".join(self.api_keys))
+        return args
 
     def answer_differences(self, model: str) -> list[str]:
         """The flags and variables in which its profiles differ, of those that change answers."""

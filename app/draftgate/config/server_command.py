@@ -63,6 +63,7 @@ class ServerCommand:
     usual_port: tuple[int, str] | None = None  # the bare server's with no --port, and by what
     is_entry: bool = False  # of a file that lists models, so it stays a model of its own
     ttl: int | None = None
+    taken_over: LlamaArgs = field(default_factory=LlamaArgs)  # by the gateway
 
     @property
     def answers(self) -> dict[str, object]:
@@ -133,6 +134,7 @@ def read_command(
     return ServerCommand(
         binary=binary,
         args=args.without(*flags.GATEWAY_OWNED, "--alias"),
+        taken_over=args.only(*flags.GATEWAY_OWNED),
         env=rest,
         host=_host(args),
         port=_read("--port", values.parse_port, port)

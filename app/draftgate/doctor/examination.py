@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from draftgate.config.schema import Config
 from draftgate.doctor.arguments import check_arguments
@@ -16,6 +17,7 @@ from draftgate.doctor.machine import (
     footprint_of,
 )
 from draftgate.doctor.profiles import check_answers, check_profiles
+from draftgate.doctor.running import check_status
 from draftgate.doctor.settings import check_settings
 from draftgate.doctor.speed import check_ceiling
 from draftgate.doctor.subject import Subject, gather
@@ -29,8 +31,10 @@ def examine(
     machine: Machine,
     *,
     start: bool = False,
+    status: dict[str, Any] | None = None,
     say: Callable[[str], None] = lambda _: None,
 ) -> list[Finding]:
+    """`status` is that of the gateway that serves `config`."""
     subjects = [gather(config, model, name) for model, name in config.launched()]
     findings = [*check_settings(config), *check_swapping(machine)]
     for subject in subjects:
@@ -40,7 +44,8 @@ def examine(
         unused = check_unused(own, searches=config.models[model].search)
         findings += [f.at(model) for f in (*check_profiles(own, config.handoff), *unused)]
         findings += [f.at(model) for f in check_answers(config.answer_differences(model))]
-    findings += _of_memory(config, subjects, machine)
+    # A running gateway holds the memory that the estimates would find taken.
+    findings += check_status(status) if status else _of_memory(config, subjects, machine)
     if start:
         try:
             findings += asyncio.run(try_profiles(_startable(config, subjects), say))

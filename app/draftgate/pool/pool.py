@@ -28,6 +28,7 @@ from draftgate.pool.models.model import ServedModel
 from draftgate.pool.models.persistence import restore_router, store_model
 from draftgate.pool.models.plan import Plans, ProfilePlan, make_plans
 from draftgate.pool.models.profiles import Profiles, ProfileSet
+from draftgate.pool.models.upgrades import Upgrades
 from draftgate.pool.queue.chooser import Chooser
 from draftgate.pool.queue.scheduler import Scheduler
 from draftgate.telemetry.metrics import Metrics
@@ -61,6 +62,8 @@ class Pool:
         self._fallbacks: dict[str, Fallback] = {}
         self.names: dict[str, ServedModel] = {}
         self._saving = asyncio.Lock()
+        self._reloading = asyncio.Lock()
+        self.upgrades = Upgrades(workspace, self.placement, self.scheduler, self.reload)
 
     @property
     def config(self) -> Config:
@@ -95,6 +98,7 @@ class Pool:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self.residency.run())
                 group.create_task(self._tidy())
+                group.create_task(self.upgrades.run())
         finally:
             self.watchdog.close()
 
@@ -108,8 +112,14 @@ class Pool:
                 await asyncio.wait_for(settled.wait(), 0.5)
         self.scheduler.open()
 
-    async def reload(self, config: Config) -> None:
+    async def reload(self, config: Config | None = None) -> None:
         """Restart only what changed. Raises DraftgateError, and then has changed nothing."""
+        async with self._reloading:
+            await self._reload(config or self.config)
+            if config is None:  # only files have changed, and the old ones are gone
+                self._fallbacks.clear()
+
+    async def _reload(self, config: Config) -> None:
         plans, notices = await asyncio.to_thread(make_plans, config, self.workspace.devices)
         for plan in (plan for profiles in plans.values() for plan in profiles.values()):
             old = self.workspace.plans.get(plan.model, {}).get(plan.name)

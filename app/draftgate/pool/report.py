@@ -99,10 +99,12 @@ def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
     return {
         "gain": Verdict.of(model).describe(),
         "best_command": model.plain_command(model.best_profile),
+        "build": model.build,
         "aliases": model.config.aliases,
         "context_length": model.context,
         "waiting": model.waiting,
         "advice": [
+            *pool.upgrades.advice(model.name),
             *rule_warnings(pool, model),
             *_cache_advice(model),
             *_search_advice(pool, model),

@@ -1,4 +1,4 @@
-"""Log lines, written by a thread of their own: a full pipe must not stall the event loop."""
+"""Log lines, written by threads of their own: a full pipe must not stall the event loop."""
 
 import io
 import logging
@@ -6,25 +6,32 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
-BACKLOG = 10_000  # lines; the oldest are dropped while nobody reads
+from draftgate.config.text import printable
+from draftgate.state.log import SharedLog
+
+BACKLOG = 10_000  # records; the oldest are dropped while they cannot be written
 FLUSH_EVERY = 0.05
 _PREFIXES = {logging.WARNING: "warning: ", logging.ERROR: "error: "}
 
+Entry = tuple[float, str]  # a time and a message
 
-class _Console(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self._lines: deque[tuple[float, str]] = deque(maxlen=BACKLOG)
+
+class _Writer(logging.Handler):
+    def __init__(self, level: int, write: Callable[[list[Entry]], None]) -> None:
+        super().__init__(level)
+        self._write = write
+        self._entries: deque[Entry] = deque(maxlen=BACKLOG)
         self._pending = threading.Event()
         self._closing = False
-        self._writer = threading.Thread(target=self._write, name="console", daemon=True)
-        self._writer.start()
+        self._thread = threading.Thread(target=self._run, name="log", daemon=True)
+        self._thread.start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._lines.append(
+        self._entries.append(
             (record.created, _PREFIXES.get(record.levelno, "") + record.getMessage())
         )
         if not self._pending.is_set():
@@ -33,41 +40,65 @@ class _Console(logging.Handler):
     def close(self) -> None:
         self._closing = True
         self._pending.set()
-        self._writer.join(timeout=1)
+        self._thread.join(timeout=1)
         super().close()
 
-    def _write(self) -> None:
-        while self._lines or not self._closing:
+    def _run(self) -> None:
+        batch: list[Entry] = []
+        while self._entries or not self._closing:
             self._pending.wait()
             if not self._closing:
                 self._pending.clear()
-            entries = [self._lines.popleft() for _ in range(len(self._lines))]
-            text = "".join(
-                f"{time.strftime('%X', time.localtime(t))} {line}\n" for t, line in entries
-            )
-            with suppress(OSError, ValueError):
-                sys.stdout.write(text)
-                sys.stdout.flush()
+            batch += [self._entries.popleft() for _ in range(len(self._entries))]
+            try:
+                self._write(batch)
+                batch = []
+            except (OSError, ValueError):  # they are tried again with the next record
+                batch = batch[-BACKLOG:]
             time.sleep(0 if self._closing else FLUSH_EVERY)
 
 
+def _print(entries: list[Entry]) -> None:
+    sys.stdout.write("".join(f"{_stamp('%X', at)} {message}\n" for at, message in entries))
+    sys.stdout.flush()
+
+
+def _dated(entries: list[Entry]) -> str:
+    return "".join(
+        f"{_stamp('%Y-%m-%d %H:%M:%S', at)} {line if line.isprintable() else printable(line)}\n"
+        for at, message in entries
+        for line in message.split("\n")
+    )
+
+
+def _stamp(form: str, at: float) -> str:
+    return time.strftime(form, time.localtime(at))
+
+
 @contextmanager
-def console_logging() -> Iterator[None]:
+def gateway_logging(state_dir: Path) -> Iterator[None]:
+    """To the terminal and to `state_dir`. Backends' lines are at debug level, for the file only."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    console, ours = _Console(), logging.getLogger("draftgate")
+    file, ours = SharedLog(state_dir), logging.getLogger("draftgate")
+    writers = [
+        _Writer(logging.INFO, _print),
+        _Writer(logging.DEBUG, lambda entries: file.append(_dated(entries))),
+    ]
     # uvicorn would complain of every reply that a client's leaving cut short.
     muted = logging.getLogger("uvicorn")
     before = ours.level, ours.propagate, muted.level
-    ours.addHandler(console)
-    ours.setLevel(logging.INFO)
+    for writer in writers:
+        ours.addHandler(writer)
+    ours.setLevel(logging.DEBUG)
     ours.propagate = False
     muted.setLevel(logging.CRITICAL)
     try:
         yield
     finally:
-        ours.removeHandler(console)
         ours.setLevel(before[0])
         ours.propagate = before[1]
         muted.setLevel(before[2])
-        console.close()
+        for writer in writers:
+            ours.removeHandler(writer)
+            writer.close()

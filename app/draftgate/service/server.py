@@ -23,7 +23,7 @@ from draftgate.pool.backends.workspace import Workspace
 from draftgate.pool.models.verdict import Verdict
 from draftgate.pool.pool import Pool
 from draftgate.pool.report import rule_warnings
-from draftgate.service.console import console_logging
+from draftgate.service.console import gateway_logging
 from draftgate.service.listener import HttpServer, allow_many_connections, listening, url_of
 from draftgate.telemetry.metrics import Metrics
 from draftgate.telemetry.requests import RequestLog
@@ -55,7 +55,7 @@ async def serve(
 
     With no `reread`, nothing can mend a start at which every backend failed, so that raises.
     """
-    with console_logging():
+    with gateway_logging(config.state_dir):
         log_notices(config.notices)
         allow_many_connections()
         async with Workspace.open(config, purpose) as workspace:
@@ -77,6 +77,7 @@ async def serve(
                     await serving
                     await pool.save()
                     _log_verdicts(pool)
+                    log.debug("The gateway has stopped.")
 
 
 class _Service:

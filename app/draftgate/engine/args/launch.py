@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from draftgate.engine.args import flags
@@ -22,6 +22,26 @@ _NOT_INHERITED = ("LLAMA_ARG_", "LLAMA_API_KEY", "LLAMA_LOG_", "DRAFTGATE_", "AI
 _VERBOSITY = ("-lv", "--verbose", "--log-disable")
 # llama-server acts on these while it parses them.
 _ACTED_ON = ("--log-file", "--rpc", *flags.SECRET)
+_ON_THE_CPU = LlamaArgs(
+    [
+        "-c",
+        "256",
+        "-np",
+        "1",
+        "-ngl",
+        "0",
+        "-ngld",
+        "0",
+        "--device",
+        "none",
+        "--fit",
+        "off",
+        "--no-repack",
+        "--no-warmup",
+        "--no-mmproj",
+        "--offline",
+    ]
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +54,8 @@ class Launch:
     cwd: Path
     info: BinaryInfo = field(compare=False, repr=False)
     cache_layout: str = ""  # equal for processes that can exchange slot files
+    # What the gateway takes over, and a server with no gateway would need for the same clients.
+    for_clients: LlamaArgs = field(default_factory=LlamaArgs, compare=False)
 
     @property
     def dialect(self) -> Dialect:
@@ -59,6 +81,11 @@ class Launch:
         return self.args.has("--log-prompts-dir")
 
     @property
+    def log_file(self) -> Path | None:
+        name = self.args.value("--log-file")
+        return self.cwd / name if name else None
+
+    @property
     def generates(self) -> bool:
         return not self.args.has("--embeddings", "--reranking")
 
@@ -78,7 +105,7 @@ class Launch:
 
     def completed(self, alias: str, defaults: LlamaArgs, slot_folder: Path) -> LlamaArgs:
         """With all that the gateway adds, but for the address and the key."""
-        args = self.args.without(*flags.KEPT_FROM_BACKENDS)
+        args = self.args.without("--log-file", *flags.KEPT_FROM_BACKENDS)
         for option in (*defaults.options, Option("--alias", (alias,))):
             if self.takes(option.flag):
                 args = args.with_default(option.flag, *option.values)
@@ -89,6 +116,14 @@ class Launch:
         if self.saves_slots:
             args += LlamaArgs(["--slot-save-path", f"{slot_folder}{os.sep}"])
         return args
+
+    def smallest(self) -> "Launch":
+        """Shows whether the binary reads these files, with only mapped memory and no GPU."""
+        sources = (*flags.MODEL_SOURCES, *flags.DRAFTER_SOURCES, "--hf-file", "--spec-type")
+        mapped = ["--load-mode", "mmap"] if self.takes("--load-mode") else ["--mmap"]
+        small = (_ON_THE_CPU + LlamaArgs(mapped)).where(lambda option: self.takes(option.flag))
+        env = {**self.env, "CUDA_VISIBLE_DEVICES": ""}
+        return replace(self, args=self.args.only(*sources, "--embeddings") + small, env=env)
 
     def environment(self, key: str, empty_folder: Path) -> dict[str, str]:
         env = {k: v for k, v in os.environ.items() if not k.upper().startswith(_NOT_INHERITED)}

@@ -14,10 +14,11 @@ _SECRET = re.compile("KEY|TOKEN|SECRET|PASS|PROXY", re.IGNORECASE)
 
 
 def plain_command(launch: Launch) -> str:
-    """Secrets are hidden, as people post these. Where to listen is left to llama-server."""
+    """Secrets are hidden, as people post these."""
     windows = sys.platform == "win32"
     env = {name: "***" if _SECRET.search(name) else value for name, value in launch.env.items()}
-    line = quoted([*launch.program.argv, *shown(launch.args)])
+    args = launch.args.non_speculative() + launch.for_clients + launch.args.speculative()
+    line = quoted([*launch.program.argv, *shown(args)])
     if windows:
         line = " && ".join([*(f'set "{name}={value}"' for name, value in env.items()), line])
     else:

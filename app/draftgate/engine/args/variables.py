@@ -12,6 +12,7 @@ _NAMED_AS_FLAGS = """
 --ctx-size --flash-attn --cache-type-k --cache-type-v --cache-ram --n-gpu-layers --device --threads
 --split-mode --tensor-split --main-gpu --n-cpu-moe --override-tensor --fit --fit-target --fit-ctx
 --pooling --chat-template-file --timeout --load-mode --slot-save-path --log-verbosity
+--log-file
 --spec-type --model-draft --spec-draft-model --spec-draft-n-max --spec-draft-n-min --draft-max
 --draft-min --draft-p-min --spec-draft-p-min --draft-p-split --spec-draft-p-split
 --n-gpu-layers-draft --ctx-size-draft --cache-type-k-draft --cache-type-v-draft --n-cpu-moe-draft
@@ -34,6 +35,7 @@ def _by_variable(listed: str) -> dict[str, str]:
 
 VALUED = _by_variable(_NAMED_AS_FLAGS) | {
     "LLAMA_API_KEY": "--api-key",
+    "LLAMA_LOG_FILE": "--log-file",
     "LLAMA_LOG_VERBOSITY": "--log-verbosity",
     "LLAMA_ARG_BATCH": "--batch-size",
     "LLAMA_ARG_UBATCH": "--ubatch-size",

@@ -42,6 +42,7 @@ class Facts:
     context: int | None = None  # tokens that one request may use
     models: dict[str, dict[str, Any]] = field(default_factory=dict)  # its /v1/models, by id
     weights: str = ""  # the path of the model's file
+    build: str | None = None
     can_sleep: bool = False
     health_path: str = "/health"
 
@@ -144,6 +145,7 @@ async def read_facts(upstream: Upstream) -> Facts:
         settings = loose.mapping(props.get("default_generation_settings"))
         facts = Facts(dialect_of_server(props), slots, loose.count(settings.get("n_ctx")) or None)
         facts.weights, facts.can_sleep = loose.text(props.get("model_path")), "is_sleeping" in props
+        facts.build = loose.text(props.get("build_info")) or None
     listed = loose.mappings((await _ask(upstream, "/v1/models")).get("data"))
     facts.models = {name: entry for entry in listed if (name := loose.text(entry.get("id")))}
     if listed and not facts.context:

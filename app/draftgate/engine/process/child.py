@@ -128,8 +128,14 @@ class Child:
         self._guard.tell(f"-{self.pid}")
         await asyncio.wait([reading], timeout=1)
         reading.cancel()
+        if self.crashed:
+            self.log.note_crash()
 
     async def _read(self) -> None:
         assert self._process.stdout
         while output := await self._process.stdout.read(2**16):
             self.log.feed(output)
+            if self.log.file:
+                await self.log.file.write(output)
+        if self.log.file:
+            await self.log.file.write(b"")

@@ -1,10 +1,18 @@
 """A child's output, bounded, and what it says about a failure."""
 
+import logging
 import re
 from collections import deque
+from collections.abc import Callable, Iterable
+
+from draftgate.engine.process import log_lines
+from draftgate.engine.process.log_file import LogFile
+
+log = logging.getLogger(__name__)
 
 STARTUP_LINES = 5000
 RECENT_LINES = 200
+LAST_LINES_OF_A_LOAD = 20  # that the gateway's log gets, when the load fails
 LINE_LENGTH = 600
 PROMPT_SIZES = 32
 CUDA_FAILED = "failed to initialize CUDA"
@@ -63,7 +71,9 @@ _FLASH_ATTENTION = re.compile(
 class ChildLog:
     """Lines after the load may quote a prompt, so they never leave this object whole."""
 
-    def __init__(self) -> None:
+    def __init__(self, label: str = "", file: LogFile | None = None) -> None:
+        self.file = file
+        self._label = label
         self.startup: list[str] = []
         self.cached_prompts: dict[int, int] = {}  # the latest that it listed: bytes by tokens
         self._recent: deque[bytes] = deque(maxlen=RECENT_LINES)
@@ -76,8 +86,15 @@ class ChildLog:
         self._recent.extend(line[:LINE_LENGTH] for line in lines)
         if self._loading:
             self.startup.extend(map(_clean, lines[: STARTUP_LINES - len(self.startup)]))
+        self._pass_on(lines, log_lines.of_a_load if self._loading else log_lines.of_serving)
         for found in filter(None, map(_CACHED_PROMPT.search, lines)):
             self._note_size(int(found[1]), round(float(found[2]) * 2**20))
+
+    def note_crash(self) -> None:
+        if self._loading:
+            self._pass_on(list(self._recent)[-LAST_LINES_OF_A_LOAD:], _without_decoration)
+        else:
+            self._pass_on(self._recent, log_lines.of_a_crash)
 
     def end_startup(self) -> None:
         self._loading = False
@@ -140,6 +157,12 @@ class ChildLog:
         """The model's, which is logged before a drafter's."""
         return next((int(found[1]) for line in self.startup if (found := _WINDOW.search(line))), 0)
 
+    def _pass_on(self, lines: Iterable[bytes], part_of: Callable[[str], str | None]) -> None:
+        if log.isEnabledFor(logging.DEBUG):
+            parts = (part_of(line[:LINE_LENGTH].decode(errors="replace")) for line in lines)
+            if text := "\n".join(f"{self._label} | {part}" for part in parts if part):
+                log.debug("%s", text)
+
     def _note_size(self, tokens: int, size: int) -> None:
         self.cached_prompts.pop(tokens, None)
         self.cached_prompts[tokens] = size
@@ -154,7 +177,11 @@ class ChildLog:
 
 
 def _clean(line: bytes) -> str:
-    return _DECORATION.sub("", line[:LINE_LENGTH].decode(errors="replace")).strip()
+    return _without_decoration(line[:LINE_LENGTH].decode(errors="replace"))
+
+
+def _without_decoration(line: str) -> str:
+    return _DECORATION.sub("", line).strip()
 
 
 def _find(lines: list[str], marks: tuple[str, ...]) -> str | None:

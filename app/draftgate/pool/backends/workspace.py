@@ -13,6 +13,7 @@ from draftgate.engine.client.server import LoadError, Server
 from draftgate.engine.client.upstream import create_session
 from draftgate.engine.process.child import Reaper
 from draftgate.engine.process.child_log import ChildLog
+from draftgate.engine.process.log_file import LogFile
 from draftgate.engine.process.starting import PortTaken, Starter
 from draftgate.errors import DraftgateError
 from draftgate.memory import Devices, read_devices
@@ -95,7 +96,8 @@ class Workspace:
         return await self._launch(plan, plan.launch, args)
 
     async def _launch(self, plan: ProfilePlan, launch: Launch, args: LlamaArgs) -> Server:
-        output, timeout = ChildLog(), self.config.load_timeout
+        file = LogFile(launch.log_file) if launch.log_file else None
+        output, timeout = ChildLog(plan.label, file), self.config.load_timeout
         try:
             return await self._starter.launch(plan.label, launch, args, output, timeout)
         finally:  # not awaited: a cancellation here would lose the server

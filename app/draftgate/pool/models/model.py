@@ -49,6 +49,7 @@ class ServedModel:
         self.defaults: LlamaArgs | None = None  # what the first load resolved
         self.allocation: Allocation | None = None
         self.context: int | None = None
+        self.build: str | None = None  # of the server that loaded last
         self.meta: dict[str, Any] = {}  # as llama-server lists it
         self.last_used = now
         self.wanted = True  # False once its ttl has run out, or it was unloaded
@@ -138,6 +139,7 @@ class ServedModel:
         self.assign_hosts()
 
     def describe(self, facts: Facts) -> None:
+        self.build = facts.build
         self.context, self.meta = facts.context or self.context, facts.meta or self.meta
 
     def set_profiles(self, plans: dict[str, ProfilePlan], backends: dict[str, Backend]) -> None:

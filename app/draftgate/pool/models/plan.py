@@ -86,9 +86,11 @@ def make_plans(config: Config, devices: Devices) -> tuple[Plans, list[str]]:
             if not fault:
                 args, translated = translate(args, info, config.base_dir, env)
             notices += [f"{model}: {notice}" for notice in translated + kept_from_backends(args)]
-            binary_key = _binary_key(binary.path)
+            binary_key = binary_key_of(binary.path)
             layout = cache_layout_of(args, config.base_dir, binary_key)
-            launch = Launch(binary, args, env, config.base_dir, info, layout)
+            launch = Launch(
+                binary, args, env, config.base_dir, info, layout, config.for_clients(model)
+            )
             key = _key(launch, binary_key, devices)
             if any(key == other.key for other in plans[model].values()):
                 key = digest(key, name)
@@ -117,7 +119,7 @@ def _key(launch: Launch, binary_key: str, devices: Devices) -> str:
     )
 
 
-def _binary_key(binary: Path) -> str:
+def binary_key_of(binary: Path) -> str:
     # The executable is a thin shell: a rebuild may change only the libraries beside it.
     folder = binary.resolve().parent
     libraries = [*folder.glob("*llama*.so*"), *folder.glob("*llama*.d[ly]l*")]

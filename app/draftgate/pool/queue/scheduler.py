@@ -41,6 +41,7 @@ class Scheduler:
         self._chooser = chooser
         self._handoffs = handoffs
         self._last_active = 0.0
+        self._holds_idle_work = False
         self._load = 0.0  # requests running, integrated over time
         self._load_at = 0.0
 
@@ -87,7 +88,15 @@ class Scheduler:
         if backend.cutoff is not None or backend.retired:
             self.on_demand()
 
+    def hold_idle_work(self, is_held: bool) -> None:
+        self._holds_idle_work = is_held
+        self.stop_idle_work()
+
     def idle_seconds(self, now: float) -> float:
+        """For idle work, which sees none while it is held."""
+        return 0.0 if self._holds_idle_work else self.seconds_without_requests(now)
+
+    def seconds_without_requests(self, now: float) -> float:
         is_idle = self.is_open and not (self.leases or self.queue)
         return now - self._last_active if is_idle else 0.0
 

@@ -147,6 +147,7 @@ export function modelCard(unload) {
     const measured = Object.values(model.profiles).some((profile) => profile.speeds.length);
     const facts = [
       model.aliases.length && `also ${model.aliases.join(", ")}`,
+      model.build,
       HANDOFF[model.handoff],
       model.waiting && `${model.waiting} waiting`,
     ];
