@@ -125,6 +125,34 @@ def test_a_mounted_cache_is_the_hosts_folder():
     assert not model.env and "warning: LLAMA_CACHE is left out" in notices
 
 
+@pytest.mark.parametrize(
+    ("rest", "binary"),
+    [
+        ("--entrypoint /fork/llama-server cuda", "/srv/bin/llama-server"),
+        ("-w /fork cuda ./llama-server", "/srv/bin/llama-server"),
+        ("-e PATH=/fork:/bin --entrypoint llama-server cuda", "/srv/bin/llama-server"),
+        ("--entrypoint /fork/llama cuda serve", "/srv/bin/llama serve"),
+        ("-v /srv/mine:/app/llama-server llama.cpp:server", "/srv/mine"),
+        ("--entrypoint /app/llama-server llama.cpp:server", "llama-server"),
+        ("llama.cpp:server", "llama-server"),
+    ],
+)
+def test_a_mounted_binary_is_the_hosts(rest, binary):
+    assert imported(f"docker run -v /srv/bin:/fork {rest} -hf a/b")[0].llama_server == binary
+
+
+def test_a_services_mounted_binary_keeps_its_libraries():
+    text = """
+        entrypoint: ["/fork/llama-server"]
+        command: -hf a/b
+        environment: [LD_LIBRARY_PATH=/fork/lib:/usr/lib]
+        volumes: [/srv/bin:/fork]
+        """
+    config, model, _ = imported(service(text, "cuda"))
+    assert config.llama_server == "/srv/bin/llama-server"
+    assert model.env == {"LD_LIBRARY_PATH": "/srv/bin/lib"}
+
+
 def test_a_variable_that_is_only_handed_on():
     text = service("command: -hf a/b\nenvironment: [HF_TOKEN, LLAMA_ARG_THREADS]")
     _, model, notices = imported(text, {"LLAMA_ARG_THREADS": "2"})

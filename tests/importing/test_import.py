@@ -16,7 +16,8 @@ from draftgate.config.yaml_file import parse_yaml
 from draftgate.errors import ConfigError
 from draftgate.importing.conversion import import_config
 from draftgate.importing.scope import Scope
-from draftgate.importing.shells import READERS, Shell
+from draftgate.importing.shells import Shell
+from draftgate.importing.statements import READERS
 from tests.support import real
 from tests.support.imports import NOWHERE, imported
 
@@ -324,7 +325,7 @@ def test_any_value_survives_the_written_config(value):
 
 
 PROGRAM_WORDS = "llama-server docker run -m -md -v -p -e a.gguf --port --api-key -a cd set export"
-SHELL_WORDS = "A=1 $A %A% $env:A= $( ) ' \" ` ``` ^ \\ | & ; > # – “ ” = : , /x"
+SHELL_WORDS = "A=1 $A %A% $env:A= $( ( ) param( popd ' \" ` ``` ^ \\ | & ; > # – “ ” = : , /x"
 FRAGMENTS = [*PROGRAM_WORDS.split(), *SHELL_WORDS.split(), "\n", "", "llama-server -m a.gguf"]
 
 

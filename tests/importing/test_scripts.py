@@ -1,5 +1,7 @@
 """What decides part of a command is either followed or named."""
 
+import re
+
 import pytest
 
 from draftgate.config.fields import read_args
@@ -142,6 +144,103 @@ def test_named(text, said):
 )
 def test_refused_with_the_way_out(text):
     with pytest.raises(ConfigError, match=WAY_OUT):
+        imported(text)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        r"& (Join-Path 'D:\w' 'llama-server.exe') -m (Join-Path -Path D:\w -ChildPath \owl.gguf)",
+        '$d = \'D:\\w\'\n& "$($d)\\llama-server.exe" -m "$(Join-Path $d "owl.gguf")"',
+        "cd D:\\w\n$m = (Resolve-Path owl.gguf).Path\ncd E:\\\n"
+        "& (Resolve-Path 'D:\\w\\llama-server.exe') -m $m",
+        "Push-Location D:\\w\nPush-Location x\nPop-Location\n.\\llama-server.exe -m owl.gguf",
+        "@echo off\npushd D:\\w\npushd x\npopd\n.\\llama-server.exe -m owl.gguf",
+        "$d = 'C:'\n[string]$d = 'D:\\w' # mine\n& $d\\llama-server.exe -m $d\\owl.gguf",
+        file(r"""
+        <#
+        .EXAMPLE
+          llama-server.exe -m tit.gguf
+        #>
+        [CmdletBinding()]
+        param(
+            # It's big, (very).
+            [Parameter(Mandatory = $false)]
+            [ValidateSet('D:\w', 'E:\w')][string]$Root = 'D:\w',
+            [switch]$Quiet, $Model = (Join-Path $Root 'owl.gguf')
+        )
+        $env:LLAMA_ARG_THREADS = 3
+        Remove-Item Env:LLAMA_ARG_THREADS
+        $exe = Join-Path $Root 'llama-server.exe'
+        $started = (Get-Date).ToString()
+        & $exe -m $Model"""),
+    ],
+)
+def test_paths_that_a_windows_script_puts_together(start):
+    config, model, notices = imported(f"{start} --port 7000")
+    assert (config.llama_server, len(config.models)) == (r"D:\w\llama-server.exe", 1)
+    assert model.args.tokens == ("-m", r"D:\w\owl.gguf") and "warning" not in notices
+
+
+def test_the_defaults_of_a_scripts_parameters():
+    config, model, notices = imported(
+        "param([int]$Context = 65536, [int]$Port = 8100)\n"
+        "llama-server -m owl.gguf -c $Context --port $Port",
+        {"PORT": "1"},
+    )
+    assert (str(model.args), config.listen.port) == ("-m owl.gguf -c 65536", 8100)
+    assert "as if it were given no arguments" in notices
+
+
+@pytest.mark.parametrize(
+    ("text", "path"),
+    [
+        ("(cd build && make)\nllama-server -m owl.gguf", "owl.gguf"),
+        ("cd /w\n(\n  cd x\n  llama-server -m owl.gguf\n)", "/w/x/owl.gguf"),
+        ("cd /w\npushd x >/dev/null\npopd\nllama-server -m owl.gguf", "/w/owl.gguf"),
+        ('cd /w\nM="$PWD/owl.gguf"\ncd x\nllama-server -m "$M"', "/w/owl.gguf"),
+        ('D=$(dirname "$0")\ncd "$D/build"\nllama-server -m "$D/owl.gguf"', "./owl.gguf"),
+        ("cd D:\\x\n& llama-server.exe -m $PSScriptRoot\\owl.gguf", ".\\owl.gguf"),
+        ("cd -\nllama-server -m /w/owl.gguf", "/w/owl.gguf"),
+    ],
+)
+def test_a_path_starts_where_the_script_then_was(text, path):
+    _, model, notices = imported(text, {"PWD": "/elsewhere"})
+    assert model.args.value("-m") == path and "warning" not in notices
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        *("$c = 32*1024", "$c = 32KB", "$c = $c + 1", "$c = '8' | foo", "$c = hostname", "$c++"),
+        *("$c *= 2", "$c, $d = 1, 2", "Set-Variable c 16", "$c = $c.Trim()", "$c = $c[0]"),
+        *("$c = [Math]::Max(1, 2)", "$c = (Get-Item x).Length", "$c = Resolve-Path *.gguf"),
+        *("$c = Join-Path a b -Resolve", "$env:CUDA_VISIBLE_DEVICES = Get-Gpu", "cd (Get-Dir)"),
+        *("((c *= 2))", "((++c))", "let c++", "printf -v c %d 16", "declare -i c=8*2", "eval c=16"),
+        *("c[0]=16", "c=$[8*2]", "cd -", "cd"),
+    ],
+)
+def test_a_value_from_code_that_is_not_understood_is_refused_by_line(code):
+    start = "$c = 8" if re.search(r"^\$|[A-Z]", code) else "c=8"
+    with pytest.raises(ConfigError, match=f"paste:4: .* on line 2 .*{WAY_OUT}"):
+        imported(f"{start}\n{code}\necho ready\nllama-server -m owl.gguf -c $c")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "& (Get-Command llama-server.exe).Source -m owl.gguf",
+        "& (Find-Server) -m (Find-Model)",
+        "llama-server.exe -m owl.gguf -c (32*1024)",
+        "llama-server.exe -m (Get-Item owl.gguf).FullName",
+        "$d = 'w'; & llama-server.exe -m ($d + '\\owl.gguf')",
+        "$d = 'w'; & llama-server.exe -m $d.gguf",
+        "llama-server -m owl.gguf --api-key-file <(pass show llm)",
+        "llama-server -m owl.gguf --cache-type-{k,v}=q8_0",
+    ],
+)
+def test_such_code_in_the_command_itself(text):
+    with pytest.raises(ConfigError, match=f"paste:1: .* on line 1 .*{WAY_OUT}"):
         imported(text)
 
 

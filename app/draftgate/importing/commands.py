@@ -14,6 +14,7 @@ from draftgate.engine.args.variables import flag_for, lift_variables
 from draftgate.errors import ConfigError
 from draftgate.importing.given import Given
 from draftgate.importing.invocation import Invocation
+from draftgate.importing.scope import why_unread
 
 _JSON_FLAGS = ("--chat-template-kwargs", "--json-schema", "--webui-config")
 # Without these the server only does less, so they need not cost the user the whole import.
@@ -32,6 +33,8 @@ def commands_of(found: Invocation, presets: Given) -> list[ServerCommand]:
             raise ConfigError(f"the preset {path} is not here. Name it as a second file to import.")
         return text
 
+    if why := why_unread([found.binary or "", *found.tokens, *found.env.values()]):
+        raise ConfigError(why)
     written = _without_strays(found, LlamaArgs(map(plain_dashes, found.tokens)))
     router = read_router(written.tokens, found.env, locate, read)
     if router is None:
@@ -92,6 +95,8 @@ def _command(found: Invocation, written: LlamaArgs, variables: dict[str, str]) -
     ]
     options = args.without(*_BUILT_IN_ROUTES).options
     args = LlamaArgs.of(_with_sound_json(found, _moved(found, option)) for option in options)
+    if why := why_unread(args.tokens):  # through the folder that its paths start at
+        raise ConfigError(why)
     command = read_command(found.binary, args.tokens, env)
     if not command.keys and not command.key_files:
         found.doubts += ["--api-key is empty"] * args.has("--api-key")

@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from draftgate.config.fields import expand_home
 from draftgate.config.server_command import program_name
 from draftgate.engine.files.hub import CACHE_FOLDERS
+from draftgate.engine.process.binary import SUBCOMMANDS
 from draftgate.importing.invocation import Invocation, join_path
 from draftgate.importing.programs import loads_a_gguf, starts_with_flag
 
@@ -22,6 +23,7 @@ _ANOTHER_SERVER = re.compile(
 _OFFICIAL = re.compile(r"llama\.cpp:(server|full)")
 _LISTENS_EVERYWHERE = re.compile(r"llama\.cpp:server")  # these images set LLAMA_ARG_HOST
 _OF_THE_IMAGE = re.compile(r"PATH|LD_LIBRARY_PATH|HOME|TZ|P[UG]ID|NVIDIA_\w+")
+_PATH = "/usr/local/bin:/usr/bin"
 _USUAL_CACHES = {"LLAMA_CACHE": "/root/.cache/llama.cpp", "HF_HOME": "/root/.cache/huggingface"}
 
 
@@ -64,13 +66,17 @@ class Container:
         return ["llama-server", *words] if is_ours else []
 
     def bring_to_host(self, found: Invocation) -> None:
-        found.binary = None
+        found.binary = self._binary_on_host(found)
         found.doubts += self.doubts
         if not (self.entrypoint or _OFFICIAL.search(self.image)) and self.words() != self.command:
             found.doubts.append("the image's own entrypoint cannot be seen, and may add arguments")
+        image = f"the image {self.image}" if self.image else "the image"
         found.notices.append(
-            f"{f'the image {self.image}' if self.image else 'the image'} is not used: draftgate "
-            "launches llama-server itself, from PATH. Set llama_server to name another binary."
+            f"{image} is not used: draftgate launches {found.binary} on the host, which needs the "
+            "libraries that the image gave it. `draftgate doctor` checks that."
+            if found.binary
+            else f"{image} is not used: draftgate launches llama-server itself, from PATH. "
+            "Set llama_server to name another binary."
         )
         found.moves.append(lambda path: self._path_for(found, path))
         found.env = self._variables(found)
@@ -79,6 +85,19 @@ class Container:
     def on_host(self, path: str) -> str:
         """A path that is not mounted leads nowhere here, whatever the host has at it."""
         return self._mounted(path) or posixpath.basename(path)
+
+    def _binary_on_host(self, found: Invocation) -> str | None:
+        """None where the image holds it."""
+        start, _, last = (found.binary or "").rpartition(" ")
+        name, rest = (start, [last]) if last in SUBCOMMANDS else (found.binary or "", [])
+        if "/" in name:
+            places = [name]
+        elif _OFFICIAL.search(self.image) and not self.entrypoint:
+            places = [f"/app/{name}"]
+        else:
+            places = [f"{folder}/{name}" for folder in found.env.get("PATH", _PATH).split(":")]
+        path = next(filter(None, map(self._mounted, places)), None)
+        return " ".join([path, *rest]) if path and name else None
 
     def _mounted(self, written: str) -> str | None:
         path = PurePosixPath(posixpath.normpath(posixpath.join(self.workdir or "/app", written)))
@@ -96,6 +115,9 @@ class Container:
 
     def _variables(self, found: Invocation) -> dict[str, str]:
         env = {k: v for k, v in found.env.items() if not _OF_THE_IMAGE.fullmatch(k)}
+        libraries = (p for p in found.env.get("LD_LIBRARY_PATH", "").split(":") if p[:1] == "/")
+        if found.binary and (mounted := list(filter(None, map(self._mounted, libraries)))):
+            env["LD_LIBRARY_PATH"] = ":".join(map(expand_home, mounted))
         named = [name for name in CACHE_FOLDERS if env.get(name)]
         for name in named:
             if moved := self._mounted(env.pop(name)):

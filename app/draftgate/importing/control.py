@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 MAX_BLOCKS = 1000
 MAX_DEPTH = 32
 CONDITION, LOOP, FUNCTION = "a condition", "a loop", "a function or a group"
+INPUT, CHANGE, SUBSHELL = "an input", "a change in place", "a subshell"
 
 # cmd's way to give a variable a default, which the reader does follow.
 CMD_DEFAULT = (
@@ -29,11 +30,17 @@ _CMD_LINE = re.compile(r"^[ \t]*+(@?(if|for)\s.*+)", re.MULTILINE | re.IGNORECAS
 _GOTO = re.compile(r"\bgoto[ \t]++:?(\S++)", re.IGNORECASE)
 _LABEL = re.compile(r"^[ \t]*+:(\w++)", re.MULTILINE)
 _CHAIN = re.compile(r"(?:&&|\|\|)(?:\s*+(?:\\\n|[^;\n])*+)")
+_SUBSHELL = re.compile(r"(?:^|[;&|])[ \t]*+\((?!\()", re.MULTILINE)
 _CHANGES = re.compile(
     r"""(?:^|[;&|]|\bwhile\b)[ \t]*+(?:IFS=\S*+[ ])?(?:read|mapfile|readarray)[ ](?P<read>[^;<\n]*+)
-      | (?i:\bset[ ]+/[pa][ ]+"?(?P<asked>\w++))
+      | (?i:\bset[ ]+/p[ ]+"?(?P<asked>\w++))
+      | (?i:\b(?:set[ ]+/a|printf[ ]-v|(?:set|new|clear|remove)-variable(?:[ ]-name)?)
+        [ ]+["']?(?P<named>\w++))
+      | (?:\(\(|\b(?:let|eval)[ ])[ "]*+(?P<computed>(?:\+\+|--)[A-Za-z_]\w*+|
+          [A-Za-z_]\w*+(?=[ ]*+(?:[-+*/%]?=(?!=)|\+\+|--)))
+      | ^[ \t]*+(?P<several>\$\w++(?:[ ]*+,[ ]*+\$\w++)++)[ ]*+=
       | (?<![\w$])(?P<element>\w++)\[[^\]\n]{0,80}\]\+?=
-      | \$(?P<grown>\w++)(?:[ \t]*+[-+*/]=|\.(?i:add))""",
+      | \$(?P<grown>\w++)(?:[ \t]*+[-+*/]=|\.(?i:add)\(|(?:\+\+|--)[ \t]*+(?:;|$))""",
     re.MULTILINE | re.VERBOSE,
 )
 _ASSIGNED = re.compile(
@@ -59,14 +66,17 @@ class Block:
     line: int
     kind: str
     names: tuple[str, ...] = field(compare=False)  # of the variables that it sets
-    is_chain: bool = False  # after && or ||, where a command shares the fate of what it follows
+    is_chain: bool = False  # a subshell, or after && or ||: its commands are read as certain
 
 
-def find_blocks(text: str, first_line: int, *, is_cmd: bool) -> list[Block]:
+def find_blocks(text: str, first_line: int, shell: str) -> list[Block]:
     """In order. Only what is closed counts, so a sentence that starts with "if" opens nothing."""
     code = _NOT_CODE.sub(lambda match: " " * len(match[0]), text)
-    spans = [*(_in_cmd(text, code) if is_cmd else _by_keywords(code)), *_braces(code)]
+    spans = [*(_in_cmd(text, code) if shell == "cmd" else _by_keywords(code)), *_braces(code)]
     chains = [(*match.span(), CONDITION) for match in _CHAIN.finditer(code)]
+    starts = (match.end() - 1 for match in _SUBSHELL.finditer(code) if shell == "bash")
+    ends = _pairs(code, "()")
+    chains += [(start, ends[start], SUBSHELL) for start in starts if start in ends]
     changes = [m for m in _CHANGES.finditer(text) if code[m.start() : m.end()].strip()]
     if len(spans) + len(chains) + len(changes) > MAX_BLOCKS:
         raise ValueError(f"there are over {MAX_BLOCKS} conditions and loops")
@@ -83,9 +93,10 @@ def find_blocks(text: str, first_line: int, *, is_cmd: bool) -> list[Block]:
     blocks += [Block(a, b, line(a), kind, names(a, b), is_chain=True) for a, b, kind in chains]
     for change in changes:
         start, end = change.span(change.lastgroup or 0)
-        words = (code if change["read"] else text)[start:end].split()
+        words = re.split(r"[\s$,]|\+\+|--", (code if change["read"] else text)[start:end])
         changed = tuple(filter(str.isidentifier, words))
-        blocks.append(Block(start, start, line(start), "an input or a change in place", changed))
+        kind = INPUT if change.lastgroup in ("read", "asked") else CHANGE
+        blocks.append(Block(start, start, line(start), kind, changed))
     return sorted(blocks, key=lambda block: block.start)
 
 

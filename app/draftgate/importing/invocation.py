@@ -13,6 +13,9 @@ WAY_OUT = (
     "LLAMA_ variables that it has."
 )
 
+# Stands for the script's folder, which is taken to be the config's, wherever `cd` has led since.
+OWN_FOLDER = "././."
+
 Move = Callable[[str], str]
 
 
@@ -42,9 +45,9 @@ class Invocation:
         self.env = {k: v for k, v in self.env.items() if flag_for(k) not in address}
 
     def run_in(self, folder: str) -> None:
-        self.moves.append(lambda path: join_path(folder, path))
+        self.moves.append(lambda path: seen_from(folder, path))
         if self.binary and re.search(r"[/\\]", self.binary):
-            self.binary = join_path(folder, self.binary)
+            self.binary = seen_from(folder, self.binary)
 
     def moved(self, path: str) -> str:
         for move in self.moves:
@@ -61,8 +64,12 @@ def is_relative(path: str) -> bool:
     return not re.match(r"[/\\~$%]|[A-Za-z]:", path)
 
 
+def seen_from(folder: str, path: str) -> str:
+    return path.replace(OWN_FOLDER, ".") if path.startswith(OWN_FOLDER) else join_path(folder, path)
+
+
 def join_path(folder: str, path: str) -> str:
-    if not folder or not is_relative(path):
+    if not folder or not is_relative(path) or path.startswith(OWN_FOLDER):
         return path
     if path == ".":
         return folder

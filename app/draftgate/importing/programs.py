@@ -102,6 +102,12 @@ def loads_a_gguf(tokens: Sequence[str]) -> bool:
     return is_gguf or args.has("--hf-repo", "--models-preset")
 
 
+def may_be_a_server(words: Sequence[str]) -> bool:
+    model = LlamaArgs(words[1:]).value("--model") or ""
+    is_unnamed = words[0].startswith("$") or program_name(words[0]) in ENGINES
+    return is_unnamed and (loads_a_gguf(words[1:]) or model.startswith("$"))
+
+
 def is_named_server(binary: str) -> bool:
     return bool(_SERVER.fullmatch(program_name(binary)))
 

@@ -1,11 +1,12 @@
 """The variables that pasted text sets and uses."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from draftgate.config.text import MAX_BYTES
-from draftgate.importing.control import Block
+from draftgate.importing.control import CHANGE, Block
+from draftgate.importing.invocation import WAY_OUT
 
 MAX_VARIABLES = 500
 
@@ -13,12 +14,22 @@ MAX_VARIABLES = 500
 _FOR_THE_SERVER = re.compile(
     r"(CUDA|GGML|LLAMA|HIP|HSA|ROCR|OMP|HF|LD|DYLD|ONEAPI|VK|ZES)_.*|PATH", re.IGNORECASE
 )
+_UNREAD = re.compile(r"\$\(line:(\d+)\)")
 
 Guess = tuple[str, Block]  # a variable, and what would decide its value if the script ran
 
 
 def is_for_the_server(name: str) -> bool:
     return bool(_FOR_THE_SERVER.fullmatch(name))
+
+
+def why_unread(words: Iterable[str]) -> str | None:
+    """The refusal, if one of these holds what `Scope.unread` gave."""
+    found = next(filter(None, map(_UNREAD.search, words)), None)
+    return found and (
+        f"the command depends on code on line {found[1]} that is not understood, and nothing "
+        f"pasted is run. {WAY_OUT}"
+    )
 
 
 class ShellError(ValueError):
@@ -38,6 +49,7 @@ class Scope:
         self.takes_arguments = False  # it asked for some, and none are known
         self.guesses: dict[str, list[Guess]] = {}  # what each variable's value rests on
         self.relied_on: list[Guess] = []  # by the statement being read
+        self.line = 1  # of that statement
         self._environ = environ
         self._values: dict[str, str] = {}
         self._exported: set[str] = set()
@@ -103,6 +115,10 @@ class Scope:
         self._check_count()
         return written
 
+    def unread(self, line: int = 0) -> str:
+        """Stands for a value that is not understood. A command that it reaches is refused."""
+        return f"$(line:{line or self.line})"
+
     def _check_count(self) -> None:
         if max(len(self._values) + len(self.unresolved), len(self.guesses)) > MAX_VARIABLES:
             raise ShellError(f"there are over {MAX_VARIABLES} variables. Paste the commands alone")
@@ -110,7 +126,10 @@ class Scope:
     def enter(self, block: Block) -> None:
         """Whatever it assigns is a guess from here on, read or not."""
         for name in block.names:
-            self.guesses.setdefault(name.upper(), []).append((name, block))
+            if block.kind == CHANGE:
+                self._values[self.spelling(name)] = self.unread()
+            else:
+                self.guesses.setdefault(name.upper(), []).append((name, block))
         self._check_count()
 
     def values(self) -> dict[str, str]:

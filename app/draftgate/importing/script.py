@@ -12,9 +12,10 @@ from draftgate.importing import programs
 from draftgate.importing.container import Container
 from draftgate.importing.control import loads_variables
 from draftgate.importing.docker import read_docker_run
-from draftgate.importing.invocation import WAY_OUT, Invocation, Move, join_path
+from draftgate.importing.folder import CHANGING, Folder
+from draftgate.importing.invocation import WAY_OUT, Invocation, Move
 from draftgate.importing.markdown import Passage
-from draftgate.importing.scope import Scope, ShellError
+from draftgate.importing.scope import Scope, ShellError, why_unread
 from draftgate.importing.shells import BETWEEN_ITEMS, Shell
 from draftgate.importing.source import Source
 from draftgate.importing.statements import Statement, read_statements
@@ -34,7 +35,7 @@ class Script:
         self._source = source
         self._scope = scope
         self._depth = depth
-        self._folder = ""
+        self._folder = Folder(scope)
         self._doubts: list[str] = []  # of every command from here on
         self._count = 0
 
@@ -69,7 +70,8 @@ class Script:
                     f"{self._source.name}:{statement.line}: this is over {MAX_STATEMENTS} "
                     f"statements, or {MAX_WORDS} words in one. Paste the commands alone."
                 )
-            if _sets_variables(held.words):  # the next statement may use them, so they cannot wait
+            # The next statement may use a variable or the folder, so these cannot wait.
+            if _sets_variables(held.words) or held.words[0].lower() in CHANGING:
                 yield held
                 held = None
         yield from [held] if held else []
@@ -77,15 +79,19 @@ class Script:
     def _follow(self, statement: Statement) -> Iterator[Invocation]:
         words, line = statement.words, statement.line
         blocks = [block for block in statement.inside if not block.is_chain]
+        self._folder.leave_subshells(statement)
         if _sets_variables(words):
             self._assign(statement)
-        elif words[0].lower() in ("cd", "pushd", "set-location") and len(words) > 1:
+        elif words[0].lower() in CHANGING:
             if blocks or statement.relies_on or any(u in words[-1] for u in self._scope.unresolved):
                 self._doubts.append(f"line {line} changes to a folder that is not certain")
-            elif words[-1].strip("/\\") != ".":
-                self._folder = join_path(self._folder, words[-1])
+            else:
+                self._folder.change(statement)
         else:
             found = self.launched(words, self._scope.exported(), line)
+            # What was not understood may be the program's name, or an option of its container.
+            if (why := why_unread(words)) and not found and programs.may_be_a_server(words):
+                raise ShellError(why.removesuffix("."))
             guesses = dict.fromkeys(statement.relies_on + statement.inherits)
             doubts = [
                 *(
@@ -102,7 +108,7 @@ class Script:
             ]
             for invocation in found:
                 invocation.doubts += self._doubts + doubts
-                invocation.run_in(self._folder)
+                invocation.run_in(self._folder.path)
                 yield invocation
             if not found and words[0].lower() not in programs.MENTIONING:
                 self._name_skipped(words, f"{self._source.name}:{line}")
@@ -180,7 +186,7 @@ class Script:
             if "run" not in tokens[:2]:
                 return []
             rest = list(map(plain_dashes, tokens[tokens.index("run") + 1 :]))
-            cwd = self._source.cwd / expand_home(self._folder)
+            cwd = self._source.cwd / expand_home(self._folder.path)
             found = self.contained(read_docker_run(rest, self._scope, env, cwd), line)
         elif (text := programs.shell_script(words[start:])) is not None:
             inner = self._inner(self._scope.child(env))

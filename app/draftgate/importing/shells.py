@@ -1,4 +1,4 @@
-"""The words of one statement in bash, PowerShell or cmd.
+"""The words of one statement in bash or cmd, and what the PowerShell reader shares with them.
 
 Each reader takes the text and a position, and returns the words and the next position. It drops
 redirections, stops at a pipe or a separator, and spells assignments as bash does.
@@ -11,6 +11,7 @@ from enum import StrEnum
 from draftgate.config.fields import expand_home
 from draftgate.importing.control import CMD_DEFAULT
 from draftgate.importing.expansion import VARIABLE, value_of
+from draftgate.importing.invocation import OWN_FOLDER
 from draftgate.importing.scope import Scope, ShellError
 
 Read = tuple[list[str], int]
@@ -25,9 +26,9 @@ class Shell(StrEnum):
 UNCLOSED = "a quote or a bracket is never closed. Close it, or name the shell with --shell"
 _ASCII_QUOTES = str.maketrans("“”„‘’", '"""\'\'')
 # A web page may add blanks after the mark, and a terminal its second prompt after the break.
-_BREAK = r"[^\S\n]*+(?:\n(?:>>? (?=\s*+[-–—])|More\? )?|\Z)"
+BREAK = r"[^\S\n]*+(?:\n(?:>>? (?=\s*+[-–—])|More\? )?|\Z)"
 _SUBSTITUTION = r"\$\((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+\)"
-_SHARED = r"""
+SHARED = r"""
     (?P<gap>[^\S\n]+)
   | (?P<redirect>(?:(?<!\S)[\d*]|&)?(?:>>?|<)(?:&[\d-]|&?))
   | (?P<end>\n|[;|&]+)
@@ -36,7 +37,9 @@ _SHARED = r"""
   | (?<!\S)(?P<comment>\#[^\n]*)
 """
 _BASH_VARIABLE = rf"{VARIABLE}|\$[\d@*]|{_SUBSTITUTION}|`[^`]*+`"
-_BASH_PIECES = rf"""(?P<joint>\\{_BREAK}|(?<!\S)\\[^\S\n]++(?=[-\#])) | {_SHARED}
+_BASH_PIECES = rf"""(?P<joint>\\{BREAK}|(?<!\S)\\[^\S\n]++(?=[-\#]))
+  | (?P<unread>[<>]\([^()\n]{{0,300}}+\)? | \$\[ | [\w./-]{{0,300}}+\{{[\w./-]*+,[\w./,-]*+\}})
+  | {SHARED}
   | (?<![^\s=])(?P<windows>(?:[A-Za-z]:|\.\.?)\\[^\s"';|&<>]++)
   | '(?P<literal>[^']*+)'
   | \$'(?P<ansi>(?:[^'\\]|\\.)*+)'
@@ -56,7 +59,6 @@ _BASH_ASSIGNMENT = re.compile(
 )
 _WHOLE_ARRAY = re.compile(r"\$\{(\w+)\[[@*]\]\}|\$\{(\w+)\[@\]:?\+\"?\$\{\2\[@\]\}\"?\}")
 BETWEEN_ITEMS = "\0"  # of an array, which is kept as one value. No text holds this.
-# Relative paths start at the config's folder, so that stands for the script's own.
 _OWN_FOLDER = re.compile(
     r"""\$\((?:cd[ ](?:--[ ])?"?\$\()?dirname[ ](?:--[ ])?"?
         (?:\$\((?:readlink[ ]-f|realpath)[ ]"?)?\$\{?(?:0|BASH_SOURCE(?:\[0\])?)\}?[")]*+
@@ -65,23 +67,9 @@ _OWN_FOLDER = re.compile(
 )
 _ANSI_ESCAPES = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
 _IN_BASH_QUOTES = re.compile(rf'\\(?P<escaped>[$`"\\])|\\\n|(?P<variable>{_BASH_VARIABLE})')
-_PS_VARIABLE = rf"\$(?:(?i:env):)?[A-Za-z_]\w*|\$\{{[^{{}}\n]*+\}}|{_SUBSTITUTION}"
-_POWERSHELL = re.compile(
-    rf"""(?P<joint>`{_BREAK}|(?<!\S)(?:--%(?!\S)|<\#.*?(?:\#>|\Z))) | {_SHARED}
-  | '(?P<doubled>(?:[^']|'')*+)'
-  | "(?P<quoted>(?:[^"`]|""|`.)*+)"
-  | (?P<variable>{_PS_VARIABLE})
-  | `(?P<escaped>.)
-  | (?P<plain>[^\s"'`$;|&<>=]++|=|\$(?!\())""",
-    re.VERBOSE | re.DOTALL,
-)
-_IN_PS_QUOTES = re.compile(rf'`(?P<escaped>.)|""|(?P<variable>{_PS_VARIABLE})', re.DOTALL)
-_PS_ASSIGNMENT = re.compile(r"\$(env:)?(\w+)[^\S\n]*=[^\S\n]*", re.IGNORECASE)
-_PS_CALL = re.compile(r"[&.][^\S\n]+|&(?=[\"'$.])")
-_PS_ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
 
 
-class _Words:
+class Words:
     def __init__(self) -> None:
         self.done: list[str] = []
         self.pieces: list[str] = []
@@ -101,10 +89,10 @@ class _Words:
             self.pieces += [part] if part else []
 
 
-def _read(
-    text: str, position: int, pieces: re.Pattern[str], expand: Callable[[str, str, _Words], None]
+def read_words(
+    text: str, position: int, pieces: re.Pattern[str], expand: Callable[[str, str, Words], None]
 ) -> Read:
-    words = _Words()
+    words = Words()
     while position < len(text):
         piece = pieces.match(text, position)
         if piece is None or piece["unclosed"]:
@@ -121,7 +109,7 @@ def _read(
             words.redirected |= kind == "redirect" and not re.search(r"&[\d-]$", piece[0])
         elif kind == "typographic":
             words.pieces.append(piece[0][1:-1].translate(_ASCII_QUOTES))
-        elif kind in ("quoted", "variable", "ansi", "doubled"):
+        elif kind in ("quoted", "variable", "ansi", "doubled", "expression", "unread"):
             expand(kind, piece[kind], words)
         else:
             words.pieces.append(piece[kind])
@@ -136,7 +124,7 @@ def read_bash(text: str, position: int, scope: Scope) -> Read:
         if written.startswith("`#"):  # how people comment on a line that goes on
             return ""
         if _OWN_FOLDER.fullmatch(written):
-            return "."
+            return OWN_FOLDER
         if array := _WHOLE_ARRAY.fullmatch(written):
             value = scope.get(array[1] or array[2])
             return scope.leave(written) if value is None else value
@@ -146,8 +134,10 @@ def read_bash(text: str, position: int, scope: Scope) -> Read:
         value = variable(match[0]) if match["variable"] else match["escaped"] or ""
         return value.replace(BETWEEN_ITEMS, " ")
 
-    def expand(kind: str, written: str, words: _Words) -> None:
-        if kind == "ansi":
+    def expand(kind: str, written: str, words: Words) -> None:
+        if kind == "unread":
+            words.pieces.append(scope.unread())
+        elif kind == "ansi":
             words.pieces.append(re.sub(r"\\([abfnrtv\\'\"]|x[0-7][0-9a-fA-F])", _unescape, written))
         elif kind == "quoted" and "@" in written and re.fullmatch(_BASH_VARIABLE, written):
             items = variable(written)
@@ -164,19 +154,23 @@ def read_bash(text: str, position: int, scope: Scope) -> Read:
 
     assignment = _BASH_ASSIGNMENT.match(text, position)
     if assignment is None:
-        return _read(text, position, _BASH, expand)
+        return read_words(text, position, _BASH, expand)
     name = assignment["name"]
     if assignment["array"]:
-        items, position = _read(text, assignment.end(), _BASH_ARRAY, expand)
+        items, position = read_words(text, assignment.end(), _BASH_ARRAY, expand)
         if text[position - 1] != ")":
             raise ShellError(UNCLOSED)
         earlier = scope.get(name) if assignment["adds"] else None
         items = [earlier, *items] if earlier else items
         return [f"{name}={BETWEEN_ITEMS.join(map(expand_home, items))}"], position
-    words, position = _read(text, assignment.start("name"), _BASH, expand)
+    words, position = read_words(text, assignment.start("name"), _BASH, expand)
     if assignment["adds"]:
         words[0] = f"{name}={scope.get(name) or ''}{words[0].partition('=')[2]}"
-    return ["export"] * ("x" in (assignment["options"] or "")) + words, position
+    options = set(assignment["options"] or "")
+    is_number = "i" in options and words[0].partition("=")[2].isdigit()
+    if options & set("inlu") and not is_number:  # arithmetic, a reference, or a change of case
+        words[0] = f"{name}={scope.unread()}"
+    return ["export"] * ("x" in options) + words, position
 
 
 def _unescape(match: re.Match[str]) -> str:
@@ -185,53 +179,15 @@ def _unescape(match: re.Match[str]) -> str:
     )
 
 
-def read_powershell(text: str, position: int, scope: Scope) -> Read:
-    def variable(written: str) -> str:
-        if written.lower() == "$psscriptroot":
-            return "."
-        match = re.fullmatch(r"\$\{?(?:env:)?(\w+)\}?", written, re.IGNORECASE)
-        value = scope.get(match[1], any_case=True) if match else None
-        return scope.leave(written) if value is None else value
-
-    def in_quotes(match: re.Match[str]) -> str:
-        escaped = match["escaped"] or '"'
-        return variable(match[0]) if match["variable"] else _PS_ESCAPES.get(escaped, escaped)
-
-    def expand(kind: str, written: str, words: _Words) -> None:
-        if kind == "doubled":
-            words.pieces.append(written.replace("''", "'"))
-        else:
-            quoted = kind == "quoted"
-            words.pieces.append(
-                _IN_PS_QUOTES.sub(in_quotes, written) if quoted else variable(written)
-            )
-
-    assignment = _PS_ASSIGNMENT.match(text, position)
-    start = assignment or _PS_CALL.match(text, position)
-    words, position = _read(text, start.end() if start else position, _POWERSHELL, expand)
-    if assignment is None:
-        return [scope.leave(w) if _is_splat(w, text) else w for w in words], position
-    name = scope.spelling(assignment[2])
-    written = text[assignment.end() : position].strip()
-    is_value = len(words) == 1 and not re.search(r"^[@(\[]|^[A-Za-z]+-\w+$|,$|[\"'],", written)
-    value = words[0] if is_value else scope.leave(f"${name}")
-    return ["export"] * bool(assignment[1]) + [f"{name}={value}"], position
-
-
-def _is_splat(word: str, text: str) -> bool:
-    """`@name`, which passes the items of an array."""
-    return bool(re.fullmatch(r"@\w+", word)) and f"${word[1:]}".lower() in text.lower()
-
-
 # cmd reads a line in three passes: %variables%, then its own marks, then the program's quoting.
 _CMD_VARIABLE = re.compile(
     r"%(?:%|\*|~\w*?\d|(?<![^\s\"=]%)\d(?![\w%])|([A-Za-z_]\w*)%|\w++:[^%\s]{1,80}%)"
 )
 _DELAYED = re.compile(r"!([A-Za-z_]\w*+)(:[^!\s]{1,80})?!")
 _CMD_DEFAULT = re.compile(CMD_DEFAULT, re.IGNORECASE)
-_CMD_CD = re.compile(r'@?(?:cd|chdir|pushd)\s+(?:/d\s+)?"?([^"]+)"?', re.IGNORECASE)
+_CMD_CD = re.compile(r'@?(?:cd|chdir|(pushd))\s+(?:/d\s+)?"?([^"]+)"?', re.IGNORECASE)
 _CMD = re.compile(
-    rf"""(?P<joint>\^{_BREAK})
+    rf"""(?P<joint>\^{BREAK})
   | (?P<redirect>(?:(?<!\S)\d)?(?:>>?|<)(?:&\d|[^\S\n]*+(?:"[^"\n]*+"|[^\s&|]*+)))
   | (?P<end>\n|[&|]+)
   | (?<![^\s=])(?P<typographic>[“”„][^\n]*?[“”](?!\S))
@@ -246,8 +202,7 @@ _CMD_SET = re.compile(r'@?set\s+(?:"(\w+)=(.*)"|(\w+)=(.*))', re.IGNORECASE)
 
 def read_cmd(text: str, position: int, scope: Scope) -> Read:
     def variable(match: re.Match[str]) -> str:
-        # %~dp0 is the script's folder, and relative paths start at the config's.
-        fixed = {"%%": "%", "%*": "", "%~dp0": ".\\"}.get(match[0])
+        fixed = {"%%": "%", "%*": "", "%~dp0": f"{OWN_FOLDER}\\"}.get(match[0])
         scope.takes_arguments |= match[0] == "%*"
         value = scope.get(match[1], any_case=True) if match[1] else fixed
         return scope.leave(match[0]) if value is None else value
@@ -281,12 +236,12 @@ def read_cmd(text: str, position: int, scope: Scope) -> Read:
         name, value = scope.spelling(match[1] or match[3]), match[2] or match[4]
         return (["export", f"{name}={value}"] if value else ["unset", name]), position
     if match := _CMD_CD.fullmatch(line):  # which reads its own quotes, with no escapes
-        return ["cd", match[1]], position
+        return [match[1] or "cd", match[2]], position
     return split_as_windows_does(line.removeprefix("@")), position
 
 
 def split_as_windows_does(line: str) -> list[str]:
-    words = _Words()
+    words = Words()
     quoted, just_closed = False, -1
     for piece in _ARGV.finditer(line):
         if piece["quote"]:
@@ -303,10 +258,3 @@ def split_as_windows_does(line: str) -> list[str]:
         raise ShellError(UNCLOSED)
     words.end()
     return words.done
-
-
-READERS: dict[Shell, Callable[[str, int, Scope], Read]] = {
-    Shell.BASH: read_bash,
-    Shell.POWERSHELL: read_powershell,
-    Shell.CMD: read_cmd,
-}

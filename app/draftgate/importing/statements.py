@@ -7,11 +7,17 @@ from dataclasses import dataclass
 from draftgate.errors import ConfigError
 from draftgate.importing.control import Block, find_blocks
 from draftgate.importing.markdown import Passage
+from draftgate.importing.powershell import as_statements, read_powershell
 from draftgate.importing.process_list import listed_command
 from draftgate.importing.prose import excerpt
 from draftgate.importing.scope import Guess, Scope, ShellError
-from draftgate.importing.shells import READERS, Read, Shell
+from draftgate.importing.shells import Read, Shell, read_bash, read_cmd
 
+READERS: dict[Shell, Callable[[str, int, Scope], Read]] = {
+    Shell.BASH: read_bash,
+    Shell.POWERSHELL: read_powershell,
+    Shell.CMD: read_cmd,
+}
 _LANGUAGES = dict.fromkeys(("powershell", "pwsh", "ps", "ps1"), Shell.POWERSHELL) | dict.fromkeys(
     ("bat", "batch", "cmd", "dos"), Shell.CMD
 )
@@ -31,7 +37,8 @@ _PROMPT = re.compile(
 _SURE_SIGNS = (
     (
         Shell.POWERSHELL,
-        r" `[ \t]*+$|^(\(\S+\) )?PS( [^>\n]*+)?>|^[ \t]*+(\$env:|\$\w+ ?=|& ?[\"'$.])",
+        r" `[ \t]*+$|^(\(\S+\) )?PS( [^>\n]*+)?>|^[ \t]*+(\$env:|\$\w+ ?=|& ?[\"'$.(])"
+        r"|^[ \t]*+(param\s*+\(|\[\w+\] ?\$\w)|\b(join|resolve)-path |^(set|push)-location ",
     ),
     (
         Shell.CMD,
@@ -42,14 +49,17 @@ _SURE_SIGNS = (
 _WINDOWS = re.compile(
     r"\b[a-z]:\\|\.exe\b|(?<![^\s\"'])\.\.?\\|\\[\w.-]+\.gguf|%\w\w+%", re.IGNORECASE
 )
-_LIKE_POWERSHELL = re.compile(r"(?<!\S)'|\$env:|\S`[ \t]*+$", re.IGNORECASE | re.MULTILINE)
+_LIKE_POWERSHELL = re.compile(
+    r"(?<!\S)'|\$env:|\S`[ \t]*+$|^& | -[\w-]++ \(", re.IGNORECASE | re.MULTILINE
+)
 _NOT_A_STATEMENT = re.compile(
     r"#|::|@?(?:rem|echo)\b|[^\"'=\n-]*\w['’](?:s|m|t|d|ve|re|ll)\s", re.IGNORECASE
 )
 _IS_BLANK = re.compile(r"\n|#|::|@?rem\b", re.IGNORECASE)  # or a comment
 _MAY_MATTER = re.compile(
     r"(?<!\S)[-–—−]+[a-z]|[\\`^]\s*+$|=|llama[-_]server|llama serve|^&? ?\"?[$%]"
-    r"|^\(?(?:cd|pushd|set-location|export|unset|source|\.|eval|exec|call|set --) ",
+    r"|^\(?(?:cd|pushd|(?:set|push)-location|export|unset|source|\.|eval|exec|call|set --) "
+    r"|^(?:cd|popd|pop-location)\b|^remove-item .*env:",
     re.IGNORECASE,
 )
 
@@ -72,8 +82,9 @@ def read_statements(
     text, line, position = passage.text, passage.line, 0
     usual = shell or _sure_shell(text) or _LANGUAGES.get(passage.language) or _likely_shell(text)
     scope.delays_expansion |= "enabledelayedexpansion" in text.lower()
+    text = as_statements(text, scope) if usual is Shell.POWERSHELL else text
     try:
-        ahead = find_blocks(text, line, is_cmd=usual is Shell.CMD)[::-1]
+        ahead = find_blocks(text, line, usual)[::-1]
     except ValueError as error:
         raise ConfigError(f"{name}: {error}. Paste the llama-server commands alone.") from None
     inside: list[Block] = []
@@ -85,7 +96,7 @@ def read_statements(
             prompt = _PROMPT.match(text, position)
             first = prompt.end() if prompt else position
             try:
-                scope.relied_on = []
+                scope.relied_on, scope.line = [], line
                 found, position, has_more = _next(text, start, first, read, scope)
                 # A separator belongs to the next statement, and so does a block that starts there.
                 end = first + len(text[first:position].rstrip("&|;\n"))
