@@ -6,6 +6,10 @@ class DraftgateError(Exception):
 
     exit_code = 1
 
+    def __str__(self) -> str:
+        # A file's name may not be UTF-8, and messages go into JSON.
+        return super().__str__().encode(errors="backslashreplace").decode()
+
 
 class ConfigError(DraftgateError):
     """A config, a command line or an input file is wrong."""

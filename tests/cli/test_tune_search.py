@@ -26,7 +26,7 @@ def test_it_ends_with_the_gain_and_the_command_and_run_starts_on_the_winner(tmp_
     assert not re.search("--port|no key", errors)  # it listens nowhere
     assert "mtp-n3 is 1.7" in output
     assert "× as fast as your command (off)." in output
-    assert f"{binary} -m {model} -c 4096 {WINNER}\n" in output
+    assert f"{binary} -m {model} -c 4096 --host 0.0.0.0 {WINNER}\n" in output
     assert (tmp_path / "state/tune/tune.html").exists()
     assert not any(is_alive(launch.pid) for launch in launches(binary))
     assert {"tools" in request["body"] for request in replays(binary)} == {True, False}

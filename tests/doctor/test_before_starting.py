@@ -281,7 +281,7 @@ def test_a_head_and_a_drafter_that_the_command_leaves_unused(doctor, model, draf
     drafter()
     said = doctor(binary, TARGET, ngram=NGRAM)["unused-drafter"]
     assert "an MTP head that no profile uses" in said
-    assert "d.gguf, beside the model" in said
+    assert "d.gguf is a plain draft model that no profile uses" in said
     assert "--spec-type draft-mtp" in said
     used = doctor(binary, TARGET, head="--spec-type draft-mtp", file="-md d.gguf")
     assert used["unused-drafter"] == ""

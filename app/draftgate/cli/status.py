@@ -58,10 +58,10 @@ def _report(status: dict[str, Any]) -> Iterator[RenderableType]:
         yield from _reread_lines(model.get("rereads", {}))
         yield _speed_table(model["profiles"])
         yield from _search_lines(model.get("search"))
-        if best := model.get("best_command"):
-            yield _text(f"The best plain command so far:\n  {best}")
         for advice in model["advice"]:
             yield _text(advice, "yellow")
+        if best := model.get("best_command"):
+            yield _text(f"The best plain command so far:\n  {best}")
 
 
 def _reread_lines(rereads: dict[str, Any]) -> Iterator[Text]:

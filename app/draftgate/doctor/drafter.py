@@ -1,25 +1,28 @@
 """Whether a drafter suits its model and its flags."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
+from draftgate.config.text import printable
 from draftgate.doctor.findings import Finding, error, gib, note, warning
 from draftgate.doctor.speed import bytes_per_token
 from draftgate.doctor.subject import Subject
-from draftgate.drafters.discovery import drafters_for, longest_draft
+from draftgate.drafters.discovery import find_drafters
+from draftgate.drafters.target import Target
 from draftgate.engine.args import flags
-from draftgate.engine.args.drafters import MTP, PLAIN, drafter_type, has_mtp_head
+from draftgate.engine.args.drafters import (
+    MTP,
+    PLAIN,
+    TYPES,
+    drafter_type,
+    has_mtp_head,
+    longest_draft,
+)
+from draftgate.engine.args.speculation import Drafter
 from draftgate.engine.args.translation import translate
 from draftgate.engine.files.gguf import Gguf
 from draftgate.engine.files.hub import COMPANIONS, with_cached_files
 
-_KINDS = {
-    PLAIN: "a plain draft model",
-    "draft-dflash": "a DFlash drafter",
-    "draft-dspark": "a DSpark drafter",
-    "draft-eagle3": "an EAGLE drafter",
-    "draft-mtp": "an MTP head",
-}
+_KINDS = {kind: row.title for kind, row in TYPES.items()}
 _SAME_MODEL = "Use a drafter that was made for this very model and size."
 
 
@@ -59,15 +62,21 @@ def check_unused(subjects: Sequence[Subject], *, searches: bool) -> Iterator[Fin
         return
     in_use = {s.drafter.files[0].resolve() for s in subjects if s.drafter}
     uses_head = any(MTP in s.args.draft_kinds() and not s.drafter for s in subjects)
-    for drafter in drafters_for(first.target, first.info):
-        file = drafter.args.value("-md")
-        if Path(file).resolve() in in_use if file else uses_head:
+    target = Target.of([s.args for s in subjects], first.env, first.cwd, first.info)
+    found = find_drafters(target)
+    for line in found.advice():
+        cause, _, fix = line.rpartition(". ")
+        yield note("better-drafter", f"{cause}.", fix)
+    for drafter in found.to_try():
+        file = drafter.path
+        if file.resolve() in in_use if file else uses_head:
             continue
-        spelled = translate(drafter.spelled(None, 0, chained=False), first.info)[0]
-        found = f"{Path(file).name}, beside the model, is" if file else "The model's file has"
+        args = Drafter.of(drafter.kind, file).spelled(None, 0, chained=False)
+        spelled = translate(args, first.info)[0]
+        subject = f"{printable(file.name)} is" if file else "The model's file has"
         yield note(
             "unused-drafter",
-            f"{found} {_KINDS[drafter.kind]} that no profile uses.",
+            f"{subject} {_KINDS[drafter.kind]} that no profile uses.",
             f"draftgate will try it when idle. To use it from the start, add {spelled}."
             if searches
             else f"Set search: true on the model, or add a profile with {spelled}.",
@@ -101,7 +110,7 @@ def _type_is_missing(subject: Subject, kind: str) -> Finding:
 
 def _wrong_type(drafter: Gguf, kind: str, named: list[str]) -> Iterator[Finding]:
     # DSpark extends DFlash, and their headers cannot always be told apart.
-    alike = {"draft-dflash", "draft-dspark"}
+    alike = {kind for kind, row in TYPES.items() if row.anchors is not None}
     fits = alike if kind in alike else {kind} | ({"draft-mtp"} if has_mtp_head(drafter) else set())
     if drafter.architecture == "clip" or "bert" in drafter.architecture:
         yield error(

@@ -1,80 +1,146 @@
-"""The drafters that a model has on this machine, named or not. Blocks, and downloads nothing."""
+"""The drafters that a model has on this machine. Blocks, and opens no connection."""
 
-from collections.abc import Iterator, Mapping
+import os
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from draftgate.engine.args.drafters import MTP, PLAIN, has_mtp_head, type_by_header
-from draftgate.engine.args.llama_args import LlamaArgs
-from draftgate.engine.args.speculation import LONGEST_DRAFT, Drafter
-from draftgate.engine.dialects import dialect_of_binary
-from draftgate.engine.files.gguf import Gguf, GgufError, read_gguf
-from draftgate.engine.files.hub import with_cached_files
-from draftgate.engine.process.binary import BinaryInfo
+from draftgate.config.text import printable
+from draftgate.drafters.matching import LARGEST_SHARE, Match, match, preference
+from draftgate.drafters.target import Target
+from draftgate.engine.args.drafters import MTP, TYPES, has_mtp_head, type_by_name
+from draftgate.engine.args.launch import Launch
+from draftgate.engine.files.gguf import Gguf, GgufError, is_first_part, read_gguf
+from draftgate.engine.files.hub import is_projector, snapshots_in, with_cached_files
 
-MOST_FILES_READ, MOST_FILES_TAKEN = 32, 2
-LARGEST_SHARE = 0.25  # of the model's size; a larger file is another model, not a drafter
+# The gateway looks every few seconds, and a model can lie in a folder as large as a home folder.
+MOST_LEVELS = 2  # of subfolders
+MOST_ENTRIES = 2000  # files and folders, beside the model and in each snapshot
+MOST_HEADERS = 64  # read for one model; each takes up to a tenth of a second
+MOST_OF_A_TYPE = 2  # are tried, since each costs the search several loads
+
+Stamp = tuple[int, int]  # a file's size and time of change
 
 
-def header_of(args: LlamaArgs, env: Mapping[str, str], cwd: Path, flag: str) -> Gguf | None:
-    """Of `--model` or `--model-draft`. None where the file is not here yet, or is damaged."""
-    for _, name in with_cached_files(args, env).inputs(flag):
+@dataclass(frozen=True, slots=True)
+class Found:
+    target: Target
+    # The likeliest first, with one quantisation of each. None: the model cannot be read.
+    drafters: list[Match] | None = None
+    stamps: dict[Path, Stamp] = field(default_factory=dict)  # of those drafters' files
+
+    def to_try(self) -> list[Match]:
+        """Those that the binary can run."""
+        chosen, taken = [], Counter[str]()
+        for drafter in filter(self.target.runs, self.drafters or ()):
+            if taken[drafter.kind] < MOST_OF_A_TYPE:
+                chosen.append(drafter)
+                taken[drafter.kind] += drafter.path not in (None, *self.target.named)
+        return chosen
+
+    def advice(self) -> list[str]:
+        """What would get the model a drafter, or a better one."""
+        if self.drafters is None:
+            return []
+        runs = [drafter for drafter in self.drafters if self.target.runs(drafter)]
+        best = runs[0].rank if runs else len(TYPES)
+        lines = [
+            f"{printable(d.path.name) if d.path else 'The file of the model'} holds "
+            f"{TYPES[d.kind].title}, which this binary cannot run. It needs {binary_needed(d)}."
+            for d in self.drafters
+            if d not in runs and d.rank < best
+        ]
+        if not (self.target.drafts or any(drafter.path for drafter in runs)):
+            has = "no drafter but its own MTP head" if runs else "no drafter"
+            lines.append(f"The model has {has}. `draftgate drafters` looks for one to download.")
+        return lines
+
+
+def drafter_header(launch: Launch) -> Gguf | None:
+    """Of the file that it drafts with. None where there is none yet, or it is damaged."""
+    for _, name in with_cached_files(launch.args, launch.env).inputs("--model-draft"):
         with suppress(GgufError):
-            return read_gguf(cwd / name)
+            return read_gguf(launch.cwd / name)
     return None
 
 
-def drafters_for(model: Gguf, info: BinaryInfo) -> list[Drafter]:
-    """Its own head, then the files beside it that suit it, as far as this build can run them."""
-    found = [Drafter(MTP)] if has_mtp_head(model) else []
-    beside = (drafter for drafter in _beside(model) if _runs(drafter.kind, info))
-    found += sorted(beside, key=lambda drafter: drafter.kind == PLAIN)[:MOST_FILES_TAKEN]
-    return [drafter for drafter in found if _runs(drafter.kind, info)]
+def binary_needed(drafter: Match) -> str:
+    if drafter.is_for_a_fork:
+        return "the fork of llama.cpp that it was converted for"
+    return f"a newer llama-server, with --spec-type {drafter.kind}"
 
 
-def longest_draft(drafter: Gguf, kind: str) -> int | None:
-    """What its block allows, where it has one."""
-    sizes = (v for k, v in drafter.metadata.items() if k.endswith(".block_size"))
-    block = next((size for size in sizes if isinstance(size, int)), 0)
-    # A DFlash block starts with the last accepted token.
-    most = block if kind == "draft-dspark" else block - 1
-    return most if kind != PLAIN and most > 0 else None
+def find_drafters(target: Target) -> Found:
+    """Quick once the headers have been read: a file is read again only when it changes."""
+    model = target.header()
+    if model is None or (model_stamp := _stamp(model.files[0])) is None:
+        return Found(target)
+    stamps = _candidates(model, target)
+    matches = [_match(model.files[0], model_stamp, path, stamp) for path, stamp in stamps.items()]
+    families: dict[int, Match] = {}
+    for drafter in sorted(
+        filter(None, matches),
+        key=lambda d: (d.path not in target.named, preference(d.size, d.parameters)),
+    ):
+        families.setdefault(drafter.family, drafter)
+    drafters = [*[Match(MTP)] * has_mtp_head(model), *families.values()]
+    drafters.sort(key=lambda drafter: (drafter.rank, drafter.size))
+    return Found(target, drafters, {d.path: stamps[d.path] for d in drafters if d.path})
 
 
-def _runs(kind: str, info: BinaryInfo) -> bool:
-    name = dialect_of_binary(info).type_names.get(kind, kind)
-    return name in info.spec_types or (kind == PLAIN and info.knows("--model-draft"))
+@lru_cache(maxsize=16 * MOST_HEADERS)
+def _match(model: Path, _model_stamp: Stamp, file: Path, _stamp: Stamp) -> Match | None:
+    try:
+        return match(read_gguf(model), read_gguf(file))
+    except GgufError:  # a download or a copy may be under way
+        return None
 
 
-def _beside(model: Gguf) -> Iterator[Drafter]:
-    """The smallest first."""
-    sizes = {}
-    with suppress(OSError):
-        for path in islice(model.files[0].parent.glob("*.gguf"), 1000):
-            with suppress(OSError):
-                sizes[path] = path.stat().st_size
-    small = [p for p, size in sizes.items() if size <= LARGEST_SHARE * model.weights]
-    for path in sorted(set(small) - set(model.files), key=lambda p: (sizes[p], p))[
-        :MOST_FILES_READ
-    ]:
-        with suppress(GgufError):
-            header, kind = read_gguf(path), type_by_header(path, prefers_head=False)
-            if _suits(model, header, kind):
-                longest = longest_draft(header, kind) or LONGEST_DRAFT
-                yield Drafter(kind, LlamaArgs(["-md", str(path)]), longest)
+def _candidates(model: Gguf, target: Target) -> dict[Path, Stamp]:
+    """The files worth reading. Those that are named like a drafter come first, then the nearest."""
+    paths = [*target.named, *_files_under(model.files[0].parent)]
+    # The model may be in a subfolder of its snapshot, and that snapshot in another cache.
+    for cache in dict.fromkeys([*_cache_holding(model.files[0]), target.cache]):
+        paths += [path for snapshot in snapshots_in(cache) for path in _files_under(snapshot)]
+    unique: dict[Path, tuple[Path, Stamp]] = {}
+    for path in paths:
+        stamp = _stamp(path) if is_first_part(path.name) and not is_projector(path.name) else None
+        if stamp and stamp[0] <= LARGEST_SHARE * model.weights and path not in model.files:
+            unique.setdefault(path.resolve(), (path, stamp))
+
+    def is_unmarked(path: Path) -> bool:
+        return path not in target.named and not type_by_name(str(Path(*path.parts[-5:])))
+
+    return dict(sorted(unique.values(), key=lambda each: is_unmarked(each[0]))[:MOST_HEADERS])
 
 
-def _suits(model: Gguf, drafter: Gguf, kind: str) -> bool:
-    is_whole = drafter.weights <= LARGEST_SHARE * model.weights and drafter.number("block_count")
-    if not is_whole or "bert" in drafter.architecture:
-        return False
-    if drafter.vocabulary.size and not model.vocabulary.suits(drafter.vocabulary):
-        return False
-    if kind == PLAIN:
-        return drafter.vocabulary.size > 0
-    # The others read the model's hidden states, so they are made for one width.
-    keys = ("target_hidden_size", "embedding_length_out", "embedding_length")
-    width = next(filter(None, map(drafter.number, keys)), 0)
-    layers_fit = drafter.number("target_layers") <= model.number("block_count")
-    return width == model.number("embedding_length") and layers_fit
+def _cache_holding(file: Path) -> list[Path]:
+    return [folder.parent for folder in file.parents if folder.name.startswith("models--")][:1]
+
+
+def _files_under(folder: Path) -> list[Path]:
+    """Level by level, so that a large subfolder cannot hide the files beside the model."""
+    entries = islice(_entries(folder), MOST_ENTRIES)
+    return [Path(entry.path) for entry in entries if entry.name.lower().endswith(".gguf")]
+
+
+def _entries(top: Path) -> Iterator[os.DirEntry[str]]:
+    folders = [(str(top), 0)]
+    for folder, level in folders:
+        with suppress(OSError), os.scandir(folder) as listing:
+            for entry in sorted(islice(listing, MOST_ENTRIES), key=lambda entry: entry.name):
+                yield entry
+                if level < MOST_LEVELS and not entry.name.startswith(".") and entry.is_dir():
+                    folders.append((entry.path, level + 1))
+
+
+def _stamp(path: Path) -> Stamp | None:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns

@@ -119,9 +119,7 @@ class IdleWork:
         return load * stops + self._pool.warmer.seconds_at_risk(model)
 
     async def _prepare(self, model: ServedModel, searcher: Searcher) -> None:
-        if searcher.catalogue.lacks_header and model.allocation:
-            await self._pool.profiles.look_again(model)
-        elif not searcher.has_stand_ins:
+        if not searcher.has_stand_ins:
             requests, answer, depth = self._sizes(model, searcher)
             prompts = await asyncio.to_thread(self._write_stand_ins, depth, answer)
             searcher.search.resize(requests, answer)

@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 SAVE_EVERY = 5  # seconds
 MEASURE_EVERY = 60
+LOOK_EVERY = 5  # seconds between two listings of the folders where drafters may be
 # Requests wait this long for a model's other profiles once the first can serve.
 START_UP_PATIENCE = 30.0
 
@@ -99,6 +100,7 @@ class Pool:
                 group.create_task(self.residency.run())
                 group.create_task(self._tidy())
                 group.create_task(self.upgrades.run())
+                group.create_task(self._look_for_drafters())
         finally:
             self.watchdog.close()
 
@@ -156,6 +158,13 @@ class Pool:
             if second % MEASURE_EVERY == 0:
                 for backend in [b for b in self.placement.backends if b.state is State.READY]:
                     await self._loader.measure(backend)
+
+    async def _look_for_drafters(self) -> None:
+        """Apart from `_tidy`, which a slow disk must not hold up."""
+        while True:
+            await asyncio.sleep(LOOK_EVERY)
+            for model in list(self.models.values()):
+                await self.profiles.look_again(model)
 
     async def _apply(self, config: Config, plans: Plans) -> None:
         workspace = self.workspace

@@ -8,6 +8,7 @@ from typing import Any
 from draftgate.memory import usage
 from draftgate.pool.backends.backend import Backend
 from draftgate.pool.backends.life import State
+from draftgate.pool.models.drafters import describe_drafters
 from draftgate.pool.models.model import ServedModel
 from draftgate.pool.models.verdict import Verdict
 from draftgate.pool.pool import Pool
@@ -96,6 +97,7 @@ def _state(backend: Backend) -> str:
 
 def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
     can_hand_off = any(map(pool.handoffs.is_possible, model.backends.values()))
+    catalogue = model.searcher.catalogue if model.searcher else None
     return {
         "gain": Verdict.of(model).describe(),
         "best_command": model.plain_command(model.best_profile),
@@ -108,8 +110,11 @@ def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
             *rule_warnings(pool, model),
             *_cache_advice(model),
             *_search_advice(pool, model),
+            *(catalogue.found.advice() if catalogue else ()),
         ],
         "search": model.searcher.describe() if model.searcher and _searches(pool, model) else None,
+        "drafters": catalogue
+        and describe_drafters(catalogue.found, catalogue.spare_memory, model.context),
         "handoff": model.trust.state if can_hand_off else "unavailable",
         "rereads": model.rereads.describe(),
         "backends": {

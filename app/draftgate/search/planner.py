@@ -49,7 +49,7 @@ class Search:
         self._sources = {source.key: source for source in sources}
         self._openers = proposals.openers(self._given, self._sources)
         self._per_visit, self._max_tokens = per_visit, max_tokens
-        self._recent = Recent()
+        self.recent = Recent()
         self._have_served: set[Candidate] = set()
         self._prompts: list[Request] = []
         self._standings, self._watch, self._pacing = Standings(), Watch(), Pacing()
@@ -79,7 +79,7 @@ class Search:
         self._in_use = on
         self._have_served.add(on)
         entry = Request(request, situation, seen.prompt_tokens, seen.generated)
-        self._recent.add(entry, request is not None)
+        self.recent.add(entry, request is not None)
         if (run := Run.of(seen)) and seen.concurrency < ALONE and situation.pin is None:
             self._watch.saw(run, on == self.winner)
 
@@ -142,7 +142,7 @@ class Search:
             self._start()
         if not self._sample and not self._open_round():
             return None
-        reading = requests.reading(self._prompts if self._on_prompts else self._recent.window)
+        reading = requests.reading(self._prompts if self._on_prompts else self.recent.window)
         self._standings.reading = reading
         candidate = self._next_candidate()
         left = [(place, self._sample[place]) for place in self._places_left(self._runs(candidate))]
@@ -152,7 +152,7 @@ class Search:
 
     def wanted(self) -> set[Hashable]:
         """The live requests that it may yet ask for. The driver can forget the rest."""
-        return {request.id for request in (*self._recent.kept, *self._sample)}
+        return {request.id for request in (*self.recent.kept, *self._sample)}
 
     # What it has found.
 
@@ -203,19 +203,19 @@ class Search:
 
     def _is_stale(self) -> bool:
         if self._on_prompts:
-            return len(self._recent.kept) >= 2 * FEWEST_REQUESTS
+            return len(self.recent.kept) >= 2 * FEWEST_REQUESTS
         if self._sample and self._in_use not in self._standings.tried() | {self.winner}:
             return len(self._rounds) == 1  # the router has found one that this has yet to reach
         if self._sample or not self._rounds or self._watch.is_resting:
             return False
-        changed = self._watch.has_changed(self._rounds, self._recent.window, not self.upcoming())
+        changed = self._watch.has_changed(self._rounds, self.recent.window, not self.upcoming())
         return changed or self._watch.contradicts(evidence.runs_of(self._rounds, self.winner))
 
     def _open_round(self) -> bool:
-        live = len(self._recent.kept) >= FEWEST_REQUESTS and not self._on_prompts
+        live = len(self.recent.kept) >= FEWEST_REQUESTS and not self._on_prompts
         if not live and self._rounds and not self._on_prompts:
             return False
-        fresh = self._fresh(list(self._recent.kept) if live else self._prompts)
+        fresh = self._fresh(list(self.recent.kept) if live else self._prompts)
         if not fresh or not (queue := self.upcoming()):
             return False
         reference = self._in_use if not self._rounds and self._in_use in queue else self.winner

@@ -1,10 +1,14 @@
 """A llama-server argument list that can be asked about flags under any of their spellings."""
 
+import os
+import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from draftgate.engine.args import flags
+
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f\udc80-\udcff]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +32,20 @@ class Option:
         return (self.flag, "***") if self.name in flags.SECRET else self.tokens
 
     def __str__(self) -> str:
-        return shlex.join(self.shown)
+        return shell_join(self.shown)
+
+
+def shell_join(words: Iterable[str]) -> str:
+    """As `shlex.join`, but control characters and bytes that are not UTF-8 are written as escapes.
+
+    A file's name can hold them, and they would steer a terminal or break JSON.
+    """
+
+    def escaped(word: str) -> str:
+        data = os.fsencode(word).decode("latin-1")
+        return "$'" + re.sub(r"[^ -~]|['\\]", lambda c: f"\\x{ord(c[0]):02x}", data) + "'"
+
+    return " ".join(escaped(w) if _UNPRINTABLE.search(w) else shlex.quote(w) for w in words)
 
 
 class LlamaArgs:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from draftgate.engine.args.launch import Launch
-from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.args.llama_args import LlamaArgs, shell_join
 
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASS|PROXY", re.IGNORECASE)
 
@@ -34,4 +34,4 @@ def shown(args: LlamaArgs) -> list[str]:
 
 
 def quoted(words: Sequence[str]) -> str:
-    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shell_join(words)

@@ -2,14 +2,16 @@
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
 
 from draftgate.engine.args import flags
 from draftgate.engine.args.drafters import PLAIN
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.process.binary import BinaryInfo
 
-# Not ngram-mod, which is reported to freeze a slot.
 NGRAM = "ngram-simple"
+NGRAM_MOD = "ngram-mod"  # upstream's default. It is only ever tried alone, with its own settings
 LONGEST_DRAFT = 16
 _LENGTHS = ("--spec-draft-n-max", "--draft-max")
 _P_MIN = "--draft-p-min"
@@ -26,6 +28,10 @@ class Drafter:
     kind: str  # as mainline names it
     args: LlamaArgs = field(default_factory=LlamaArgs)  # that name its file and place it
     longest: int = field(default=LONGEST_DRAFT, compare=False)
+
+    @classmethod
+    def of(cls, kind: str, file: Path | None, longest: int = LONGEST_DRAFT) -> Self:
+        return cls(kind, LlamaArgs(["-md", str(file)] if file else []), longest)
 
     def spelled(self, length: int | None, p_min: float, *, chained: bool) -> LlamaArgs:
         """In the spelling of newer mainline, which `translate` takes to any build."""

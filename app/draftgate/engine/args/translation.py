@@ -92,7 +92,9 @@ def _missing_type(
     kinds, dialect = args.draft_kinds(), dialect_of_binary(binary)
     if not args.has(*flags.DRAFTER_SOURCES) or not all(k.startswith("ngram-") for k in kinds):
         return None
-    kind: str | None = drafter_type(args, base_dir, prefers_head=dialect.finds_drafters)
+    kind: str | None = drafter_type(
+        args, base_dir, prefers_head=dialect.finds_drafters, listed=binary.spec_types
+    )
     if dialect.finds_drafters and args.has("--hf-repo-draft"):
         # Left alone, it looks for a drafter in the repository. Any type stops it from looking.
         kind = type_in_repository(args, env) or (kind if kinds else None)

@@ -6,11 +6,10 @@ import re
 import struct
 import zlib
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
 
 from draftgate.errors import ConfigError
 
@@ -21,6 +20,7 @@ MAX_PARTS = 1024
 # Longer values (merges, scores, an embedded tokenizer.json) are skipped.
 KEPT_ARRAY_ITEMS = 1024
 KEPT_STRING_BYTES = 65_536
+READ_BYTES = 2**18  # at a time; a header with a tokenizer has several MiB
 
 Scalar = int | float | bool | str
 Value = Scalar | tuple[Scalar, ...]
@@ -43,6 +43,9 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _TOKENS = "tokenizer.ggml.tokens"
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+_LENGTH = struct.Struct("<Q")
+_REPOSITORY_KEY = re.compile(r"general\.(base_model\.\d+\.|source\.)(repo_)?url")
+_REPOSITORY_URL = re.compile(r"https?://(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)", re.ASCII)
 _CUT_SHORT = "it is cut short or damaged. Download it again"
 
 
@@ -94,6 +97,25 @@ class Gguf:
         """Bytes of all tensors."""
         return sum(tensor.size for tensor in self.tensors)
 
+    @property
+    def base_repositories(self) -> list[str]:
+        """On Hugging Face, of the models that this file was converted or trained from."""
+        urls = (str(v) for key, v in self.metadata.items() if _REPOSITORY_KEY.fullmatch(key))
+        return [found[1] for found in map(_REPOSITORY_URL.match, urls) if found]
+
+    def shares_tokenizer_with(self, other: "Gguf") -> bool:
+        """llama.cpp's test of a plain draft model, which also wants the same tokens added."""
+
+        def agree(key: str) -> bool:
+            stated = {each.metadata.get(f"tokenizer.ggml.{key}") for each in (self, other)}
+            return len(stated - {None}) < 2
+
+        keys = ["model", "add_bos_token", "add_eos_token"]
+        for end in ("bos", "eos"):
+            keys += [f"{end}_token_id"] * bool(self.metadata.get(f"tokenizer.ggml.add_{end}_token"))
+        has_tokens = other.vocabulary.size > 0
+        return has_tokens and self.vocabulary.suits(other.vocabulary) and all(map(agree, keys))
+
     def get(self, key: str) -> Value | None:
         """A key under the architecture's prefix, such as `context_length`."""
         return self.metadata.get(f"{self.architecture}.{key}")
@@ -130,12 +152,32 @@ def read_gguf(path: Path | str) -> Gguf:
     )
 
 
+def read_header(read: Callable[[int], bytes], size: int, name: str) -> Gguf:
+    """Of a remote file of `size` bytes. `read` gives its next bytes, and none at the end.
+
+    Raises GgufError.
+    """
+    try:
+        return _parse(_Header(read, size), Path(name), size)
+    except _Damage as error:
+        raise GgufError(f"{name} cannot be read as a model: {error}.") from None
+
+
+def is_part(name: str) -> bool:
+    return _PART.fullmatch(name) is not None
+
+
+def is_first_part(name: str) -> bool:
+    """True too for a model that is not split."""
+    return (part := _PART.fullmatch(name)) is None or int(part[2]) == 1
+
+
 def _read_part(path: Path) -> Gguf:
     try:
         stat = path.stat()
         if not path.is_file():  # opening a pipe would block
             raise _Damage("it is not a file. Name the .gguf file itself")
-        return _parse(path, stat.st_size, stat.st_mtime_ns)
+        return _parse_file(path, stat.st_size, stat.st_mtime_ns)
     except FileNotFoundError:
         raise GgufError(f"{path} does not exist. Check the path, or download it.") from None
     except (OSError, ValueError, _Damage) as error:
@@ -147,24 +189,25 @@ class _Damage(Exception):
     pass
 
 
-@lru_cache(maxsize=8)
-def _parse(path: Path, size: int, _modified: int) -> Gguf:
+@lru_cache(maxsize=32)
+def _parse_file(path: Path, size: int, _modified: int) -> Gguf:
     with path.open("rb") as file:
-        _check_magic(file.read(64))
-        file.seek(8)
-        header = _Header(file, size)
-        tensor_count, key_count = header.unpack("QQ")
-        if max(tensor_count, key_count) > MAX_ENTRIES:
-            raise _Damage(f"it claims over {MAX_ENTRIES} keys or tensors. Download it again")
-        metadata: dict[str, Value] = {}
-        vocabulary = Vocabulary()
-        for _ in range(key_count):
-            key = header.name()
-            if key == _TOKENS:
-                vocabulary = header.vocabulary()
-            elif (value := header.value()) is not None:
-                metadata[key] = value
-        entries = [header.tensor() for _ in range(tensor_count)]
+        return _parse(_Header(file.read, size), path, size)
+
+
+def _parse(header: "_Header", path: Path, size: int) -> Gguf:
+    tensor_count, key_count = header.start()
+    if max(tensor_count, key_count) > MAX_ENTRIES:
+        raise _Damage(f"it claims over {MAX_ENTRIES} keys or tensors. Download it again")
+    metadata: dict[str, Value] = {}
+    vocabulary = Vocabulary()
+    for _ in range(key_count):
+        key = header.name()
+        if key == _TOKENS:
+            vocabulary = header.vocabulary()
+        elif (value := header.value()) is not None:
+            metadata[key] = value
+    entries = [header.tensor() for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1:
         raise _Damage(_CUT_SHORT)
@@ -216,28 +259,48 @@ def _sized(
 class _Header:
     """A cursor that never follows a length beyond the file or the size limit."""
 
-    def __init__(self, file: BinaryIO, size: int) -> None:
-        self._file = file
+    def __init__(self, read: Callable[[int], bytes], size: int) -> None:
+        self._read = read
         self._size = size
-        self.position = file.tell()
+        self._data = bytearray()  # the file from its start, as far as it has been read
+        self.position = 0
 
-    def _advance(self, count: int) -> None:
-        self.position += count
-        if self.position > self._size:
+    def _read_up_to(self, end: int) -> None:
+        if end > self._size:
             raise _Damage(_CUT_SHORT)
-        if self.position > MAX_HEADER_BYTES:
+        if end > MAX_HEADER_BYTES:
             raise _Damage(f"its header is over {MAX_HEADER_BYTES >> 20} MiB. Download it again")
-
-    def _take(self, count: int) -> bytes:
-        self._advance(count)
-        data = self._file.read(count)
-        if len(data) < count:
-            raise _Damage(_CUT_SHORT)
-        return data
+        while len(self._data) < end:
+            if not (more := self._read(READ_BYTES)):
+                raise _Damage(_CUT_SHORT)
+            self._data += more
 
     def _skip(self, count: int) -> None:
-        self._advance(count)
-        self._file.seek(count, 1)
+        self.position += count
+        self._read_up_to(self.position)
+
+    def _take(self, count: int) -> bytes:
+        self._skip(count)
+        return bytes(self._data[self.position - count : self.position])
+
+    def start(self) -> tuple[int, ...]:
+        """The numbers of tensors and of keys."""
+        _check_magic(self._take(min(self._size, 64)))
+        self.position = 8
+        return self.unpack("QQ")
+
+    def _strings(self, count: int) -> Iterator[bytearray]:
+        """As `_bytes`, with no call for each: a tokenizer has half a million of them."""
+        data, end = self._data, self.position
+        for _ in range(count):
+            start = end + 8
+            if start > len(data):
+                self._read_up_to(start)
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            if end > len(data):
+                self._read_up_to(end)
+            yield data[start:end]
+        self.position = end
 
     def unpack(self, layout: str) -> tuple[int, ...]:
         return struct.unpack("<" + layout, self._take(struct.calcsize("<" + layout)))
@@ -267,7 +330,7 @@ class _Header:
         kind, count = self._array_start()
         if kind != _STRING:
             raise _Damage(_CUT_SHORT)
-        checksums = array("I", (zlib.crc32(self._bytes() or b"") for _ in range(count)))
+        checksums = array("I", map(zlib.crc32, self._strings(count)))
         return Vocabulary(checksums.tobytes())
 
     def value(self) -> Value | None:
@@ -284,8 +347,8 @@ class _Header:
         if kind == _STRING:
             if count <= KEPT_ARRAY_ITEMS:
                 return tuple((self._bytes() or b"").decode(errors="replace") for _ in range(count))
-            for _ in range(count):
-                self._bytes()
+            for _ in self._strings(count):
+                pass
         elif count <= KEPT_ARRAY_ITEMS:
             return self.unpack(f"{count}{_NUMBERS[kind]}")
         else:

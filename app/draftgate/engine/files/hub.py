@@ -33,7 +33,7 @@ class Repository:
     def __init__(self, named: str, env: Mapping[str, str]) -> None:
         """`named` is USER/REPOSITORY[:QUANTIZATION]. `env` is a profile's, over ours."""
         self.name, _, self._quantization = named.partition(":")
-        folder = _cache({**os.environ, **env}) / f"models--{self.name.replace('/', '--')}"
+        folder = cache_folder(env) / f"models--{self.name.replace('/', '--')}"
         try:
             commit = (folder / "refs" / "main").read_text(encoding="ascii").strip()
             self._snapshot = folder / "snapshots" / commit
@@ -89,6 +89,26 @@ def _replaced(args: LlamaArgs, old: str, new: str, path: Path | None) -> LlamaAr
     return args.without(old, new) + LlamaArgs([new, str(path)]) if path else args
 
 
-def _cache(env: Mapping[str, str]) -> Path:
+def is_projector(name: str) -> bool:
+    return _PROJECTOR in name
+
+
+def repository_of(file: Path) -> str | None:
+    """The repository that a file in a cache came from."""
+    found = re.search(r"/models--([\w.-]+?)--([\w.-]+)/(snapshots|blobs)/", file.as_posix(), re.A)
+    return f"{found[1]}/{found[2]}" if found else None
+
+
+def snapshots_in(cache: Path) -> list[Path]:
+    """Of every commit of every model's repository."""
+    try:
+        return sorted(cache.glob("models--*/snapshots/*"))
+    except (OSError, ValueError):
+        return []
+
+
+def cache_folder(env: Mapping[str, str]) -> Path:
+    """`env` is a profile's, over ours."""
+    env = {**os.environ, **env}
     stated = (Path(env[name], below) for name, below in CACHE_FOLDERS.items() if env.get(name))
     return next(stated, None) or Path(os.path.expanduser("~/.cache/huggingface/hub"))  # noqa: PTH111

@@ -1,23 +1,37 @@
 """A model's candidates, and the profile that each one is."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
+from draftgate import loose
 from draftgate.config.schema import Config, name_for
-from draftgate.drafters.discovery import drafters_for, header_of, longest_draft
+from draftgate.drafters.discovery import drafter_header
+from draftgate.engine.args.drafters import MTP, longest_draft
+from draftgate.engine.args.flags import DRAFTER_SOURCES
 from draftgate.engine.args.launch import Launch
 from draftgate.engine.args.llama_args import LlamaArgs
-from draftgate.engine.args.speculation import NGRAM, Drafter, read_speculation
+from draftgate.engine.args.speculation import NGRAM, NGRAM_MOD, Drafter, read_speculation
 from draftgate.memory import Devices
+from draftgate.pool.models.drafters import find_for, spare_memory
 from draftgate.pool.models.plan import ProfilePlan, digest, make_plans
 from draftgate.search import OFF, Candidate, Source
+from draftgate.state.store import Store
 
 FIRST_LENGTH = 3
+LONGEST_LABEL = 44  # characters; a profile's name has at most 64, with its settings
 
 
 class Catalogue:
     def __init__(
-        self, config: Config, plans: Mapping[str, ProfilePlan], devices: Devices, *, derives: bool
+        self,
+        config: Config,
+        plans: Mapping[str, ProfilePlan],
+        devices: Devices,
+        *,
+        derives: bool,
+        store: Store | None = None,
     ) -> None:
         """`plans` are the user's own, and one at least is launched. Blocks."""
         self.own = dict(plans)
@@ -29,6 +43,7 @@ class Catalogue:
         self._names: dict[Candidate, str] = {}
         self._opaque_ngrams: list[Source] = []
         self._derived: dict[Candidate, ProfilePlan] = {}
+        self._files_in_use: set[tuple[str, Path]] = set()  # by `own`, each after its type
         for plan in plans.values():
             if plan.launch:
                 candidate = self._read(plan, plan.launch)
@@ -36,12 +51,18 @@ class Catalogue:
                 self._names[self._opaque(plan) if is_taken else candidate] = plan.name
         self.typed, *self.others = self._names
         self._named = set(self._drafters)
-        launch = self.launch
-        header = header_of(launch.args, launch.env, launch.cwd, "--model")
-        self.lacks_header = derives and header is None  # -hf has yet to fetch it
-        for drafter in [*(drafters_for(header, launch.info) if header else ()), Drafter(NGRAM)]:
-            if not any(self._is_same(drafter, known) for known in self._drafters.values()):
-                self._drafters[_key(drafter)] = drafter
+        self.found = find_for(plans)
+        self.spare_memory = spare_memory(config, plans, devices)
+        # Each file as it was when first found, by its source's key.
+        self.first_stamps = dict(loose.mapping(store and store.get("models", self.key, "drafters")))
+        self._add_found()
+        self._labels = self._label_sources()
+
+    def is_outdated(self) -> bool:
+        """Whether a drafter's file has appeared, changed or gone. Blocks."""
+        now = find_for(self.own)
+        # A model's disk may be away for a moment, which must not cost the search its findings.
+        return now.drafters is not None and now != self.found
 
     @property
     def key(self) -> str:
@@ -53,10 +74,9 @@ class Catalogue:
         takes_ngrams = NGRAM in self.launch.info.spec_types
         found = list(self._opaque_ngrams)
         for key, drafter in self._drafters.items():
-            if drafter.kind == NGRAM:
-                found += [Source(key, ngram=True)] * (
-                    key in self._named or (self.derives and takes_ngrams)
-                )
+            if drafter.kind in (NGRAM, NGRAM_MOD):
+                is_offered = self.derives and drafter.kind in self.launch.info.spec_types
+                found += [Source(key, ngram=True)] * (key in self._named or is_offered)
             elif self.derives:
                 found.append(
                     Source(
@@ -81,11 +101,7 @@ class Catalogue:
         """From its arguments alone, so that it is the same after a restart."""
         if candidate in self._names or candidate == OFF:
             return self._names.get(candidate, OFF.source)
-        drafter = self._drafters[candidate.source]
-        parts = [name_for(LlamaArgs(["--spec-type", drafter.kind]))]
-        parts += [digest(drafter.args.tokens)[:4]] * (
-            bool(drafter.args) and self._is_extra(drafter)
-        )
+        parts = [self._labels[candidate.source]]
         parts += [f"n{candidate.length}"] * bool(candidate.length)
         parts += [f"p{100 * candidate.p_min:g}"] * bool(candidate.p_min)
         name = "-".join(parts + ["ngram"] * candidate.chained)
@@ -126,13 +142,15 @@ class Catalogue:
         ):
             return self._opaque(plan)
         drafter = drafted.drafter
-        header = header_of(launch.args, launch.env, launch.cwd, "--model-draft")
+        header = drafter_header(launch)
         if header and (longest := longest_draft(header, drafter.kind)):
             drafter = replace(drafter, longest=longest)
         if drafter.kind == NGRAM:
             drafter = Drafter(NGRAM)
         if drafted.is_all or drafter.kind != NGRAM:
             self._drafters.setdefault(_key(drafter), drafter)
+        if header:
+            self._files_in_use.add((drafter.kind, header.files[0].resolve()))
         if not drafted.is_all:
             return self._opaque(plan)
         return Candidate(_key(drafter), drafted.length, drafted.p_min, drafted.chained)
@@ -145,16 +163,44 @@ class Catalogue:
             self._opaque_ngrams.append(Source(plan.key, ngram=True))
         return Candidate(plan.key)
 
-    def _is_same(self, found: Drafter, known: Drafter) -> bool:
-        files = [
-            [(self.launch.cwd / name).resolve() for name in each.args.files()]
-            for each in (found, known)
-        ]
-        return found.kind == known.kind and files[0] == files[1] and not known.args.has("-hfd")
+    def _add_found(self) -> None:
+        """N-grams come first, so that a drafter is still loaded when its lengths are tried."""
+        own = [plan.launch.args for plan in self.own.values() if plan.launch]
+        has_mod = any(a.draft_kinds() == [NGRAM_MOD] or a.has("--spec-default") for a in own)
+        for kind in [NGRAM] if has_mod else [NGRAM, NGRAM_MOD]:
+            self._drafters.setdefault(_key(Drafter(kind)), Drafter(kind))
+        for each in self.found.to_try():
+            if each.path and (each.kind, each.path.resolve()) in self._files_in_use:
+                continue
+            if not each.path and any(_is_head(known) for known in self._drafters.values()):
+                continue
+            key = _key(drafter := Drafter.of(each.kind, each.path, each.longest))
+            if each.path:
+                # What the search knows of a file must not pass to another in its place.
+                stamp = digest(self.found.stamps[each.path])
+                key += f" {stamp}" * (self.first_stamps.setdefault(key, stamp) != stamp)
+            self._drafters.setdefault(key, drafter)
 
-    def _is_extra(self, drafter: Drafter) -> bool:
-        """Whether it is any but the command's own, whose name needs no mark."""
-        return _key(drafter) != self.typed.source
+    def _label_sources(self) -> dict[str, str]:
+        """The command's own drafter goes by its type, and any other file by its name."""
+        files = {
+            key: "" if key == self.typed.source else drafter.args.value("--model-draft") or ""
+            for key, drafter in self._drafters.items()
+        }
+        labels: dict[str, str] = {}
+        for key in sorted(files, key=lambda key: bool(files[key])):
+            drafter = self._drafters[key]
+            # The name goes into headers, and into MODEL@PROFILE.
+            label = "-".join(re.findall(r"[A-Za-z0-9._+]+", Path(files[key]).stem))[:LONGEST_LABEL]
+            label = label.strip("._+-") or name_for(LlamaArgs(["--spec-type", drafter.kind]))
+            label = NGRAM_MOD if drafter.kind == NGRAM_MOD else label
+            is_taken = label in labels.values()
+            labels[key] = f"{label}-{digest(drafter.args.tokens)[:4]}" if is_taken else label
+        return labels
+
+
+def _is_head(drafter: Drafter) -> bool:
+    return drafter.kind == MTP and not drafter.args.has(*DRAFTER_SOURCES)
 
 
 def _key(drafter: Drafter) -> str:

@@ -52,6 +52,8 @@ def store_model(store: Store, model: ServedModel) -> None:
         store.put("models", _gain_key(model.plans), gain=model.gain.export())
     if model.allocation:
         store.put("models", allocation_key(model.plans), room=model.allocation.to_json())
+    if model.searcher and (stamps := model.searcher.catalogue.first_stamps):
+        store.put("models", model.searcher.catalogue.key, drafters=stamps)
     if model.searcher and model.searcher.search.proven:
         store.put("models", model.searcher.catalogue.key, search=model.searcher.search.export())
 

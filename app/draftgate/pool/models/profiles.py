@@ -1,6 +1,7 @@
 """Give each model its profiles, the user's own and the derived, with a backend for each."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -27,6 +28,8 @@ from draftgate.pool.models.plan import ProfilePlan
 from draftgate.pool.models.searcher import Searcher
 from draftgate.pool.queue.scheduler import Scheduler
 from draftgate.telemetry.metrics import Metrics
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,18 +119,18 @@ class Profiles:
         model.favour_the_winner()
 
     async def look_again(self, model: ServedModel) -> None:
-        """For drafters, now that the model's files have been fetched."""
+        """Give the model a new catalogue, if its drafters' files are no longer the same."""
         old = model.searcher
-        assert old
-        old.catalogue.lacks_header = False
+        if old is None or not await asyncio.to_thread(old.catalogue.is_outdated):
+            return
+        store_model(self._workspace.store, model)  # for the new search to start from
         profile_set = await asyncio.to_thread(
             self.prepare, self._workspace.config, old.catalogue.own, None
         )
-        if (
-            model.searcher is old
-            and profile_set.searcher
-            and not profile_set.searcher.catalogue.lacks_header
-        ):
+        if model.searcher is old and profile_set.searcher:
+            log.info("%s: the drafters on this machine have changed.", model.name)
+            self._scheduler.stop_idle_work()
+            profile_set.searcher.take_over(old)
             model.searcher = profile_set.searcher
             self._relist(model, profile_set)
 
@@ -135,7 +138,10 @@ class Profiles:
         store, explore = self._workspace.store, self._workspace.config.explore
         store_model(store, model)
         model.router = restore_router(store, model.name, profile_set.plans, explore=explore)
-        self._install(model, profile_set.plans, model.backends, profile_set.footprints)
+        # A name stays the same when its drafter's file is replaced.
+        keys = {(name, plan.key) for name, plan in profile_set.plans.items()}
+        kept = {name: b for name, b in model.backends.items() if (name, b.plan.key) in keys}
+        self._install(model, profile_set.plans, kept, profile_set.footprints)
         self._scheduler.reroute(self._placement.backends)
 
     def _install(
@@ -158,7 +164,7 @@ class Profiles:
         if not (first and first.launch and first.launch.generates) or first.fault:
             return None
         derives, store = config.models[first.model].search, self._workspace.store
-        catalogue = Catalogue(config, own, self._workspace.devices, derives=derives)
+        catalogue = Catalogue(config, own, self._workspace.devices, derives=derives, store=store)
         try:
             return Searcher(catalogue, store.get("models", catalogue.key, "search"))
         except ValueError as error:

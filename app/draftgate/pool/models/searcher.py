@@ -58,6 +58,11 @@ class Searcher:
             self.search.restore(stored)
         self._rule_out_a_missing_off()
 
+    def take_over(self, old: "Searcher") -> None:
+        """Go on with the requests that the last search of this model had kept."""
+        self._live, self.search.recent = old._live, old.search.recent
+        self.answer_tokens = old.answer_tokens
+
     def start_again(self) -> None:
         self.search.start_again()
         self.advice.clear()
