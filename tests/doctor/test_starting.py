@@ -50,7 +50,7 @@ def test_a_healthy_set_up(start, era, toggle):
         (["--fake-error-on", "*"], "no-answer", "It loads, but"),
         (["--fake-draft-speed", 200, "--fake-acceptance", 0.96], "slower-than-off", "-ngld 99"),
         (["--fake-log", "failed to initialize CUDA: no device"], "gpu-unused", "from the CPU"),
-        (["--fake-log", "offloaded 20/31 layers to GPU"], "partly-on-cpu", "-ngl 99"),
+        (["--fake-device", "CUDA0", "--fake-gpu-layers", "20"], "partly-on-cpu", "-ngl 99"),
         (["--fake-restore-fails"], "handoff-fails", "from off does not work"),
     ],
 )

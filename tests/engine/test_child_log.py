@@ -48,14 +48,13 @@ def test_after_the_load_no_line_is_quoted_whole():
 def test_what_only_the_log_tells():
     log = log_of(
         "ggml_cuda_init: failed to initialize CUDA: no device",
-        "load_tensors: offloaded 20/41 layers to GPU",
         "sched_reserve: Flash Attention was auto, set to disabled",
         "llama_memory_recurrent: size = 149.62 MiB",
     )
     assert "CPU" in log.warning() and log.flash_attention() == "off"
-    assert log.left_layers_on_cpu() and log.needs_checkpoints()
+    assert log.needs_checkpoints()
     plain = log_of("load_tensors: offloaded 41/41 layers to GPU")
-    assert not (plain.warning() or plain.left_layers_on_cpu() or plain.needs_checkpoints())
+    assert not (plain.warning() or plain.needs_checkpoints())
 
 
 def test_endless_output_is_bounded():

@@ -32,6 +32,7 @@ class NVMLError(Exception): ...
 nvmlInit = nvmlShutdown = lambda: None
 nvmlDeviceGetCount = lambda: 1
 nvmlDeviceGetHandleByIndex = nvmlDeviceGetName = nvmlDeviceGetUUID = str
+nvmlDeviceGetPciInfo = lambda _: Record(busId="00000000:01:00.0")
 nvmlDeviceGetMemoryInfo = lambda _: Record(total=32 << 30, free=8 << 30)
 nvmlDeviceGetComputeRunningProcesses = lambda _: []
 nvmlDeviceGetUtilizationRates = lambda _: Record(gpu=90 * Path("a game").exists())

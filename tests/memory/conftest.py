@@ -41,6 +41,8 @@ def driver(monkeypatch):
         "nvmlDeviceGetHandleByIndex": lambda index: reply(state.cards[index]),
         "nvmlDeviceGetName": lambda card: reply(card.get("name", "RTX 5090")),
         "nvmlDeviceGetUUID": lambda card: reply(card.get("uuid", "GPU-0")),
+        "nvmlDeviceGetPciInfo": lambda card: SimpleNamespace(busId=card.get("bus", "")),
+        "nvmlSystemGetCudaDriverVersion": lambda: 13000,
         "nvmlDeviceGetMemoryInfo": memory,
         "nvmlDeviceGetComputeRunningProcesses": processes,
     }

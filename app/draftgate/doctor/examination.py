@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from draftgate.config.schema import Config
@@ -10,8 +11,10 @@ from draftgate.doctor.drafter import check_drafter, check_unused
 from draftgate.doctor.findings import Finding, collated, from_message
 from draftgate.doctor.machine import (
     Machine,
+    check_driver,
     check_fit,
     check_gpu_use,
+    check_peers,
     check_room,
     check_swapping,
     footprint_of,
@@ -22,8 +25,9 @@ from draftgate.doctor.settings import check_settings
 from draftgate.doctor.speed import check_ceiling
 from draftgate.doctor.subject import Subject, gather
 from draftgate.doctor.trial import try_profiles
+from draftgate.engine.args.launch import Launch
 from draftgate.errors import ConfigError, DraftgateError
-from draftgate.memory import Budget
+from draftgate.memory import Budget, with_listed
 
 
 def examine(
@@ -36,7 +40,7 @@ def examine(
 ) -> list[Finding]:
     """`status` is that of the gateway that serves `config`."""
     subjects = [gather(config, model, name) for model, name in config.launched()]
-    findings = [*check_settings(config), *check_swapping(machine)]
+    findings = [*check_settings(config), *check_swapping(machine), *check_driver(machine)]
     for subject in subjects:
         findings += [finding.at(subject.label) for finding in _of_profile(subject, machine)]
     for model in config.models:
@@ -64,6 +68,10 @@ def _of_profile(subject: Subject, machine: Machine) -> Iterator[Finding]:
 
 
 def _of_memory(config: Config, subjects: Sequence[Subject], machine: Machine) -> Iterator[Finding]:
+    for subject in subjects:
+        yield from (finding.at(subject.label) for finding in check_peers(subject))
+    launches = [Launch(s.binary, s.args, s.env, s.cwd, s.info) for s in subjects if s.binary]
+    machine = replace(machine, devices=with_listed(machine.devices, launches))
     # Weights that are missing, or not yet downloaded, have no size to go by.
     sized = (s for s in subjects if s.settings.memory or (s.target and s.is_complete))
     try:

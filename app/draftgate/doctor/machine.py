@@ -1,5 +1,7 @@
 """The machine as it is now: its memory, its swapping and its GPUs."""
 
+import asyncio
+import os
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,12 +12,16 @@ import psutil
 from draftgate.doctor.findings import Finding, gib, note, warning
 from draftgate.doctor.subject import Subject
 from draftgate.engine.process.binary import list_gpus
+from draftgate.engine.process.devices import peers_of, silent_peers
 from draftgate.memory import HOST, Budget, Devices, Footprint, estimate, read_devices, stated
 from draftgate.memory.footprint import MIB, total
+from draftgate.memory.nvml import read_cuda_version
 
 SWAP_SAMPLE_SECONDS = 0.5
 SWAPPING = MIB  # bytes a second; an idle system trickles less
 WINDOWS_RESERVE = 1024 * MIB  # the desktop's share of a GPU comes and goes
+IMAGE_CUDA = (13, 3)  # that the Dockerfile's base is built on
+OLDER_IMAGE = "ghcr.io/ggml-org/llama.cpp:server-cuda"
 
 CUDA_FIX = (
     "Check nvidia-smi. Update the driver or use a build for an older CUDA; "
@@ -30,13 +36,14 @@ class Machine:
     swap_rate: float = 0.0  # bytes a second
     is_windows: bool = False
     bandwidth: float | None = None  # GB/s, as the user states it
+    cuda: tuple[int, int] | None = None  # the newest that the driver runs
 
 
 def read_machine(bandwidth: float | None = None) -> Machine:
     before = _swapped()
     time.sleep(SWAP_SAMPLE_SECONDS)
     rate = (_swapped() - before) / SWAP_SAMPLE_SECONDS
-    return Machine(read_devices(), rate, sys.platform == "win32", bandwidth)
+    return Machine(read_devices(), rate, sys.platform == "win32", bandwidth, read_cuda_version())
 
 
 def _swapped() -> int:
@@ -65,7 +72,7 @@ def check_gpu_use(subject: Subject, devices: Devices) -> Iterator[Finding]:
                 "gpu-unused", "Its flags keep the model on the CPU.", "For the GPU, use -ngl 99."
             )
         return
-    if layers is None and not devices.gpus:
+    if peers_of(subject.args) or (layers is None and not devices.gpus):
         return
     sees_one, failure = list_gpus(subject.binary, subject.env)
     if sees_one:
@@ -86,10 +93,45 @@ def check_gpu_use(subject: Subject, devices: Devices) -> Iterator[Finding]:
     yield warning("gpu-unused", f"{why}, so it would serve from the CPU without a word.", fix)
 
 
+def check_peers(subject: Subject) -> Iterator[Finding]:
+    peers = peers_of(subject.args)
+    yield from map(peer_is_down, asyncio.run(silent_peers(peers)))
+    if peers:
+        yield note(
+            "rpc",
+            "RPC has no authentication and no encryption: whoever reaches an RPC server's port "
+            "can use its memory and read what is in it.",
+            "Let it listen only on a private link between the boxes.",
+        )
+
+
+def peer_is_down(peer: str) -> Finding:
+    return warning(
+        "rpc-down",
+        f"The RPC server {peer} does not answer, so llama-server would load without it.",
+        "Start ggml-rpc-server there, with --host set to that address, or correct --rpc.",
+    )
+
+
+def check_driver(machine: Machine) -> Iterator[Finding]:
+    if machine.cuda and machine.cuda < IMAGE_CUDA:
+        have, need = (".".join(map(str, version)) for version in (machine.cuda, IMAGE_CUDA))
+        # Only a container of the CUDA 13 image is at fault; a build of one's own may be older.
+        is_in_it = os.environ.get("CUDA_VERSION", "").startswith(f"{need}.")
+        is_spark = any(not gpu.total for gpu in machine.devices.gpus)
+        fix = (
+            "Update the driver, or build the image on an older server-cuda13-b<build> tag."
+            if is_spark
+            else f"Update the driver, or build the image with LLAMA_IMAGE={OLDER_IMAGE}."
+        )
+        cause = f"The driver runs CUDA up to {have}, and draftgate's Docker image needs {need}."
+        yield (warning if is_in_it else note)("old-driver", cause, fix)
+
+
 def footprint_of(subject: Subject, devices: Devices) -> Footprint:
     return stated(
         subject.settings.memory,
-        estimate(subject.dialect.with_implied(subject.args), subject.env, subject.cwd, devices),
+        estimate(subject.args, subject.env, subject.cwd, devices, subject.info),
     )
 
 

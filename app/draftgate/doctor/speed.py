@@ -66,7 +66,7 @@ def check_ceiling(subject: Subject, devices: Devices, stated: float | None) -> I
 
 def _seconds_on_gpus(subject: Subject, model: Gguf, devices: Devices) -> float | None:
     """None where part of the model is in memory of unknown speed."""
-    placement = Placement.of(subject.args, devices.visible(subject.env))
+    placement = Placement.of(subject.args, devices.usable(subject.args, subject.env))
     layers = model.number("block_count")
     seconds: dict[int, float] = defaultdict(float)
     for tensor, size in _reads(model):

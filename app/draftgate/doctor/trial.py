@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from draftgate.config.schema import Config
 from draftgate.doctor.findings import Finding, error, note, warning
-from draftgate.doctor.machine import CUDA_FIX
+from draftgate.doctor.machine import CUDA_FIX, peer_is_down
 from draftgate.doctor.profiles import REREAD
 from draftgate.engine.args import flags
 from draftgate.engine.args.llama_args import LlamaArgs
@@ -15,6 +15,7 @@ from draftgate.engine.client.server import LoadError, Server
 from draftgate.engine.client.slots import SUFFIX
 from draftgate.engine.client.upstream import UpstreamError
 from draftgate.engine.process.child_log import ChildLog
+from draftgate.engine.process.devices import unreachable_peers
 from draftgate.policy.types import Observation
 from draftgate.pool.backends.workspace import Workspace
 from draftgate.pool.models.plan import ProfilePlan
@@ -56,7 +57,7 @@ class _ModelTrial:
         try:
             if self.defaults is None:
                 self.defaults = server.resolved_defaults()
-            findings = list(_from_log(server.child.log))
+            findings = list(_from_log(server, server.child.log))
             if server.args.has("--embeddings", "--reranking"):
                 return [*findings, note("loads", "It loads.", "None is needed.")]
             return findings + await self._exercise(plan, server, server.child.log)
@@ -189,10 +190,12 @@ def _never_drafts(log: ChildLog) -> Finding:
     )
 
 
-def _from_log(log: ChildLog) -> Iterator[Finding]:
-    if log.cuda_failed():
+def _from_log(server: Server, log: ChildLog) -> Iterator[Finding]:
+    if peers := unreachable_peers(log.startup):
+        yield from map(peer_is_down, peers)
+    elif log.cuda_failed():
         yield warning("gpu-unused", "CUDA failed to start, so it serves from the CPU.", CUDA_FIX)
-    elif log.left_layers_on_cpu():
+    elif any(target.is_partly_on_cpu for target in server.models[:1]):
         yield warning(
             "partly-on-cpu",
             "Some layers stay on the CPU, which slows every token and drafting most of all.",

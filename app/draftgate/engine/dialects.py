@@ -30,6 +30,10 @@ class Dialect:
     implied: LlamaArgs = field(default_factory=LlamaArgs)  # defaults that are not mainline's
     reads_key_variable: bool = True
 
+    # Its memory.
+    loads_an_idle_head: bool = True  # a built-in MTP head, even where nothing drafts with it
+    reserves_all_logits: bool = True  # for a whole batch, and not only for the tokens it samples
+
     # The toggle, where a probe finds it.
     per_request_settings: Callable[[LlamaArgs], tuple[LlamaArgs, dict[str, str]]] = (
         eras.per_request_settings
@@ -68,6 +72,8 @@ B10470 = replace(
     help_shows=lambda info: "draft-dflash" in info.spec_types,
     props_show=lambda props: "total_slots" in props,
     finds_drafters=True,
+    loads_an_idle_head=False,
+    reserves_all_logits=False,
     makes_room_first=True,
     conversion=replace(
         B9222.conversion,

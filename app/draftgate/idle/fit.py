@@ -1,4 +1,4 @@
-"""Whether a derived profile has room, and what would make it."""
+"""Foresee that a candidate will not fit in memory, and say which `-c` would let it."""
 
 from draftgate.memory import HOST, Budget, context_with_room
 from draftgate.pool.backends.backend import Backend
@@ -25,5 +25,7 @@ def advice_on_room(workspace: Workspace, model: ServedModel, backend: Backend) -
     if not (own and theirs and room):
         return ""
     context = (room.defaults + theirs.args).integer("-c") or room.context
-    shorter = context_with_room(own.args, theirs.args, context, own.env, own.cwd, workspace.devices)
+    shorter = context_with_room(
+        own.args, theirs.args, context, own.env, own.cwd, workspace.devices, own.info
+    )
     return f". By an estimate, -c {shorter} in place of {context} makes room" if shorter else ""

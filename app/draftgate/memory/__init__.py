@@ -4,7 +4,7 @@ Everything here blocks, apart from the methods of `Budget` and `Footprint`.
 """
 
 from draftgate.memory.budget import Budget, after_out_of_memory
-from draftgate.memory.devices import Devices, device_fingerprint, read_devices
+from draftgate.memory.devices import Devices, device_fingerprint, read_devices, with_listed
 from draftgate.memory.estimates import context_with_room, estimate
 from draftgate.memory.footprint import HOST, Footprint, stated
 from draftgate.memory.measurement import is_released, measure, usage
@@ -26,4 +26,5 @@ __all__ = [
     "read_utilisation",
     "stated",
     "usage",
+    "with_listed",
 ]

@@ -16,6 +16,8 @@ MAX_LAYERS = 4096
 _BYTES_PER_VALUE = {name: size / block for name, block, size in TENSOR_TYPES.values()}
 # One layer in this many sees the whole context, where the file has a window but no pattern.
 _WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4, "exaone4": 4}
+# These keep such states beside their cache. Others go back to a checkpoint in the host's memory.
+_KEEP_DRAFT_STATES = ("qwen35", "nemotron_h")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,10 +28,17 @@ class CacheShape:
     value_type: str | None = None
     full_window: bool = False
     batch: int = 512
+    drafted: int = 0  # tokens of a draft, after each of which a recurrent state is kept
 
 
 def layer_count(model: Gguf) -> int:
     return min(model.number("block_count"), MAX_LAYERS)
+
+
+def head_layers(model: Gguf) -> int:
+    """The last layers, which are a built-in MTP head. A file of a head alone has none to spare."""
+    head = model.number("nextn_predict_layers")
+    return head if head < layer_count(model) else 0
 
 
 def kv_by_layer(model: Gguf, shape: CacheShape) -> list[int]:
@@ -41,11 +50,13 @@ def kv_by_layer(model: Gguf, shape: CacheShape) -> list[int]:
         value = 0  # latent attention stores one vector for both
     window = model.number("attention.sliding_window")
     interval = model.number("full_attention_interval") or 1
+    states = shape.slots * (1 + shape.drafted * model.architecture.startswith(_KEEP_DRAFT_STATES))
+    uncached = model.number("attention.shared_kv_layers") + head_layers(model)
     sizes = []
-    for layer in range(layer_count(model) - model.number("attention.shared_kv_layers")):
+    for layer in range(layer_count(model) - uncached):
         kv_heads = _of_layer(model, "attention.head_count_kv", layer, heads)
         if not kv_heads or (layer + 1) % interval or not model.number("attention.head_count"):
-            sizes.append(_recurrent_state(model) * shape.slots)
+            sizes.append(_recurrent_state(model) * states)
             continue
         cells, widths = shape.context, (key, value)
         if window and _is_windowed(model, layer):

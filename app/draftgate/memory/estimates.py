@@ -7,15 +7,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from draftgate.engine.args import loading
-from draftgate.engine.args.drafters import MTP
+from draftgate.engine.args.drafters import MTP, PLAIN
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.args.speculation import read_speculation
+from draftgate.engine.dialects import Dialect, dialect_of_binary
 from draftgate.engine.files.gguf import Gguf, GgufError, read_gguf
 from draftgate.engine.files.hub import with_cached_files
 from draftgate.engine.process.binary import BinaryInfo
+from draftgate.engine.process.devices import peers_of
 from draftgate.memory.caches import (
     AUTO_SLOTS,
     CacheShape,
+    head_layers,
     kv_by_layer,
     layer_count,
     prompt_cache,
@@ -32,23 +35,36 @@ CONTEXT_STEP = 1024
 
 @dataclass(slots=True)
 class _Tally:
+    dialect: Dialect
     private: Counter[str] = field(default_factory=lambda: Counter({HOST: PROCESS}))
     shared: Counter[str] = field(default_factory=Counter)
     kv: Counter[str] = field(default_factory=Counter)
     weights: int = 0
 
 
-def estimate(args: LlamaArgs, env: Mapping[str, str], cwd: Path, devices: Devices) -> Footprint:
+def estimate(
+    args: LlamaArgs,
+    env: Mapping[str, str],
+    cwd: Path,
+    devices: Devices,
+    info: BinaryInfo | None = None,
+) -> Footprint:
     """Never fails. A file that is not GGUF counts by its size, and a missing one as nothing."""
-    visible, args = devices.visible(env), with_cached_files(args, env)
-    tally = _Tally()
+    info = info or BinaryInfo()
+    tally = _Tally(dialect_of_binary(info))
+    args = with_cached_files(tally.dialect.with_implied(args), env)
+    visible = devices.usable(args, env)
     path, drafter = args.value("--model"), args.value("--model-draft")
     model = _read(cwd / path) if path else None
+    speculation = read_speculation(args, info)
+    length = min(max((speculation and speculation.length) or 0, 0), 2**16)
+    is_plain = not any(kind.startswith("draft-") and kind != PLAIN for kind in args.draft_kinds())
     shape = _cache_shape(args, model)
     target = Placement.of(args, visible)
     placements = [target]
     if path:
-        _add_model(tally, cwd / path, args, target, shape, devices)
+        own = replace(shape, drafted=0 if is_plain else length)
+        _add_model(tally, cwd / path, args, target, own, devices, shape.slots * (1 + length))
     if drafter:
         placements.append(Placement.of(args, visible, drafter=True))
         draft_shape = replace(
@@ -57,21 +73,25 @@ def estimate(args: LlamaArgs, env: Mapping[str, str], cwd: Path, devices: Device
             key_type=args.value("--cache-type-k-draft"),
             value_type=args.value("--cache-type-v-draft"),
         )
-        _add_model(tally, cwd / drafter, args, placements[-1], draft_shape, devices)
+        _add_model(tally, cwd / drafter, args, placements[-1], draft_shape, devices, shape.slots)
     elif MTP in args.draft_kinds() and model:
         device = memory_of(target.shares[-1][0]) if target.shares else HOST
-        tally.private[device] += _head(model, args, shape)
-    on_gpu = target.shares and loading.offloads_projector(args)
-    tally.private[memory_of(target.shares[0][0]) if on_gpu else HOST] += projector_size(args, cwd)
+        # A built-in head has a context of its own, of one layer.
+        layers = kv_by_layer(model, replace(shape, key_type=None, value_type=None))
+        tally.kv[device] += max(layers, default=0)
+        tally.private[device] += _compute_buffer(model, args, shape, tally.dialect, shape.slots)
+    local = [gpu for gpu, _ in target.shares if not gpu.peer and loading.offloads_projector(args)]
+    tally.private[memory_of(local[0]) if local else HOST] += projector_size(args, cwd)
     used = {gpu for placement in placements for gpu, _ in placement.shares}
     for gpu in used:
-        tally.private[memory_of(gpu)] += CUDA_CONTEXT
+        tally.private[memory_of(gpu)] += 0 if gpu.peer else CUDA_CONTEXT
     if path and not loading.is_off(args, "--fit"):
         for device in set(map(memory_of, used)):
             _fit(tally, device, args, shape.context, devices, file_key(cwd / path))
     tally.private[HOST] += prompt_cache(args, tally.kv.total(), tally.weights)
-    gpus = tuple(map(memory_of, visible))
-    return Footprint(dict(tally.private + tally.kv), dict(+tally.shared), gpus=gpus)
+    gpus = tuple(map(memory_of, devices.visible(env)))
+    private = dict(tally.private + tally.kv)
+    return Footprint(private, dict(+tally.shared), gpus=gpus, peers=peers_of(args))
 
 
 def context_with_room(
@@ -81,12 +101,13 @@ def context_with_room(
     env: Mapping[str, str],
     cwd: Path,
     devices: Devices,
+    info: BinaryInfo,
 ) -> int | None:
     """The `-c` at which `args` need no more than `fitting` do at `context`. None: there is none."""
 
     def need(of: LlamaArgs, tokens: int) -> int:
         fixed = of + LlamaArgs(["-c", str(tokens), "--fit", "off", "--cache-ram", "0"])
-        sizes = estimate(fixed, env, cwd, devices).by_device()
+        sizes = estimate(fixed, env, cwd, devices, info).by_device()
         return sum(size for name, size in sizes.items() if name != HOST) or sizes[HOST]
 
     steps = range(CONTEXT_STEP, context, CONTEXT_STEP)
@@ -125,7 +146,9 @@ def _add_model(
     placement: Placement,
     shape: CacheShape,
     devices: Devices,
+    outputs: int,
 ) -> None:
+    """`outputs` are the tokens of one step whose logits are needed."""
     model = _read(path)
     mapped, copied = 0, Counter[str]()
     if model is None:
@@ -136,8 +159,11 @@ def _add_model(
     else:
         layers = layer_count(model)
         repacks = loading.repacks_weights(args) and not devices.metal and not placement.shares
-        for tensor in model.tensors:
-            if home := placement.of_tensor(tensor, layers):
+        skips_head = not tally.dialect.loads_an_idle_head and MTP not in args.draft_kinds()
+        idle = tuple(f"blk.{layers - 1 - n}." for n in range(head_layers(model) * skips_head))
+        for tensor in (tensor for tensor in model.tensors if not tensor.name.startswith(idle)):
+            home = placement.of_tensor(tensor, layers)
+            if home and (home.peer or not devices.metal):
                 copied[memory_of(home)] += tensor.size
             elif repacks and is_repacked(tensor):
                 copied[HOST] += tensor.size
@@ -151,7 +177,7 @@ def _add_model(
             home = placement.of_layer(layer, layers) if loading.offloads_cache(args) else None
             tally.kv[memory_of(home) if home else HOST] += size
         for device in [memory_of(gpu) for gpu, _ in placement.shares] or [HOST]:
-            tally.private[device] += _compute_buffer(model, args, shape)
+            tally.private[device] += _compute_buffer(model, args, shape, tally.dialect, outputs)
     tally.weights += mapped + copied.total()
     tally.private += copied
     if loading.maps_weights(args):
@@ -160,26 +186,22 @@ def _add_model(
         tally.private[HOST] += mapped
 
 
-def _head(model: Gguf, args: LlamaArgs, shape: CacheShape) -> int:
-    """A built-in MTP head has a context of one layer, and keeps a recurrent state a draft token."""
-    drafted = read_speculation(args, BinaryInfo())
-    states = sum(kv_by_layer(model, replace(shape, context=0))) // shape.slots
-    layer = max(kv_by_layer(model, replace(shape, key_type=None, value_type=None)), default=0)
-    return (
-        layer + _compute_buffer(model, args, shape) + states * ((drafted and drafted.length) or 0)
-    )
-
-
-def _compute_buffer(model: Gguf, args: LlamaArgs, shape: CacheShape) -> int:
-    """One batch's widest step in 32-bit floats: the logits, the feed-forward or the attention."""
-    width = model.number("embedding_length")
+def _compute_buffer(
+    model: Gguf, args: LlamaArgs, shape: CacheShape, dialect: Dialect, outputs: int
+) -> int:
+    """One batch's widest step in 32-bit floats: the logits, or a layer beside its mask."""
+    batch, width = min(shape.batch, shape.context), model.number("embedding_length")
     scores = model.number("attention.head_count") if loading.is_off(args, "--flash-attn") else 0
-    widest = max(
-        model.vocabulary.size,
-        3 * model.number("feed_forward_length"),
-        shape.context * (scores + 1.5),
-    )
-    return int(4 * min(shape.batch, shape.context) * (widest + 2 * width))
+    feed_forward, logits = 3 * model.number("feed_forward_length"), model.vocabulary.size
+    if dialect.reserves_all_logits:
+        widest = max(logits, feed_forward, shape.context * (scores + 1.5))
+        return int(4 * batch * (widest + 2 * width))
+    if model.architecture == "dflash":  # it reserves a whole batch's, and DSpark adds to them
+        outputs = batch * (1 + any("markov" in tensor.name for tensor in model.tensors))
+    is_unified = loading.whole_number(args, "--parallel", 0) < 1 or args.switch("--kv-unified")
+    cells = shape.context / (1 if is_unified else shape.slots)
+    layer = max(feed_forward, cells * scores) + cells / 2 + 4 * width  # the mask has 16 bits
+    return int(4 * max(batch * layer, min(outputs, 2 * batch) * logits))
 
 
 def _fit(
@@ -193,7 +215,7 @@ def _fit(
         cut = min(over, int(tally.kv[device] * (1 - max(least, 0))))
         tally.kv[device] -= cut
         over -= cut
-    if over > 0 and device != HOST and loading.whole_number(args, "--gpu-layers", -1) < 0:
+    if over > 0 and device != HOST and loading.fits_layers(args):
         moved = min(over, tally.private[device])
         tally.private[device] -= moved
         if loading.maps_weights(args):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from draftgate.engine.process.devices import REMOTE
 from draftgate.errors import ConfigError
 
 HOST = "host"
@@ -17,7 +18,7 @@ Source = Literal["estimated", "stated", "measured"]
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
-    private: Mapping[str, int]  # by device: `host`, `gpu0`, ...
+    private: Mapping[str, int]  # by device: `host`, `gpu0`, `rpc:HOST:PORT`, ...
     # Host memory that every process mapping the same file shares, by the file's path.
     shared: Mapping[str, int] = field(default_factory=dict)
     source: Source = "estimated"
@@ -25,6 +26,7 @@ class Footprint:
     gpus: tuple[str, ...] = ()
     # What running out of memory has shown. Not stored, as the cause may have been a neighbour.
     floor: Mapping[str, int] = field(default_factory=dict)
+    peers: tuple[str, ...] = ()  # the RPC servers that it connects to; not stored
 
     def own(self) -> dict[str, int]:
         return dict(Counter(self.private) | Counter(self.floor))
@@ -78,9 +80,13 @@ def device_name(written: str | int) -> str:
     name = str(written).strip().lower()
     if name in (HOST, "cpu", "ram", "system"):
         return HOST
-    if found := re.fullmatch(r"(?:gpu|cuda)?[:_ -]?([0-9]{1,3})", name):
+    if name.startswith(REMOTE):
+        return REMOTE + str(written).strip()[len(REMOTE) :]
+    if found := re.fullmatch(r"(?:gpu|cuda|vulkan|rocm|sycl|mtl)?[:_ -]?([0-9]{1,3})", name):
         return f"gpu{int(found[1])}"
-    raise ConfigError(f"memory names the device {written!r}. Write host, gpu0, gpu1 and so on.")
+    raise ConfigError(
+        f"memory names the device {written!r}. Write host, gpu0, gpu1 and so on, or rpc:HOST:PORT."
+    )
 
 
 def stated(memory: int | Mapping[str, int] | None, estimated: Footprint) -> Footprint:

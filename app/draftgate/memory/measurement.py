@@ -1,5 +1,6 @@
 """A running backend's memory, from its log and from the system."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -10,7 +11,8 @@ import psutil
 
 from draftgate.engine.args import loading
 from draftgate.engine.args.llama_args import LlamaArgs
-from draftgate.engine.process.buffers import LoadedModel, gpu_number, loaded_models
+from draftgate.engine.process.buffers import LoadedModel, loaded_models, on_devices
+from draftgate.engine.process.devices import REMOTE
 from draftgate.memory import nvml
 from draftgate.memory.caches import prompt_cache
 from draftgate.memory.devices import memory_of
@@ -38,8 +40,8 @@ def measure(pid: int, log_lines: Iterable[str], args: LlamaArgs, estimated: Foot
     kv = sum(model.kv.total() for model in models)
     weights = sum(model.weights.total() for model in models)
     in_ram = max(in_ram + PROCESS + prompt_cache(args, kv, weights), _private_bytes(family))
-    if on_gpus:
-        logged = on_gpus  # exact, and right about which card is which
+    if on_gpus:  # the driver's figures are exact
+        logged = on_gpus + Counter({n: size for n, size in logged.items() if n.startswith(REMOTE)})
     private = dict(logged + Counter({HOST: in_ram}))
     return replace(estimated, private=private, shared=shared, source="measured")
 
@@ -79,16 +81,21 @@ def _from_log(
         else:
             copied["CPU"] += mapped
         buffers += copied + model.kv + model.scratch()
-    gpu_buffers = {name: n for name in buffers if (n := gpu_number(name)) is not None}
-    on_gpu = gpu_buffers and loading.offloads_projector(args)
-    buffers[min(gpu_buffers) if on_gpu else "CPU"] += projector_size(args, cwd)
-    on_gpus: Counter[str] = Counter()
-    by_number: Counter[int] = Counter()
-    for name, number in gpu_buffers.items():
-        by_number[number] += buffers.pop(name)
-    for number, size in by_number.items():
-        on_gpus[gpus[number] if number < len(gpus) else HOST] += size + CUDA_CONTEXT
-    return buffers.total(), on_gpus, dict(shared)
+    sizes = on_devices(buffers)
+    local = [device for device in sizes if not device.startswith(REMOTE)]
+    in_ram, projector = buffers.total() - sizes.total(), projector_size(args, cwd)
+    if local and loading.offloads_projector(args):
+        sizes[min(local)] += projector
+    else:
+        in_ram += projector
+    by_bus = {gpu.bus_id: memory_of(gpu) for gpu in (nvml.read_gpus() if local else ())}
+    on_gpus = Counter({device: size for device, size in sizes.items() if device not in local})
+    for device in local:
+        number = int(found[0]) if (found := re.search(r"[0-9]{1,3}$", device)) else 0
+        by_number = gpus[number] if number < len(gpus) else HOST
+        bus_id = next((m.bus_ids[device] for m in models if device in m.bus_ids), "unknown")
+        on_gpus[by_bus.get(bus_id.lower(), by_number)] += sizes[device] + CUDA_CONTEXT
+    return in_ram, on_gpus, dict(shared)
 
 
 def _family(pid: int) -> list[psutil.Process]:

@@ -7,6 +7,8 @@ from typing import Any
 
 import pynvml
 
+from draftgate.engine.process.devices import REMOTE
+
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
@@ -15,10 +17,14 @@ class Gpu:
     uuid: str
     total: int | None  # None: it has no memory of its own, as on a DGX Spark
     free: int | None
+    bus_id: str = ""  # its PCI address, as llama.cpp writes it
+    peer: str = ""  # the address of its RPC server, if it is not in this machine
+    is_listed: bool = False  # by a llama-server binary, and not by NVML
+    in_host: bool = False  # its `total` is a part of the host's memory
 
     @property
     def name(self) -> str:
-        return f"gpu{self.index}"
+        return REMOTE + self.peer if self.peer else f"gpu{self.index}"
 
 
 def read_gpus() -> tuple[Gpu, ...]:
@@ -33,8 +39,18 @@ def read_gpus() -> tuple[Gpu, ...]:
                     continue  # lost, or not ours to use
                 total = free = None
             model = _text(pynvml.nvmlDeviceGetName, handle)
-            gpus.append(Gpu(index, model, _text(pynvml.nvmlDeviceGetUUID, handle), total, free))
+            uuid = _text(pynvml.nvmlDeviceGetUUID, handle)
+            address = _text(lambda card: pynvml.nvmlDeviceGetPciInfo(card).busId, handle)
+            # NVML writes the PCI domain with eight digits, and llama.cpp with four.
+            gpus.append(Gpu(index, model, uuid, total, free, address.lower().removeprefix("0000")))
     return tuple(gpus)
+
+
+def read_cuda_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver runs, such as (13, 3)."""
+    with _handles() as handles:
+        version = _answer(pynvml.nvmlSystemGetCudaDriverVersion) if handles else None
+    return (version // 1000, version % 1000 // 10) if version else None
 
 
 def read_processes() -> dict[int, dict[int, int | None]]:

@@ -9,6 +9,7 @@ from itertools import accumulate
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.args.loading import whole_number
 from draftgate.engine.files.gguf import Tensor
+from draftgate.engine.process.devices import is_remote
 from draftgate.memory.nvml import Gpu
 
 _LAYER = re.compile(r"blk\.([0-9]{1,6})\.")
@@ -28,15 +29,17 @@ class Placement:
     def of(cls, args: LlamaArgs, visible: Sequence[Gpu], *, drafter: bool = False) -> "Placement":
         suffix = "-draft" if drafter else ""
         gpus = list(visible)
-        if named := args.value(f"--device{suffix}") or args.value("--device"):
-            numbers = map(int, re.findall(r"[A-Za-z]([0-9]{1,3})\b", named))
-            gpus = [visible[number] for number in numbers if number < len(visible)]
+        if named := args.value(f"--device{suffix}"):  # a drafter does not follow `--device`
+            gpus = []
+            for label, number in re.findall(r"([A-Za-z]+)([0-9]{1,3})\b", named):
+                gpus += [g for g in visible if bool(g.peer) == is_remote(label)][int(number) :][:1]
         if args.value("--split-mode") == "none":
             gpus = gpus[max(whole_number(args, "--main-gpu", 0), 0) :][:1]
         split = re.findall(r"[0-9]{0,9}\.?[0-9]{1,9}", args.value("--tensor-split") or "")
         weights = [float(share) for share in split[: len(gpus)]]
         if not sum(weights):
             weights = [float(gpu.total or 1) for gpu in gpus]
+            weights = weights if all(gpu.total for gpu in gpus) else [1.0] * len(gpus)
         layers = whole_number(args, f"--gpu-layers{suffix}", -1)
         experts = whole_number(args, f"--n-cpu-moe{suffix}", 0)
         return cls(

@@ -32,8 +32,8 @@ def main(folder):
     if options.get("--version"):
         return log("version: 1 (fake)\nbuilt with Python")
     if options.get("--list-devices"):
-        device = options.settings.device
-        listed = "" if device == "CPU" else f"\n  {device}: Fake GPU (32768 MiB, 32000 MiB free)"
+        device, free = _gpu(options.settings)
+        listed = f"\n  {device}: Fake GPU (32768 MiB, {free} MiB free)" if free else ""
         return print(f"Available devices:{listed}")
 
     import asyncio  # most of the start-up time, which --help need not pay
@@ -102,23 +102,40 @@ def _load(options, settings, server):
     if settings.log:
         log(settings.log)
     if options.era in ("old", "ik") or options.number("-lv", 3) >= 4:
-        _log_buffers(settings, settings.memory, server.slots)
+        _log_buffers(options, "-m", settings.memory, server.slots)
         if options.era != "ik":
             log(f"Flash Attention {'' if options.era == 'current' else 'was auto, set to '}enabled")
         if options.get("-md"):
-            _log_buffers(settings, settings.memory / 4, server.slots)
+            _log_buffers(options, "-md", settings.memory / 4, server.slots)
     if settings.never_drafts:
         log("srv    load_model: speculative decoding not supported by this context")
     elif server.draft_length:
         log("srv    load_model: speculative decoding context initialized")
 
 
-def _log_buffers(settings, weights, slots):
-    if (device := settings.device) != "CPU":
-        log(f"load_tensors: offloaded {settings.gpu_layers}/31 layers to GPU")
-    holder = "CPU_Mapped" if device == "CPU" else device
+def _gpu(settings):
+    """Its name and the MiB that are free on it now. With none, "CPU" and 0."""
+    free = int(Path(settings.free_file).read_text()) if settings.free_file else 32000
+    return (settings.device, free) if free and settings.device != "CPU" else ("CPU", 0)
+
+
+def _log_buffers(options, flag, weights, slots):
+    settings = options.settings
+    (device, free), offloaded = _gpu(settings), 0
+    if free:
+        layers = min(settings.gpu_layers, int(31 * free / weights))  # as --fit decides
+        offloaded = weights * layers / 31
+        log(
+            "llama_model_loader: loaded meta data with 24 key-value pairs and 51 tensors from "
+            f"{options.get(flag)} (version GGUF V3 (latest))\n"
+            f"print_info: file size   = {weights:.2f} MiB (8.50 BPW)\n"
+            f"llama_prepare_model_devices: using device {device} (Fake GPU) (unknown id) "
+            f"- {free} MiB free\n"
+            f"load_tensors: offloaded {layers}/31 layers to GPU\n"
+            f"load_tensors: {device:>12} model buffer size = {offloaded:8.2f} MiB"
+        )
     log(
-        f"load_tensors: {holder:>12} model buffer size = {weights:8.2f} MiB\n"
+        f"load_tensors:   CPU_Mapped model buffer size = {weights - offloaded:8.2f} MiB\n"
         f"llama_context: n_seq_max     = {len(slots.all)}\n"
         f"llama_context: n_ctx         = {slots.total_context}\n"
         f"llama_context: n_ctx_seq     = {slots.context}\n"

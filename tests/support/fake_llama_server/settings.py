@@ -46,6 +46,7 @@ class Settings:
     token_bytes: int = 64  # in the prompt cache
     device: str = "CPU"
     gpu_layers: int = 31  # of 31
+    free_file: str = ""  # holds the MiB that are free on the device; 0 where it has gone
 
     # Faults. One that ends in `_on` strikes prompts that hold its text; "*" is every prompt.
     fail: str = ""  # log this line and exit while loading

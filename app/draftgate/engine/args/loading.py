@@ -12,6 +12,11 @@ def is_off(args: LlamaArgs, flag: str) -> bool:
     return (args.value(flag) or "").lower() in ("off", "0", "false", "disabled")
 
 
+def fits_layers(args: LlamaArgs) -> bool:
+    """Whether `--fit` may move layers to the CPU. `-ngl auto` and `-ngl -1` are its default."""
+    return not is_off(args, "--fit") and args.value("-ngl") in (None, "auto", "-1")
+
+
 def maps_weights(args: LlamaArgs) -> bool:
     mode = args.value("--load-mode") or "mmap"
     copies = args.switch("--direct-io") or args.has("-rtr", "--run-time-repack")

@@ -10,7 +10,7 @@ from draftgate.engine.client.draft_counters import DraftCounters
 from draftgate.engine.client.prompt_cache import PromptCache, clears_idle_slots, limit_of
 from draftgate.engine.client.upstream import NoSocket, Upstream, UpstreamError
 from draftgate.engine.dialects import FOREIGN, Dialect, dialect_of_server
-from draftgate.engine.process.buffers import loaded_models
+from draftgate.engine.process.buffers import LoadedModel, loaded_models
 from draftgate.engine.process.child import STOP_GRACE, Child
 from draftgate.engine.process.child_log import ChildLog
 from draftgate.errors import DraftgateError
@@ -81,11 +81,16 @@ class Server:
         return max(self.facts.context, self.args.integer("-c") or self.facts.context * slots)
 
     @cached_property
+    def models(self) -> list[LoadedModel]:
+        """The target, then any drafter. Empty where there is no log, or it gives no sizes."""
+        return loaded_models(self.child.log.startup) if self.child else []
+
+    @cached_property
     def prompt_cache(self) -> PromptCache:
         if self.child is None:
             return PromptCache()
         log, slots = self.child.log, self.facts.slots
-        kv_bytes = sum(model.kv.total() for model in loaded_models(log.startup))
+        kv_bytes = sum(model.kv.total() for model in self.models)
         tokens = self.shared_tokens or (self.facts.context or 0) * slots
         return PromptCache(
             limit=limit_of(self.args, kv_bytes),

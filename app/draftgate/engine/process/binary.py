@@ -124,7 +124,7 @@ def _inspect(program: Program, _stamp: object, env: tuple[tuple[str, str], ...])
 
 def ask_binary(program: Program, flag: str, env: Mapping[str, str]) -> str:
     """The output of a flag that prints and exits."""
-    status, output = _run(program, [flag], env)
+    status, output = run_binary(program, [flag], env)
     if status != 0 and not _ENTRY.search(output):
         said = output.strip().rpartition("\n")[2][:300] or f"exit status {status}"
         raise DraftgateError(f"{program} {flag} fails: {said}. Repair or reinstall that build.")
@@ -146,7 +146,7 @@ def refusal(
     program: Program, tokens: Sequence[str], env: Mapping[str, str], cwd: Path
 ) -> str | None:
     """What the binary has against these arguments. It reads them in order, up to --version."""
-    status, output = _run(program, [*tokens, "--version"], env, cwd)
+    status, output = run_binary(program, [*tokens, "--version"], env, cwd)
     if status == 0:
         return None
     if said := re.search(r"error(: (invalid|unknown) argument| while handling argument).*", output):
@@ -155,9 +155,14 @@ def refusal(
     return complaint.strip().rpartition("\n")[2][:300] if usage else None
 
 
-def _run(
-    program: Program, tokens: Sequence[str], env: Mapping[str, str], cwd: Path | None = None
+def run_binary(
+    program: Program,
+    tokens: Sequence[str],
+    env: Mapping[str, str],
+    cwd: Path | None = None,
+    timeout: float | None = None,
 ) -> tuple[int, str]:
+    timeout = timeout or HELP_TIMEOUT
     # A stale variable is fatal even to --help.
     clean = {k: v for k, v in {**os.environ, **env}.items() if not k.startswith("LLAMA_")}
     try:
@@ -168,12 +173,12 @@ def _run(
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            timeout=HELP_TIMEOUT,
+            timeout=timeout,
             check=False,
         )
     except subprocess.TimeoutExpired:
         raise DraftgateError(
-            f"{program} {tokens[-1]} gave no answer in {HELP_TIMEOUT} s. Is it llama-server?"
+            f"{program} {tokens[-1]} gave no answer in {timeout} s. Is it llama-server?"
         ) from None
     except OSError as error:
         raise DraftgateError(

@@ -56,7 +56,6 @@ _WARNINGS = {
     "failed to initialize speculative": "speculation failed to start",
 }
 _ABORT = re.compile(r"[\w-]{1,40}\.(?:cpp|cu|c|h):\d+: (?:fatal error|GGML_ASSERT)")
-_OFFLOADED = re.compile(r"offloaded (\d+)/(\d+) layers to GPU")
 _CHECKPOINTED = re.compile(r"llama_memory_(?:recurrent|hybrid)|creating\s+SWA KV cache")
 _CACHED_PROMPT = re.compile(
     rb" - prompt \w+: +(\d{1,9}) tokens,(?: +\d+ discarded,)? checkpoints: +\d+, +"
@@ -138,16 +137,6 @@ class ChildLog:
     def refused(self) -> bool:
         """Whether the load failed for a reason that lasts until the binary or a file changes."""
         return _find(self.startup, _UNKNOWN_FORMAT + _BAD_ARGUMENT) is not None
-
-    def gpu_layers(self) -> int:
-        """The model's, which are logged before a drafter's."""
-        return next(
-            (int(found[1]) for line in self.startup if (found := _OFFLOADED.search(line))), 0
-        )
-
-    def left_layers_on_cpu(self) -> bool:
-        counts = (found for line in self.startup if (found := _OFFLOADED.search(line)))
-        return any(0 < int(found[1]) < int(found[2]) for found in list(counts)[-1:])
 
     def needs_checkpoints(self) -> bool:
         """Hybrid and sliding-window models keep state that a slot file leaves out."""

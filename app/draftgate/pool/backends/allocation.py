@@ -1,10 +1,30 @@
-"""What the user's own command came to, which no derived profile may have less of."""
+"""What one load was given: context, slots and room on each device. Later loads are held to it."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+from pydantic import TypeAdapter, ValidationError
 
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.client.server import Server
+from draftgate.engine.process.buffers import LoadedModel, on_devices
+from draftgate.memory.footprint import MIB
+
+# Free memory is never quite the same twice, so `--fit` may move a little without harm:
+MORE_ON_CPU = 0.05  # of the weights that were on the CPU already, which set the pace
+SHIFTED = 0.1  # of one device's weights, to another device
+LESS_CONTEXT = 0.05
+FREE_NOISE = 128 * MIB  # a desktop's use of its GPU varies by this much
+# Seconds. A neighbour that has held its memory for a day is taken to be there for good.
+LAPSES_AFTER = 24 * 3600.0
+
+
+class DeviceUse(NamedTuple):
+    weights: int  # bytes of the target's
+    total: int  # bytes of every buffer, a drafter's included
+    free: int  # bytes before the load, or 0 where the log does not say
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,29 +33,91 @@ class Allocation:
     context: int
     slots: int
     gpu_layers: int
+    devices: Mapping[str, DeviceUse] = field(default_factory=dict)  # as `device_of` names them
+    on_cpu: int = 0  # bytes of the target's weights
+    unused: int = 0  # bytes of the target's file that were not loaded
+    short_since: float | None = None  # Unix time since which the command has had less than this
 
     @classmethod
     def of(cls, server: Server, defaults: LlamaArgs) -> Self:
-        layers = server.child.log.gpu_layers() if server.child else 0
-        return cls(defaults, server.facts.context or 0, server.facts.slots, layers)
+        models = server.models or [LoadedModel()]
+        target, weights = models[0], on_devices(models[0].weights)
+        total = on_devices(sum((m.weights + m.kv + m.scratch() for m in models), Counter()))
+        return cls(
+            defaults,
+            server.facts.context or 0,
+            server.facts.slots,
+            target.layers[0] if weights else 0,
+            {
+                name: DeviceUse(weights[name], total[name], target.free.get(name, 0))
+                for name in (*total, *target.free)
+            },
+            max((target.file_size or 0) - target.unused - weights.total(), 0),
+            target.unused,
+        )
 
-    def lost_in(self, server: Server) -> str | None:
-        theirs = self.of(server, self.defaults)
-        for name, have, need in (
-            ("tokens of context", theirs.context, self.context),
-            ("slots", theirs.slots, self.slots),
-            ("layers on the GPU", theirs.gpu_layers, self.gpu_layers),
-        ):
-            if have < need:
-                return f"it would have {have} {name}, where the command has {need}"
+    @property
+    def offloaded(self) -> int:
+        """Bytes of the file that do not burden the CPU. An idle head may stay unloaded."""
+        return sum(use.weights for use in self.devices.values()) + self.unused
+
+    def missing_in(self, load: "Allocation") -> list[str]:
+        """The devices that held weights, and that `load` did not find."""
+        return [n for n, use in self.devices.items() if use.weights and n not in load.devices]
+
+    def weights_lost_in(self, load: "Allocation", theirs: str) -> str | None:
+        """A clause. `theirs` says whose allocation this is, as in "the command has"."""
+        allowed = MORE_ON_CPU * self.on_cpu + self.offloaded / 1000  # the log rounds its sizes
+        has_lost = self.offloaded - load.offloaded > allowed
+        if load.gpu_layers < self.gpu_layers and (has_lost or not self.devices):
+            return f"it has {load.gpu_layers} layers on the GPU, where {theirs} {self.gpu_layers}"
+        for name, use in self.devices.items():
+            have = load.devices[name].weights if name in load.devices else 0
+            lost = use.weights - have - max(load.unused - self.unused, 0)
+            if lost > (0 if has_lost else max(SHIFTED * use.weights, allowed)):
+                sizes = f"{have / MIB:.0f} MiB of weights on {name}"
+                return f"it has {sizes}, where {theirs} {use.weights / MIB:.0f} MiB"
         return None
 
+    def lost_in(self, load: "Allocation", theirs: str) -> str | None:
+        if load.context < self.context * (1 - LESS_CONTEXT):
+            return f"it has {load.context} tokens of context, where {theirs} {self.context}"
+        if load.slots < self.slots:
+            return f"it has {load.slots} slots, where {theirs} {self.slots}"
+        return self.weights_lost_in(load, theirs)
+
+    def had_more_free_than(self, load: "Allocation") -> bool:
+        """Whether another program has taken memory since, so that `load` is not to blame."""
+        both = (name for name in self.devices if name in load.devices)
+        return any(0 < load.devices[n].free < self.devices[n].free - FREE_NOISE for n in both)
+
+    def renewed_by(self, load: "Allocation") -> Self:
+        """After a load that lost nothing: what is free now has been shown to be enough."""
+        devices = {
+            name: use._replace(free=load.devices.get(name, use).free)
+            for name, use in self.devices.items()
+        }
+        return replace(self, devices=devices, short_since=None)
+
+    def has_lapsed(self, unix_time: float) -> bool:
+        return self.short_since is not None and unix_time - self.short_since > LAPSES_AFTER
+
     def to_json(self) -> list[Any]:
-        return [self.defaults.tokens, self.context, self.slots, self.gpu_layers]
+        devices = {name: list(use) for name, use in self.devices.items()}
+        rest = [devices, self.on_cpu, self.unused, self.short_since]
+        return [self.defaults.tokens, self.context, self.slots, self.gpu_layers, *rest]
 
     @classmethod
     def from_json(cls, data: Any) -> Self | None:
-        match data:
-            case [[*words], int(context), int(slots), int(layers)]:
-                return cls(LlamaArgs(map(str, words)).only("-c", "-fa"), context, slots, layers)
-        return None
+        """The first release stored only the first four values."""
+        is_old = isinstance(data, list) and len(data) == 4
+        try:
+            words, *rest = _STORED.validate_python([*data, {}, 0, 0, None] if is_old else data)
+        except ValidationError:
+            return None
+        return cls(LlamaArgs(words).only("-c", "-fa"), *rest)
+
+
+_STORED: TypeAdapter[Any] = TypeAdapter(
+    tuple[list[str], int, int, int, dict[str, DeviceUse], int, int, float | None]
+)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 
+from draftgate.engine.args import loading
 from draftgate.engine.client.server import LoadError, Server
 from draftgate.engine.process.child import STOP_GRACE
 from draftgate.memory import after_out_of_memory, is_released, measure
@@ -138,10 +139,10 @@ class Loader:
     ) -> None:
         model, child = self._placement.models[backend], server.child
         assert child
-        loss = (
-            model.allocation.lost_in(server) if model.allocation and backend.plan.parent else None
-        )
-        if neighbours and not server.args.has("-ngl") and child.log.left_layers_on_cpu():
+        first = model.allocation if backend.plan.parent else None
+        loss = first and first.lost_in(Allocation.of(server, first.defaults), "the command has")
+        is_partial = any(target.is_partly_on_cpu for target in server.models[:1])
+        if neighbours and is_partial and loading.fits_layers(server.args):
             loss = "--fit left some of its layers on the CPU"
         if loss:
             await server.stop()

@@ -13,14 +13,17 @@ from draftgate.engine.client.server import LoadError, Server
 from draftgate.engine.client.upstream import create_session
 from draftgate.engine.process.child import Reaper
 from draftgate.engine.process.child_log import ChildLog
+from draftgate.engine.process.devices import peers_of
 from draftgate.engine.process.log_file import LogFile
 from draftgate.engine.process.starting import PortTaken, Starter
 from draftgate.errors import DraftgateError
-from draftgate.memory import Devices, read_devices
+from draftgate.memory import Devices, read_devices, with_listed
 from draftgate.notices import WARNING, log_notices
 from draftgate.pool.models.plan import Plans, ProfilePlan, make_plans
 from draftgate.state.lock import StateLock
 from draftgate.state.store import Store
+
+RPC_LOAD_TIMEOUT = 3600.0  # seconds; 120 GB of weights take 17 minutes to cross a gigabit link
 
 
 class Workspace:
@@ -50,6 +53,8 @@ class Workspace:
         log_notices(notices + await asyncio.to_thread(_notices_of_the_machine))
         async with AsyncExitStack() as stack:
             lock = stack.enter_context(StateLock(config.state_dir, purpose))
+            launches = [p.launch for own in plans.values() for p in own.values() if p.launch]
+            devices = await asyncio.to_thread(with_listed, devices, launches)
             store = Store(config.state_dir)
             await asyncio.to_thread(store.load)
             folder = lock.private_folder
@@ -98,6 +103,8 @@ class Workspace:
     async def _launch(self, plan: ProfilePlan, launch: Launch, args: LlamaArgs) -> Server:
         file = LogFile(launch.log_file) if launch.log_file else None
         output, timeout = ChildLog(plan.label, file), self.config.load_timeout
+        if peers_of(args) and "load_timeout" not in self.config.model_fields_set:
+            timeout = RPC_LOAD_TIMEOUT
         try:
             return await self._starter.launch(plan.label, launch, args, output, timeout)
         finally:  # not awaited: a cancellation here would lose the server

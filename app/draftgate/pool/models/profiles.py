@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from draftgate.config.schema import Config
 from draftgate.errors import DraftgateError
@@ -189,11 +190,12 @@ class Profiles:
         launch, workspace = plan.launch, self._workspace
         if launch is None:
             return Footprint({})
-        try:
-            known = Footprint.from_json(workspace.store.get("profiles", plan.key, "footprint"))
-        except ValueError:
-            args = launch.dialect.with_implied(launch.args)
-            known = estimate(args, launch.env, launch.cwd, workspace.devices)
+        known = estimate(launch.args, launch.env, launch.cwd, workspace.devices, launch.info)
+        with suppress(ValueError):
+            stored = Footprint.from_json(workspace.store.get("profiles", plan.key, "footprint"))
+            # One that was measured before a device was known has counted it as the host.
+            if stored.gpus == known.gpus and (not known.peers or len(stored.private) > 1):
+                known = replace(stored, peers=known.peers)
         return stated(plan.config.memory, known)
 
 
