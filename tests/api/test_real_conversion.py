@@ -58,11 +58,9 @@ SCHEMA = {"type": "object", "properties": {"z": {"type": "integer"}, "a": {"type
 THINKING = {"type": "thinking", "thinking": "Let me see.", "signature": ""}
 REASONING = {"type": "reasoning", "summary": [], "content": [text("Hm.", "reasoning_text")]}
 PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
-STAMP = "x-anthropic-billing-header: cc_version=2.1; cc_entrypoint=cli; cch=a5145;"
 ASKED, ANSWERED = item("user", "Read it.", "input_text"), item("assistant", "Yes.", "output_text")
 CASES = {
     "system blocks": {"system": [text("One. "), text("Two.") | {"cache_control": {}}]},
-    "billing stamp": {"system": [text(STAMP), text("Be brief.")]},
     "template settings": {"chat_template_kwargs": {"mood": "calm"}},
     "dropped fields": {"repeat_penalty": 9, "logit_bias": {"2": 100}, "metadata": {"user_id": "u"}},
     "tools": {"tools": [{"name": "read", "description": "Reads.", "input_schema": SCHEMA}]},

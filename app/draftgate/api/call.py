@@ -1,7 +1,7 @@
 """A routed request: parsed once, and written out for each attempt."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,14 +10,18 @@ import orjson
 from draftgate import loose
 from draftgate.api.body import asks_for_logprobs, dump_body
 from draftgate.api.wire.answer import Answer
+from draftgate.api.wire.billing import drop_billing_block
 from draftgate.api.wire.chat import Chat
-from draftgate.api.wire.codec import Codec
+from draftgate.api.wire.codec import Codec, is_the_models
 from draftgate.api.wire.message_teller import MessageTeller
 from draftgate.api.wire.response_teller import ResponseTeller
 from draftgate.api.wire.retold import Retold
+from draftgate.api.wire.system_messages import may_be_refused, mended
 from draftgate.engine.client.conversion import Conversion
 from draftgate.engine.client.messages_as_chat import messages_as_chat
 from draftgate.engine.client.responses_as_chat import responses_as_chat
+from draftgate.engine.client.server import Server
+from draftgate.engine.client.system_roles import Refused, refused_by
 from draftgate.engine.client.timings import ASK_LIVE_TIMINGS, ASK_PROGRESS
 from draftgate.engine.dialects import Dialect
 from draftgate.errors import RequestError
@@ -55,7 +59,9 @@ class Call:
     uses_cache: bool
     session: str | None
     has_stop_sequences: bool
+    may_be_refused: bool  # by a strict template, for its system messages
     _as_chat: "dict[Conversion, Call | None]" = field(default_factory=dict)
+    _mended: "dict[Refused, Call]" = field(default_factory=dict)
 
     @property
     def model(self) -> str | None:
@@ -64,6 +70,15 @@ class Call:
     @property
     def wants_usage(self) -> bool:
         return loose.mapping(self.settings.get("stream_options")).get("include_usage") is True
+
+    async def mended_for(self, server: Server) -> "Call":
+        """Itself, unless that server's template refuses such system messages as it has."""
+        if not self.may_be_refused or (refused := await refused_by(server)) == Refused():
+            return self
+        if refused not in self._mended:
+            encoded = dump_body(mended(self.codec, orjson.loads(self.encoded), refused))
+            self._mended[refused] = replace(self, encoded=encoded, _as_chat={}, _mended={})
+        return self._mended[refused]
 
     def form_for(self, dialect: Dialect, *, toggled: bool) -> "Call":
         """What to send: its form in chat, unless only its own API can give the right reply.
@@ -107,9 +122,9 @@ class Call:
     def _history(self) -> bytes:
         """The new messages stay, emptied: a template may lay out the old ones by what follows."""
         body = orjson.loads(self.encoded)
-        items = body["input" if self.codec.name == "responses" else "messages"]
+        items = body[self.codec.history_field]
         for item in reversed(items):
-            if _is_the_models(item):
+            if is_the_models(item):
                 break
             _empty(item)
         return orjson.dumps({**body, self.codec.limits[-1]: 1})
@@ -119,6 +134,7 @@ def read_call(
     codec: Codec, body: dict[str, Any], headers: Mapping[str, str]
 ) -> tuple[Call, Prompt]:
     """Takes the settings out of `body`. Raises RequestError."""
+    drop_billing_block(codec, body)
     call = _describe(codec, body, headers)
     if not isinstance(call.settings.get("stream"), bool | None):
         raise RequestError(400, "invalid_request", "`stream` must be true or false.")
@@ -135,8 +151,8 @@ def _describe(codec: Codec, body: dict[str, Any], headers: Mapping[str, str]) ->
     choices = max(1, prompts) * (loose.count(body.get("n_cmpl") or body.get("n")) or 1)
     logprobs = asks_for_logprobs(body)
     # llama-server repeats a prefilled answer in a whole reply, and not in a stream.
-    items = body.get("input" if codec.name == "responses" else "messages")
-    prefilled = isinstance(items, list) and any(map(_is_the_models, loose.mappings(items[-1:])))
+    items = body.get(codec.history_field)
+    prefilled = isinstance(items, list) and any(map(is_the_models, loose.mappings(items[-1:])))
     plain = choices == 1 and not (logprobs or prefilled or any(map(body.get, _NOT_REBUILDABLE)))
     # A stream that is cut by its limit drops what it held back as the start of a stop string.
     may_lose_text = limit >= 0 and bool(body.get("stop") or body.get("stop_sequences"))
@@ -157,11 +173,8 @@ def _describe(codec: Codec, body: dict[str, Any], headers: Mapping[str, str]) ->
         uses_cache=body.get("cache_prompt") is not False,
         session=_session(body, headers),
         has_stop_sequences=codec.name == "messages" and bool(body.get("stop_sequences")),
+        may_be_refused=may_be_refused(codec, body),
     )
-
-
-def _is_the_models(item: dict[str, Any]) -> bool:
-    return item.get("role") == "assistant" or loose.text(item.get("type")).endswith("_call")
 
 
 def _empty(part: dict[str, Any]) -> None:

@@ -160,7 +160,7 @@ class Exchange:
         if self._continuation is None:
             if not call.stream:
                 self._told = call.codec.answer(streamed=False, choices=call.choices)
-            dialect = lease.server.dialect
+            call, dialect = await call.mended_for(lease.server), lease.server.dialect
             self._sent = call.form_for(dialect, toggled=bool(lease.route.fields))
             self._answer = self._told if self._sent is call else call.retold(self._told, dialect)
             self._ledger.starts_on(lease)

@@ -12,10 +12,13 @@ from draftgate.api.errors import no_route, openai_error, overloaded
 from draftgate.api.gateway import Gateway
 from draftgate.api.situate import find_model, name_at
 from draftgate.api.wire import sse
+from draftgate.api.wire.billing import drop_billing_block
 from draftgate.api.wire.chat import Chat
 from draftgate.api.wire.messages import Messages
 from draftgate.api.wire.responses import Responses
+from draftgate.api.wire.system_messages import may_be_refused, mended
 from draftgate.engine.client import routes
+from draftgate.engine.client.system_roles import refused_by
 from draftgate.engine.client.upstream import Disconnected, NoSocket, UpstreamError
 from draftgate.errors import RequestError
 from draftgate.policy.types import Situation
@@ -53,6 +56,7 @@ async def pass_on(gateway: Gateway, client: Client) -> None:
             name = body.get("model")
             dump_body(body)  # refuses deep nesting before the request queues
             if api := routes.TAKE_A_PROMPT.get(client.path):
+                drop_billing_block(_CODECS[api], body)
                 _CODECS[api].read_prompt(body)
     model, pin = find_model(pool, client, name)
     logprobs = isinstance(body, dict) and asks_for_logprobs(body)
@@ -78,6 +82,9 @@ async def _try(pool: Pool, client: Client, lease: Lease, body: dict[str, Any] | 
         body = {**body, **lease.route.fields} if not lease.ticket.light else dict(body)
         if lease.backend.attached and "model" in body:
             body["model"] = name_at(lease.server, lease.backend.plan.config.model, body["model"])
+        codec = _CODECS.get(routes.TAKE_A_PROMPT.get(client.path, ""))
+        if codec and may_be_refused(codec, body):
+            body = mended(codec, body, await refused_by(lease.server))
     client.set_header(b"x-draftgate-profile", lease.profile.encode())
     relay = asyncio.create_task(_relay(client, lease, body))
     try:

@@ -48,6 +48,8 @@ async def make_ticket(
     model: ServedModel, pin: str | None, call: Call, prompt: Prompt, *, rescue: bool
 ) -> Ticket:
     match = model.conversations.recognise(prompt, call.session)
+    if call.may_be_refused and (server := _awake_server(model)):
+        call = await call.mended_for(server)
     call = _likely_form(model, call)
     if pin is None and not prompt.images and _needs_exact_count(model, match):
         match.context = await _count(model, call) or match.context
@@ -86,13 +88,16 @@ def _needs_exact_count(model: ServedModel, match: Match) -> bool:
     return any(least <= (plan.config.max_context or -1) <= most for plan in model.plans.values())
 
 
-async def _count(model: ServedModel, call: Call) -> int | None:
+def _awake_server(model: ServedModel) -> Server | None:
+    """A question would wake a sleeping backend, which the request may then not use."""
     now = time.monotonic()
-    # Counting would wake a sleeping backend, which the request may then not use.
     ready = (b for b in model.backends.values() if b.state is State.READY and b.responsive)
     servers = (backend.server for backend in ready if not backend.is_asleep(now))
-    server = next((each for each in servers if each and each.dialect.has_native_routes), None)
-    if server is None:
+    return next((each for each in servers if each and each.dialect.has_native_routes), None)
+
+
+async def _count(model: ServedModel, call: Call) -> int | None:
+    if (server := _awake_server(model)) is None:
         return None
     call = call.form_for(server.dialect, toggled=True)  # any chat form has the same prompt
     if call.codec.name not in ("chat", "completions"):

@@ -141,6 +141,9 @@ class Server:
         if form in (Completions, Native):
             return prompts.raw_prompt(body), None
         messages = prompts.input_of(body) if form is Responses else prompts.messages_of(body)
+        is_late = any(each.get("role") in ("system", "developer") for each in messages[1:])
+        if is_late and self.settings.strict_template:
+            raise HttpError(500, "System message must come first.")
         continues = self.options.switch("--prefill-assistant", True)
         if self.settings.vllm:
             continues = body.get("continue_final_message")
@@ -238,7 +241,7 @@ class Server:
                 "model_alias": self.name,
                 "model_path": self.model_path,
                 "modalities": {"vision": bool(self.options.get("--mmproj")), "audio": False},
-                "chat_template": "fake",
+                "chat_template": "strict" if self.settings.strict_template else "fake",
                 "build_info": BUILD,
                 **(
                     {"system_prompt": "", "model_name": self.name}

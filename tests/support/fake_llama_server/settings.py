@@ -42,6 +42,7 @@ class Settings:
     drafts_unasked: bool = False  # as with ngram-mod on by default
     usual_port: int = 8080
     no_continuation: bool = False  # a trailing assistant message gets 400
+    strict_template: bool = False  # a system or developer message that is not first gets 500
     memory: float = 16.0  # MiB of weights in the load log
     token_bytes: int = 64  # in the prompt cache
     device: str = "CPU"

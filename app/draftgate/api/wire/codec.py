@@ -12,9 +12,7 @@ from draftgate.errors import RequestError
 from draftgate.policy.prompts.prompt import Message, Prompt
 
 _MEDIA = frozenset({"image_url", "image", "input_image", "input_audio"})
-# Claude Code's first system block changes with every request, and llama-server masks it.
-_BILLING_BLOCK = "x-anthropic-billing-header:"
-_SYSTEM_ROLES = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 
 
 class Codec(ABC):
@@ -24,6 +22,9 @@ class Codec(ABC):
     limits: ClassVar[tuple[str, ...]]
     answer: ClassVar[type[Answer]]
     has_timings: ClassVar[bool] = False  # and prefill progress, and `stream_options`
+    history_field: ClassVar[str] = "messages"
+    system_field: ClassVar[str] = ""  # where the system prompt is not among the messages
+    text_part: ClassVar[str] = "text"  # the type of a user's content part
 
     @abstractmethod
     def read_prompt(self, body: dict[str, Any]) -> Prompt:
@@ -44,6 +45,10 @@ def listed(body: dict[str, Any], field: str) -> list[dict[str, Any]]:
 def invalid(message: str) -> RequestError:
     """For shapes to which llama-server answers 500, which clients would retry."""
     return RequestError(400, "invalid_request", message)
+
+
+def is_the_models(item: dict[str, Any]) -> bool:
+    return item.get("role") == "assistant" or loose.text(item.get("type")).endswith("_call")
 
 
 def read_message(message: dict[str, Any], prompt: Prompt) -> Message:
@@ -77,7 +82,7 @@ def text_of(content: object, prompt: Prompt) -> str:
             texts.append(text_of(part.get("content"), prompt))
         elif kind == "text" and not isinstance(part.get("text"), str):
             raise invalid("A content part of type `text` needs `text`, as a string.")
-        elif not text.startswith(_BILLING_BLOCK):
+        else:
             texts.append(text)
     return "".join(texts)
 
@@ -89,7 +94,7 @@ def assemble(prompt: Prompt, tools: object, system: str, messages: Iterable[Mess
     ]
     head = [stable(described) if described else "", system]
     for message in messages:
-        if message.role in _SYSTEM_ROLES and not prompt.messages:
+        if message.role in SYSTEM_ROLES and not prompt.messages:
             head.append(message.text)
         else:
             prompt.messages.append(message)

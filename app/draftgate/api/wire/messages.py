@@ -108,6 +108,7 @@ class Messages(Codec):
     path = "/v1/messages"
     limits = ("max_tokens",)
     answer = MessageAnswer
+    system_field = "system"
 
     def read_prompt(self, body: dict[str, Any]) -> Prompt:
         prompt = Prompt()

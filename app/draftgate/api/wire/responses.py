@@ -81,6 +81,9 @@ class Responses(Codec):
     path = "/v1/responses"
     limits = ("max_output_tokens",)
     answer = ResponseAnswer
+    history_field = "input"
+    system_field = "instructions"
+    text_part = "input_text"
 
     def read_prompt(self, body: dict[str, Any]) -> Prompt:
         prompt = Prompt()
