@@ -40,6 +40,7 @@ def clean_environment(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("XDG_STATE_HOME", str(home / "state"))
         patch.setenv("XDG_CONFIG_HOME", str(home / "config"))
+        patch.setenv("HF_HOME", str(home / "hub"))  # a router serves the models in its cache
         for name in ("no_proxy", "NO_PROXY"):
             patch.setenv(name, ",".join(filter(None, [os.environ.get(name), _LOOPBACK])))
         yield

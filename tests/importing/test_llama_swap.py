@@ -70,6 +70,29 @@ def test_macros_comments_ttl_and_variables():
     assert "STORE is taken from this shell" in notices
 
 
+FOUR = "models:\n" + "".join(f"  {n}:\n    cmd: llama-server -m {n}.gguf\n" for n in "abcd")
+
+
+def test_models_load_on_demand_and_one_at_a_time():
+    config = imported(f"hooks: {{on_startup: {{preload: [b]}}}}\n{FOUR}")[0]
+    assert (config.router, config.models_max) == (True, 1)
+    assert [name for name, model in config.models.items() if model.preload] == ["b"]
+
+
+@pytest.mark.parametrize("place", ["groups: %s", "routing: {router: {settings: {groups: %s}}}"])
+@pytest.mark.parametrize(
+    ("groups", "kept"),
+    [
+        ("{g: {members: [a, b], exclusive: false}}", ["g", "g", "exclusive", "exclusive"]),
+        ("{g: {members: [a, b], swap: false}}", [None, None, "exclusive", "exclusive"]),
+        ("{g: {members: [a], persistent: true}, h: {members: [b]}}", ["g", *["exclusive"] * 3]),
+    ],
+)
+def test_models_that_took_turns_still_do(place, groups, kept):
+    config = imported(f"{place % groups}\n{FOUR}")[0]
+    assert (config.models_max, [model.group for model in config.models.values()]) == (0, kept)
+
+
 def test_a_backends_address_is_not_the_gateways():
     config, owl, _ = imported(
         file("""
@@ -99,7 +122,7 @@ def test_what_is_not_kept_is_named():
     config, model, notices = imported(
         file("""
         apiKeys: [sk-one, "${env.SECOND}"]
-        groups: {main: {members: [owl]}}
+        matrix: {sets: {main: owl}}
         models:
           owl:
             cmd: llama-server -m owl.gguf --tools all --models-dir /w
@@ -116,7 +139,7 @@ def test_what_is_not_kept_is_named():
     assert (config.api_keys, list(config.models)) == (["sk-one", "sk-two"], ["owl"])
     assert (str(model.args), model.aliases) == ("-m owl.gguf", ["agent"])
     for said in (
-        "`groups` is left out",
+        "`matrix` is left out",
         "filters of owl are left out",
         "owl:cold had settings of their own",
         "owl was unlisted",

@@ -9,7 +9,7 @@ from draftgate.config.fields import as_list
 from draftgate.config.files import find_program
 from draftgate.config.load import dotted, validate
 from draftgate.config.merge import settings_for
-from draftgate.config.router_command import as_entry, read_router
+from draftgate.config.router_command import read_router
 from draftgate.config.schema import Config
 from draftgate.config.server_command import (
     ASSIGNMENT,
@@ -44,10 +44,10 @@ def config_from_command(
     binary, tokens = split_program(words)
     info = _asked(binary or overrides.values.get("llama_server", "llama-server"), env, cwd)
     beneath, read = _from_config_files(info, env)
-    if router := read_router(tokens, env, cwd.joinpath):
+    if router := read_router(tokens, env, cwd.joinpath, sees_cache=not beneath.names_a_model()):
         read += router.notices
         commands = [
-            as_entry(read_command(binary, args.tokens, router.env, beneath), name)
+            router.entry(read_command(binary, args.tokens, router.env, beneath), name)
             for name, args in router.models.items()
         ]
     else:
@@ -62,8 +62,8 @@ def config_from_command(
     )
     if "api_keys" in settings:
         settings["api_keys"] += more_keys if isinstance(more_keys, list) else [more_keys]
-    if "cors_origins" in overrides.values:  # it is the gateway's own setting, so it wins
-        settings.pop("cors_origins", None)
+    for key in overrides.values.keys() & {"cors_origins", *commands[0].top_keys}:
+        settings.pop(key, None)  # it is the gateway's own setting, so it wins
     if SEARCH in overrides.values:
         search = overrides.values.pop(SEARCH)
         for model in settings["models"].values():

@@ -13,6 +13,7 @@ from draftgate.config.text import nearest
 from draftgate.engine.args import flags
 from draftgate.engine.process.binary import SUBCOMMANDS, Program
 from draftgate.errors import ConfigError
+from draftgate.notices import WARNING
 
 MOST_SPACES = 32
 _INPUTS = flags.WEIGHTS + flags.ADAPTERS + flags.OTHER_INPUTS
@@ -82,15 +83,24 @@ def _fix_for(path: Path, written: str, base_dir: Path) -> str:
     return f"Correct the path, or download the file.{start}"
 
 
-def check_files(config: Config) -> None:
-    """Name every missing binary and file at once, before anything starts."""
+def check_files(config: Config) -> list[str]:
+    """Name every missing binary and file at once, before anything starts.
+
+    A model that is loaded on demand may lack a file for now, as long as another can serve.
+    Returns the warnings of that.
+    """
     faults: dict[str, str] = {}
+    lacking, is_fatal = set(), False
     for model, profile in config.launched():
         try:
             binary_of(config, model, profile)
         except ConfigError as error:
             faults.setdefault(str(error), model)
+            is_fatal = True
         for cause, fix in missing_files(config, model, profile):
             faults.setdefault(f"{cause} {fix}", model)
-    if faults:
-        raise ConfigError("\n".join(f"{model}: {fault}" for fault, model in faults.items()))
+            lacking.add(model)
+    lines = [f"{model}: {fault}" for fault, model in faults.items()]
+    if is_fatal or lacking == set(config.models) or any(config.models[m].preload for m in lacking):
+        raise ConfigError("\n".join(lines))
+    return [f"{WARNING}{line}" for line in lines]

@@ -27,6 +27,7 @@ def settings_for(
     """
     notices = [notice for command in commands for notice in command.notices]
     settings = _front(commands, _addresses(commands, placed, notices), cwd, guarded, notices)
+    settings |= _top_keys(commands, notices)
     binary = commands[0].binary
     if binary is not None:
         settings["llama_server"] = binary
@@ -48,9 +49,18 @@ def settings_for(
                 f"{first_name} and {name} share weights, but differ in {', '.join(differing)}, "
                 "which changes answers. So they are two models, not profiles of one."
             )
-        own = _filled(aliases=aliases, ttl=group[0].ttl)
+        own = _filled(aliases=aliases) | dict(group[0].model_keys)
         models[name] = own | _model(name, group, binary, notices)
     return settings | {"models": models}, list(dict.fromkeys(notices))
+
+
+def _top_keys(commands: Sequence[ServerCommand], notices: list[str]) -> Settings:
+    """Those that every command has. One source's limit must not unload another's models."""
+    stated = dict.fromkeys(pair for command in commands for pair in command.top_keys.items())
+    shared = {k: v for k, v in stated if all(c.top_keys.get(k) == v for c in commands)}
+    if others := [f"`{k}: {str(v).lower()}`" for k, v in stated if k not in shared]:
+        notices.append(f"{', '.join(others)}: left out, as it holds for only some of the models.")
+    return shared
 
 
 def _answering_alike(commands: Sequence[ServerCommand]) -> Iterable[list[ServerCommand]]:

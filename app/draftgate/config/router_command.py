@@ -9,6 +9,7 @@ from draftgate.config.server_command import ServerCommand
 from draftgate.config.text import read_text
 from draftgate.engine.args import router, variables
 from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.files.hub import cached_models
 from draftgate.errors import ConfigError
 
 MAX_MODELS = 256
@@ -21,6 +22,18 @@ class Router:
     models: dict[str, LlamaArgs]
     env: dict[str, str] = field(repr=False)
     notices: list[str]
+    top_keys: dict[str, object]
+    preloaded: list[str]
+
+    def entry(self, command: ServerCommand, section: str) -> ServerCommand:
+        names = (section, router.listed_name(section), *command.aliases)
+        return replace(
+            command,
+            aliases=list(dict.fromkeys(names)),
+            is_entry=True,
+            model_keys={} if section in self.preloaded else {"preload": False},
+            top_keys=self.top_keys,
+        )
 
 
 def read_router(
@@ -28,11 +41,16 @@ def read_router(
     env: Mapping[str, str],
     locate: Callable[[str], Path],
     read: Callable[[Path], str] = lambda path: read_text(path, MAX_PRESET_BYTES),
+    *,
+    sees_cache: bool = True,
 ) -> Router | None:
     """None for a command that is no router. `locate` finds a path that the command names."""
     own = LlamaArgs(map(plain_dashes, tokens))
     args = variables.lift_variables(own, env)[0]
-    if not args.has(*router.SOURCES) or args.names_a_model():
+    if args.names_a_model() or (own and not own.options[0].flag):
+        return None
+    cached = cached_models(env) if sees_cache else []
+    if not (cached or args.has(*router.SOURCES)):
         return None
     preset, folder = map(args.value, router.SOURCES)
     path = locate(expand_home(preset)) if preset else None
@@ -46,7 +64,7 @@ def read_router(
                 raise ConfigError(f"{cause}. Correct the path.") from None
             notices.append(f"warning: {cause}. Only the preset's models are served.")
     try:
-        models = router.models_of(read(path) if path else "", files, own.without("--alias"))
+        models = router.models_of(read(path) if path else "", files, cached, own.without("--alias"))
     except ValueError as error:
         raise ConfigError(f"{path}: {error}. Correct it.") from None
     if len(models) > MAX_MODELS or any(len(m.options) > MAX_SETTINGS for m in models.values()):
@@ -68,17 +86,17 @@ def read_router(
         for name in models
         if name not in served
     ]
-    scheduling = {o.name for m in models.values() for o in m.only(*router.SCHEDULING).options}
-    if scheduling:
-        notices.append(
-            f"{', '.join(sorted(scheduling))}: left out. draftgate loads a model when it is asked "
-            "for, and keeps as many as fit in `memory`."
-        )
+    if not_kept := {o.name for m in models.values() for o in m.only(*router.NOT_KEPT).options}:
+        notices.append(f"{', '.join(sorted(not_kept))}: left out, as draftgate has no such setting.")
     not_inherited = (*router.SOURCES, *router.SCHEDULING, "--alias")
     rest = {k: v for k, v in env.items() if variables.flag_for(k) not in not_inherited}
-    return Router(served, rest, notices)
+    preloaded = [name for name in served if router.loads_on_startup(models[name])]
+    return Router(served, rest, notices, _top_keys(args), preloaded)
 
 
-def as_entry(command: ServerCommand, section: str) -> ServerCommand:
-    names = (section, router.listed_name(section), *command.aliases)
-    return replace(command, aliases=list(dict.fromkeys(names)), is_entry=True)
+def _top_keys(args: LlamaArgs) -> dict[str, object]:
+    most = args.integer("--models-max") if args.has("--models-max") else router.USUAL_MODELS_MAX
+    if most is None:
+        raise ConfigError("--models-max takes a number of models, or 0 for no limit. Give one.")
+    keys: dict[str, object] = {"router": True} | ({"models_max": most} if most > 0 else {})
+    return keys | ({"autoload": False} if args.switch("--models-autoload") is False else {})

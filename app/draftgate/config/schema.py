@@ -100,6 +100,8 @@ def name_for(args: LlamaArgs) -> str:
 class ModelConfig(_Launch):
     aliases: fields.Aliases = Field(default_factory=list)
     ttl: fields.Ttl = None
+    preload: bool = True
+    group: fields.Line | None = None  # of the models of a group, one is loaded at a time
     search: bool = False
     profiles: dict[fields.ProfileName, ProfileConfig] = Field(default_factory=dict)
 
@@ -157,6 +159,9 @@ class Config(_Section):
     )
     llama_server: fields.Line = "llama-server"
     memory: fields.Budget = "auto"
+    models_max: int = Field(default=0, ge=0)  # loaded at once; 0 leaves it to `memory`
+    router: bool = False  # every request must name a model, as with llama-server's router
+    autoload: bool = True
     rescue: bool = True
     handoff: bool = True
     explore: bool = True

@@ -62,7 +62,9 @@ class ServerCommand:
     notices: Sequence[str]
     usual_port: tuple[int, str] | None = None  # the bare server's with no --port, and by what
     is_entry: bool = False  # of a file that lists models, so it stays a model of its own
-    ttl: int | None = None
+    # What a router or llama-swap did with it, as keys of its model and of the whole config.
+    model_keys: Mapping[str, object] = field(default_factory=dict)
+    top_keys: Mapping[str, object] = field(default_factory=dict)
     taken_over: LlamaArgs = field(default_factory=LlamaArgs)  # by the gateway
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from draftgate.config.fields import expand_home, plain_dashes
-from draftgate.config.router_command import as_entry, read_router
+from draftgate.config.router_command import read_router
 from draftgate.config.server_command import ServerCommand, read_command
 from draftgate.engine.args import flags, switches
 from draftgate.engine.args.llama_args import LlamaArgs, Option
@@ -36,13 +36,15 @@ def commands_of(found: Invocation, presets: Given) -> list[ServerCommand]:
     if why := why_unread([found.binary or "", *found.tokens, *found.env.values()]):
         raise ConfigError(why)
     written = _without_strays(found, LlamaArgs(map(plain_dashes, found.tokens)))
-    router = read_router(written.tokens, found.env, locate, read)
+    # What could not be read may name a model, and then the command is no router.
+    sees_cache = found.sees_cache and not (found.doubts or found.names)
+    router = read_router(written.tokens, found.env, locate, read, sees_cache=sees_cache)
     if router is None:
         commands = [_command(found, written, found.env)]
     else:
         found.notices += router.notices
         commands = [
-            as_entry(_command(found, args, router.env), name)
+            router.entry(_command(found, args, router.env), name)
             for name, args in router.models.items()
         ]
     if found.names and router is None:
@@ -50,7 +52,12 @@ def commands_of(found: Invocation, presets: Given) -> list[ServerCommand]:
     warnings = [f"warning: {found.where}: {doubt}." for doubt in dict.fromkeys(found.doubts)]
     notices = [*dict.fromkeys(found.notices), *warnings]
     return [
-        replace(command, ttl=found.ttl, notices=[*notices * (not number), *command.notices])
+        replace(
+            command,
+            model_keys={**command.model_keys, **found.model_keys},
+            top_keys=found.top_keys or command.top_keys,
+            notices=[*notices * (not number), *command.notices],
+        )
         for number, command in enumerate(commands)
     ]
 

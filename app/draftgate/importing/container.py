@@ -127,9 +127,11 @@ class Container:
                     f"warning: {name} is left out: it is not a folder mounted from the host, so "
                     "what was downloaded there will be downloaded again."
                 )
-        if not named and found.args.has("--hf-repo", "--hf-repo-draft"):
+        is_router = not found.args.names_a_model()
+        if not named and (is_router or found.args.has("--hf-repo", "--hf-repo-draft")):
             caches = ((name, self._mounted(path)) for name, path in _USUAL_CACHES.items())
             env |= {name: expand_home(path) for name, path in caches if path}
+        found.sees_cache = not env.keys().isdisjoint(CACHE_FOLDERS)
         gpus = self.gpus or found.env.get("NVIDIA_VISIBLE_DEVICES", "all")
         if gpus not in ("all", "", "none", "void"):
             # Inside the container, its own GPUs are numbered from 0.

@@ -31,7 +31,9 @@ class Invocation:
     moves: list[Move] = field(default_factory=list)  # of a path as written, to this machine's
     entry: str | None = None  # what its file calls it. The others can do without an entry.
     names: list[str] = field(default_factory=list)  # that clients ask for, if not its --alias
-    ttl: int | None = None
+    model_keys: dict[str, object] = field(default_factory=dict)  # as in a ServerCommand
+    top_keys: dict[str, object] = field(default_factory=dict)
+    sees_cache: bool = True  # of Hugging Face models, on this machine
 
     @property
     def args(self) -> LlamaArgs:

@@ -23,12 +23,9 @@ _ADDRESS = (
     f"llama-swap's address is not in its config, so this listens on {Address()}. "
     "To serve the network, change listen."
 )
-_RESIDENCY = "draftgate keeps as many models loaded as fit in `memory`, and unloads the others"
+_EXCLUSIVE = "exclusive"
+_BY_MEMORY = "models stay loaded while they fit in `memory`, and the least used gives way"
 _LEFT_OUT = {
-    "groups": _RESIDENCY,
-    "matrix": _RESIDENCY,
-    "routing": _RESIDENCY,
-    "hooks": "draftgate decides itself what to load at the start",
     "peers": "add each as a model whose profile has a url",
     "profiles": "add the names that clients use to a model's aliases",
     "selectors": "add the names that clients use to a model's aliases",
@@ -38,6 +35,9 @@ _LEFT_OUT = {
 def read_llama_swap(top: Entry, models: Entry, source: Source) -> Iterator[Invocation]:
     source.notices += [f"`{key}` is left out: {why}." for key, why in _LEFT_OUT.items() if top[key]]
     keys = list(_keys(top, source))
+    preloaded = {item.text() for item in top["hooks"]["on_startup"]["preload"].items()}
+    groups = _groups(top, [name for name, _ in models.pairs()], source)
+    takes_turns = set(groups.values()) == {_EXCLUSIVE}
     for name, model in models.pairs():
         scope = source.scope.apart(source.environ)
         own = dict(top["macros"].pairs()) | dict(model["macros"].pairs())
@@ -63,9 +63,32 @@ def read_llama_swap(top: Entry, models: Entry, source: Source) -> Iterator[Invoc
         found[0].tokens += [word for key in keys for word in ("--api-key", key)]
         # Such an alias would answer without the settings that it stands for.
         found[0].names = [n for n in dict.fromkeys(names) if n == name or n not in variants]
-        found[0].entry, found[0].ttl = name, ttl or None
+        found[0].entry, own_keys = name, found[0].model_keys
+        own_keys |= {"ttl": ttl} if ttl else {}
+        own_keys |= {"preload": False} if preloaded.isdisjoint(names) else {}
+        own_keys |= {"group": groups[name]} if groups[name] and not takes_turns else {}
+        found[0].top_keys = {"router": True} | ({"models_max": 1} if takes_turns else {})
         found[0].notices += [_ADDRESS, *_not_kept(name, model, variants)]
         yield found[0]
+
+
+def _groups(top: Entry, names: list[str], source: Source) -> dict[str, str | None]:
+    """Each model's `group`. Exclusive groups unload one another, so they become one."""
+    router = top["routing"]["router"]
+    if top["matrix"] or router["use"].text() == "matrix":
+        source.notices.append(f"`matrix` is left out: {_BY_MEMORY}.")
+        return dict.fromkeys(names)
+    groups: dict[str, str | None] = dict.fromkeys(names, _EXCLUSIVE)
+    for name, group in (top["groups"] or router["settings"]["groups"]).pairs():
+        swaps, exclusive = (group[key].text().lower() != "false" for key in ("swap", "exclusive"))
+        persistent = group["persistent"].text().lower() == "true"
+        kept = _EXCLUSIVE if exclusive and not persistent else name
+        members = [item.text() for item in group["members"].items()]
+        swaps = swaps or len(members) == 1
+        groups |= dict.fromkeys(members, kept if swaps else None)
+        if not swaps or kept != _EXCLUSIVE:
+            source.notices.append(f"between the group {name} and the others, {_BY_MEMORY}.")
+    return groups
 
 
 class _Macros:

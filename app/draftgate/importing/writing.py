@@ -16,6 +16,8 @@ _COMMENTS = {
     "api_keys": "Or leave this out and set DRAFTGATE_API_KEYS, in the environment or in .env.",
     "api_key_file": "One key on each line.",
     "allow_anonymous": "Anyone on the network can use it. To need a key, add api_keys: [KEY].",
+    "router": "Every request must name one of the models.",
+    "models_max": "The most models that are loaded at once.",
 }
 _HEADER = """\
 # Written by `draftgate import`. Check it with `draftgate doctor`; serve it with `draftgate serve`.

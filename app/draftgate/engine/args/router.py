@@ -1,7 +1,7 @@
 """The models that llama-server's router mode would serve, each with its own arguments."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from draftgate.engine.args import flags, switches, variables
@@ -10,17 +10,21 @@ from draftgate.engine.args.llama_args import LlamaArgs, Option
 
 SOURCES = ("--models-preset", "--models-dir")
 # On which models the router lists, and when it loads and stops them. No backend takes these.
+NOT_KEPT = ("--stop-timeout", "--dedup-cache-models")
 SCHEDULING = (
-    *("--models-max", "--models-autoload", "--no-models-autoload"),
-    *("--load-on-startup", "--stop-timeout", "--dedup-cache-models"),
+    *("--models-max", "--models-autoload", "--no-models-autoload", "--load-on-startup"),
+    *NOT_KEPT,
 )
+USUAL_MODELS_MAX = 4
 _DRAFTER = ("mtp-", "dspark-", "dflash-")
 _REPOSITORY = re.compile(r"[\w.-]+/[\w.-]+(:[\w.-]+)?")
 
 Layer = dict[str, Option | None]  # by setting. None: a switch that is turned off
 
 
-def models_of(preset: str, files: Mapping[str, LlamaArgs], own: LlamaArgs) -> dict[str, LlamaArgs]:
+def models_of(
+    preset: str, files: Mapping[str, LlamaArgs], cached: Sequence[str], own: LlamaArgs
+) -> dict[str, LlamaArgs]:
     """`files` are those of --models-dir, and `own` the router's arguments, which win.
 
     Raises ValueError for a malformed preset.
@@ -31,14 +35,21 @@ def models_of(preset: str, files: Mapping[str, LlamaArgs], own: LlamaArgs) -> di
         del sections["default"]
     overruled = list(map(_setting, (option.name for option in own.options)))
     models = {}
-    for name in {**sections, **files}:
+    listed = {listed_name(name) for name in sections}
+    for name in {**sections, **files, **{name: None for name in cached if name not in listed}}:
         found: Layer = {option.name: option for option in files.get(name, LlamaArgs()).options}
         layer = shared | found | sections.get(name, {})
         args = LlamaArgs.of(o for setting, o in layer.items() if o and setting not in overruled)
-        if not args.names_a_model() and _REPOSITORY.fullmatch(name):  # a model in the cache
-            args = LlamaArgs(["--hf-repo", name]) + args
+        is_cached = name in cached and name not in sections
+        if is_cached or (not args.names_a_model() and _REPOSITORY.fullmatch(name)):
+            args = LlamaArgs(["--hf-repo", name]) + args.without(*flags.MODEL_SOURCES)
         models[name] = args + own
     return models
+
+
+def loads_on_startup(args: LlamaArgs) -> bool:
+    uses = args.only("--load-on-startup").options
+    return bool(uses) and all(value.lower() in variables.TRUE for value in uses[-1].values)
 
 
 def listed_name(section: str) -> str:

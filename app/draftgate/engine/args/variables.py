@@ -12,7 +12,7 @@ _NAMED_AS_FLAGS = """
 --ctx-size --flash-attn --cache-type-k --cache-type-v --cache-ram --n-gpu-layers --device --threads
 --split-mode --tensor-split --main-gpu --n-cpu-moe --override-tensor --fit --fit-target --fit-ctx
 --pooling --chat-template-file --timeout --load-mode --slot-save-path --log-verbosity
---log-file
+--log-file --models-max
 --spec-type --model-draft --spec-draft-model --spec-draft-n-max --spec-draft-n-min --draft-max
 --draft-min --draft-p-min --spec-draft-p-min --draft-p-split --spec-draft-p-split
 --n-gpu-layers-draft --ctx-size-draft --cache-type-k-draft --cache-type-v-draft --n-cpu-moe-draft
@@ -20,7 +20,7 @@ _NAMED_AS_FLAGS = """
 """
 _SWITCHES_NAMED_AS_FLAGS = """
 --kv-unified --cache-idle-slots --mmap --repack --kv-offload --cache-prompt --webui --ui --agent
---spec-draft-backend-sampling
+--spec-draft-backend-sampling --models-autoload
 """
 # These have no `--no-` twin.
 _ONE_WAY_SWITCHES = """

@@ -20,6 +20,8 @@ COMPANIONS = {
 _PROJECTOR = "mmproj"
 _NOT_THE_MODEL = (_PROJECTOR, "imatrix", *COMPANIONS.values())
 _USUAL_QUANTIZATIONS = ("Q4_K_M", "Q8_0")
+_PART = re.compile(r"-\d{5}-of-\d{5}$")
+_TAG = re.compile(r"[-.](\w+)$", re.ASCII)
 CACHE_FOLDERS = {
     "LLAMA_CACHE": "",
     "HF_HUB_CACHE": "",
@@ -48,6 +50,12 @@ class Repository:
         models = [p for p in self._files if not any(part in p.name for part in _NOT_THE_MODEL)]
         wanted = [self._quantization] if self._quantization else [*_USUAL_QUANTIZATIONS, ""]
         return next((path for name in wanted for path in models if self._is(path, name)), None)
+
+    def quantizations(self) -> list[str]:
+        paths = (path.relative_to(self._snapshot).as_posix() for path in self._files)
+        models = (path for path in paths if not any(part in path for part in _NOT_THE_MODEL))
+        tags = (_TAG.search(_PART.sub("", path.removesuffix(".gguf"))) for path in models)
+        return list(dict.fromkeys(tag[1].upper() for tag in tags if tag))
 
     def companion(self, kinds: Sequence[str]) -> tuple[str, Path] | None:
         """The first of these kinds of drafter that it has, with its file."""
@@ -83,6 +91,13 @@ def with_cached_files(args: LlamaArgs, env: Mapping[str, str]) -> LlamaArgs:
             args += LlamaArgs(["--mmproj", str(projector)])
         args = _replaced(args, "-hf", "-m", repository.model(args.value("--hf-file")))
     return args
+
+
+def cached_models(env: Mapping[str, str]) -> list[str]:
+    """As USER/REPOSITORY:QUANTIZATION, the names under which llama-server's router serves them."""
+    folders = sorted(_cache({**os.environ, **env}).glob("models--*--*"))
+    names = (folder.name.removeprefix("models--").replace("--", "/", 1) for folder in folders)
+    return [f"{name}:{tag}" for name in names for tag in Repository(name, env).quantizations()]
 
 
 def _replaced(args: LlamaArgs, old: str, new: str, path: Path | None) -> LlamaArgs:

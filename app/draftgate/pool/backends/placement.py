@@ -11,6 +11,7 @@ from draftgate.pool.models.model import ServedModel
 class Placement:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
+        self.models_max = 0  # 0: no limit
         # Each backend's model. A retired backend stays until it has stopped.
         self.models: dict[Backend, ServedModel] = {}
         self.incoming: Backend | None = None  # loads once its victims have drained
@@ -29,7 +30,19 @@ class Placement:
         return [b for b in self.backends if b.holds_memory or b is self.incoming]
 
     def fit_together(self, backends: Iterable[Backend]) -> bool:
+        backends = list(backends)
+        models = {self.models[backend] for backend in backends}
+        groups = [model.config.group for model in models if model.config.group]
+        if 0 < self.models_max < len(models) or len(set(groups)) < len(groups):
+            return False
         return self.budget.fits(backend.footprint for backend in backends)
+
+    def note_eviction(self, backend: Backend) -> None:
+        """A model that lost its last process to another waits for a request, if it is on demand."""
+        model = self.models[backend]
+        is_gone = not model.waiting and model not in map(self.models.get, self.holders())
+        if is_gone and (self.models_max or not model.config.preload):
+            model.wanted = False
 
     def victims(self, target: Backend) -> list[Backend]:
         """The least that must stop for `target` to load. Alone, it is always tried."""

@@ -52,7 +52,7 @@ class ServedModel:
         self.build: str | None = None  # of the server that loaded last
         self.meta: dict[str, Any] = {}  # as llama-server lists it
         self.last_used = now
-        self.wanted = True  # False once its ttl has run out, or it was unloaded
+        self.wanted = config.preload  # until its ttl runs out, or it is unloaded
         self.is_cold = False  # it is loading from nothing, as the bare command would have to
         self._sleeps_after: float | None = None
         self.waiting = 0

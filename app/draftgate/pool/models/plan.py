@@ -66,9 +66,8 @@ Plans = dict[str, dict[str, ProfilePlan]]
 
 def make_plans(config: Config, devices: Devices) -> tuple[Plans, list[str]]:
     """Each model's enabled profiles, and notices for the user. Blocks; raises ConfigError."""
-    check_files(config)
+    notices = check_files(config)
     plans: Plans = {model: {} for model in config.models}
-    notices: list[str] = []
     for model, settings in config.models.items():
         for name, profile in settings.profiles.items():
             if not profile.enabled:
