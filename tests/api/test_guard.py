@@ -151,7 +151,16 @@ def stranger(keyed):
 
 
 POSTED = (*PATHS, "/v1/embeddings", "/v1/messages/count_tokens", "/tokenize", "/completion")
-READ = ("/v1/models", "/v1/models/m", "/props", "/metrics", "/draftgate/status", "/nowhere")
+READ = (
+    "/v1/models",
+    "/v1/models/m",
+    "/props",
+    "/slots",
+    "/models/sse",
+    "/metrics",
+    "/draftgate/status",
+    "/nowhere",
+)
 
 
 def test_everything_but_health_and_pages_needs_a_key(keyed, stranger):
@@ -207,16 +216,14 @@ def test_cors_is_by_list(keyed, stranger):
 @pytest.mark.parametrize(
     ("method", "path"),
     [
-        ("GET", "/slots"),
         ("GET", "/slots/0.json"),
         ("POST", "/slots/0?action=save"),
         ("POST", "/%73lots/0?action=erase"),
         ("POST", "/tokenize/%2e%2e/slots/0?action=erase"),
         ("GET", "/x/%2e%2e/slots%3f.json"),
-        ("GET", "/lora-adapters"),
         ("POST", "/lora-adapters"),
         ("POST", "/props"),
-        ("POST", "/models/load"),
+        ("POST", "/models"),
         ("POST", "/tools"),
         ("GET", "/cors-proxy"),
     ],

@@ -94,7 +94,11 @@ def test_a_router_needs_no_preset(cache, tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ["llama-server --port 9 $MODEL", "llama-server a.gguf -c 9", "docker run llama.cpp:server -c 9"],
+    [
+        "llama-server --port 9 $MODEL",
+        "llama-server a.gguf -c 9",
+        "docker run llama.cpp:server -c 9",
+    ],
 )
 def test_this_machines_cache_does_not_stand_in_for_a_model_that_is_not_known(cache, text):
     with pytest.raises(ConfigError):

@@ -5,7 +5,7 @@ import traceback
 
 from starlette.types import Message, Receive, Scope, Send
 
-from draftgate.api import passthrough
+from draftgate.api import passthrough, polling
 from draftgate.api.client import Client, ClientGone
 from draftgate.api.errors import shutting_down
 from draftgate.api.exchange import route
@@ -29,6 +29,7 @@ _CODECS: dict[str, Codec] = {
     "/responses": Responses(),
 }
 _POSTED = {*_CODECS, *routes.NEED_A_SLOT, *routes.NEED_NO_SLOT, routes.CONTROL}
+_READ = {*polling.PATHS, routes.ADAPTERS}
 _HEALTH = ("/health", "/v1/health")
 
 
@@ -91,12 +92,14 @@ class App:
         if (path in _POSTED or path in CONTROL_ROUTES) and client.method != "POST":
             client.set_header(b"allow", b"POST")
             raise RequestError(405, "method_not_allowed", f"{path} takes POST.")
-        if path not in _POSTED and (path, client.method) != (routes.PROPS, "GET"):
+        if path not in _POSTED and not (path in _READ and client.method == "GET"):
             return False
         if gateway.draining:
             raise shutting_down()
         if path in _CODECS:
             await route(gateway, client, _CODECS[path])
+        elif path in polling.PATHS:
+            await polling.answer(gateway, client)
         elif path == routes.CONTROL:
             await passthrough.pass_control(gateway, client)
         else:

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from urllib.parse import quote_from_bytes
+from urllib.parse import parse_qs, quote_from_bytes
 
 from starlette.types import Receive, Scope, Send
 
@@ -43,6 +43,9 @@ class Client:
     def query(self) -> str:
         """With its question mark, if there is one."""
         return f"?{quote_from_bytes(self._query, '%&=+/:;,@$!*()')}" if self._query else ""
+
+    def parameter(self, name: str) -> str | None:
+        return parse_qs(self.query[1:]).get(name, [None])[0] if self._query else None
 
     def forwarded_headers(self, *also: str) -> list[tuple[str, str]]:
         """By allow-list, so that no key or cookie reaches a backend under any name."""

@@ -54,6 +54,11 @@ def no_route(method: str, path: str) -> RequestError:
     return RequestError(404, "not_found", message)
 
 
+def not_loaded(name: str) -> RequestError:
+    message = f"The model is not loaded, and autoload is off. Load {name} with POST /models/load."
+    return RequestError(400, "model_not_loaded", message)
+
+
 def shutting_down() -> RequestError:
     return RequestError(503, "shutting_down", "The gateway is shutting down.", retry_after=5)
 

@@ -4,23 +4,22 @@ import asyncio
 import time
 from importlib.resources import files
 from pathlib import PurePath
-from typing import Any
 
 import orjson
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import RedirectResponse
+from fastapi.responses import RedirectResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 
 from draftgate import __version__
-from draftgate.api import searching, unloading
-from draftgate.api.errors import error_reply, no_route
+from draftgate.api import loading, searching, unloading
+from draftgate.api.errors import JSON, error_reply, no_route
 from draftgate.api.gateway import Gateway
+from draftgate.api.listing import entry_of, list_models
 from draftgate.errors import RequestError
-from draftgate.pool.models.model import ServedModel
 from draftgate.pool.report import describe_pool, read_gauges
 from draftgate.telemetry.requests import KEPT
 
-CONTROL_ROUTES = (searching.PATH, unloading.PATH)
+CONTROL_ROUTES = (searching.PATH, unloading.PATH, loading.LOAD, loading.UNLOAD)
 _PAGE_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -41,7 +40,7 @@ PAGE_FILES = {
 
 def create_info_app(gateway: Gateway) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    pool, created = gateway.pool, int(time.time())
+    pool, loads = gateway.pool, loading.Loading(gateway)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     @app.api_route("/v1/health", methods=["GET", "HEAD"])
@@ -55,15 +54,29 @@ def create_info_app(gateway: Gateway) -> FastAPI:
     @app.get("/v1/models")
     @app.get("/models")
     async def models() -> Response:
-        entries = [_entry(name, model, created) for name, model in pool.names.items()]
-        return _json({"object": "list", "data": entries})
+        return _json(list_models(pool))
+
+    @app.post(loading.LOAD)
+    async def load_model(request: Request) -> Response:
+        await loads.load(request)
+        return _json({"success": True})
+
+    @app.post(loading.UNLOAD)
+    async def unload_model(request: Request) -> Response:
+        await loads.unload(request)
+        return _json({"success": True})
+
+    @app.get(loading.EVENTS)
+    async def model_events() -> Response:
+        headers = {"content-type": "text/event-stream", "x-accel-buffering": "no"}
+        return StreamingResponse(loads.events(), headers=headers)
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         found, pin = pool.find(name)
         if pin is not None and pin not in found.plans:
             raise RequestError(404, "profile_not_found", f"{found.name} has no such profile.")
-        return _json(_entry(name if pin or name in pool.names else found.name, found, created))
+        return _json(entry_of(pool, name if pin or name in pool.names else found.name, found))
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -116,12 +129,4 @@ async def _refusal(request: Request, error: Exception) -> Response:
 
 def _json(content: object) -> Response:
     body = orjson.dumps(content, default=dict)
-    return Response(body, media_type="application/json", headers={"cache-control": "no-store"})
-
-
-def _entry(name: str, model: ServedModel, created: int) -> dict[str, Any]:
-    entry: dict[str, Any] = {"id": name, "object": "model", "created": created}
-    entry |= {"owned_by": "draftgate", "aliases": model.config.aliases}
-    # Clients look for the context length under any of these names.
-    entry |= {"context_length": model.context, "max_model_len": model.context}
-    return entry | {"meta": {**model.meta, "n_ctx": model.context}}
+    return Response(body, media_type=JSON[1].decode(), headers={"cache-control": "no-store"})

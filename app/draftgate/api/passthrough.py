@@ -4,7 +4,6 @@ import asyncio
 import re
 import time
 from typing import Any
-from urllib.parse import parse_qs
 
 from draftgate.api.body import asks_for_logprobs, dump_body, parse_body
 from draftgate.api.client import Client, ClientGone
@@ -42,7 +41,7 @@ _RETURNED = (
 async def pass_on(gateway: Gateway, client: Client) -> None:
     pool, config = gateway.pool, gateway.pool.config
     body: dict[str, Any] | bytes = b""
-    name = parse_qs(client.query[1:]).get("model", [None])[0]
+    name = client.parameter("model")
     if client.method == "POST":
         body = await client.read_body(config.max_body_size, config.upload_timeout)
         if client.path in routes.TAKE_A_FORM:
@@ -136,7 +135,8 @@ async def pass_page(gateway: Gateway, client: Client, *, has_key: bool) -> None:
     if not is_home:
         raise no_route(client.method, client.path)
     # Only a visit loads the model: a browser asks for icons by itself, and clients probe by HEAD.
-    if has_key and client.method == "GET" and any(p.launch for p in model.plans.values()):
+    may_load = has_key and client.method == "GET" and pool.config.autoload
+    if may_load and any(p.launch for p in model.plans.values()):
         async with client.attended():
             lease = await pool.scheduler.acquire(Ticket(model, Situation(0, 0), light=True))
             try:

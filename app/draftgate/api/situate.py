@@ -6,6 +6,8 @@ import orjson
 
 from draftgate.api.call import Call
 from draftgate.api.client import Client
+from draftgate.api.errors import not_loaded
+from draftgate.api.listing import is_running
 from draftgate.engine.client.server import Server
 from draftgate.engine.client.text import apply_template, tokenize
 from draftgate.engine.client.upstream import UpstreamError
@@ -24,9 +26,15 @@ LONGEST_USUAL_ANSWER = 1024
 ESTIMATE_ERROR = 4
 
 
-def find_model(pool: Pool, client: Client, name: str | None) -> tuple[ServedModel, str | None]:
-    """The model, and the profile that the request pins."""
+def find_model(
+    pool: Pool, client: Client, name: str | None, *, loads: bool = True
+) -> tuple[ServedModel, str | None]:
+    """The model, and the profile that the request pins. `loads`: the request would load it."""
+    if pool.config.router and not name:
+        raise pool.unknown(name, 400)
     model, pin = pool.find(name)
+    if loads and not autoloads(pool, client) and not is_running(pool, model):
+        raise not_loaded(model.name)
     pin = client.headers.get("x-draftgate-profile", "").strip() or pin
     if pin is not None and pin not in model.plans:
         raise RequestError(
@@ -35,6 +43,11 @@ def find_model(pool: Pool, client: Client, name: str | None) -> tuple[ServedMode
             f"{model.name} has no profile {pin[:100]!r}. It has {', '.join(model.plans)}.",
         )
     return model, pin
+
+
+def autoloads(pool: Pool, client: Client) -> bool:
+    asked = client.parameter("autoload")
+    return asked in ("true", "1") if asked else pool.config.autoload
 
 
 def name_at(server: Server, stated: str | None, asked: str | None) -> str | None:

@@ -7,7 +7,6 @@ from pydantic import BaseModel, TypeAdapter
 
 from draftgate.api.control_body import read_control_body
 from draftgate.api.gateway import Gateway
-from draftgate.errors import RequestError
 from draftgate.pool.models.model import ServedModel
 
 PATH = "/draftgate/unload"
@@ -24,8 +23,7 @@ _ORDER = TypeAdapter(_Order)
 async def unload(gateway: Gateway, request: Request) -> dict[str, list[str]]:
     pool, name = gateway.pool, (await read_control_body(request, _ORDER)).model
     if name is not None and name not in pool.names:
-        message = f"There is no model {name[:200]!r}. The models are {', '.join(pool.names)}."
-        raise RequestError(404, "model_not_found", message)
+        raise pool.unknown(name, 404)
     models = list(pool.models.values()) if name is None else [pool.names[name]]
     for model in models:
         pool.unload(model)

@@ -87,7 +87,9 @@ def read_router(
         if name not in served
     ]
     if not_kept := {o.name for m in models.values() for o in m.only(*router.NOT_KEPT).options}:
-        notices.append(f"{', '.join(sorted(not_kept))}: left out, as draftgate has no such setting.")
+        notices.append(
+            f"{', '.join(sorted(not_kept))}: left out, as draftgate has no such setting."
+        )
     not_inherited = (*router.SOURCES, *router.SCHEDULING, "--alias")
     rest = {k: v for k, v in env.items() if variables.flag_for(k) not in not_inherited}
     preloaded = [name for name in served if router.loads_on_startup(models[name])]

@@ -60,9 +60,9 @@ class Found:
         return lines
 
 
-def drafter_header(launch: Launch) -> Gguf | None:
-    """Of the file that it drafts with. None where there is none yet, or it is damaged."""
-    for _, name in with_cached_files(launch.args, launch.env).inputs("--model-draft"):
+def header_of(launch: Launch, flag: str) -> Gguf | None:
+    """Of the file that a flag names. None where there is none yet, or it is damaged."""
+    for _, name in with_cached_files(launch.args, launch.env).inputs(flag):
         with suppress(GgufError):
             return read_gguf(launch.cwd / name)
     return None

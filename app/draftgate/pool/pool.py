@@ -27,6 +27,7 @@ from draftgate.pool.models.fallback import Fallback
 from draftgate.pool.models.model import ServedModel
 from draftgate.pool.models.persistence import restore_router, store_model
 from draftgate.pool.models.plan import Plans, ProfilePlan, make_plans
+from draftgate.pool.models.preview import preview_of
 from draftgate.pool.models.profiles import Profiles, ProfileSet
 from draftgate.pool.models.upgrades import Upgrades
 from draftgate.pool.queue.chooser import Chooser
@@ -82,15 +83,23 @@ class Pool:
         if at and start in self.names:
             return self.names[start], pin
         lone = next(iter(self.models.values())) if len(self.models) == 1 or not name else None
-        if model := self.names.get("default", lone):
+        if not (name and self.config.router) and (model := self.names.get("default", lone)):
             return model, pin if at and pin in model.plans else None
-        raise RequestError(
-            404,
-            "model_not_found",
-            f"There is no model {(name or '')[:200]!r}. The models are {', '.join(self.names)}.",
-        )
+        raise self.unknown(name, 400 if self.config.router else 404)
+
+    def unknown(self, name: str | None, status: int) -> RequestError:
+        cause = f"There is no model {name[:200]!r}." if name else "The request names no model."
+        message = f"{cause} The models are {', '.join(self.names)}."
+        return RequestError(status, "model_not_found", message)
 
     async def start(self) -> None:
+        """Raises ConfigError where nothing loads yet, and it shows that nothing could."""
+        plans = [plan for own in self.workspace.plans.values() for plan in own.values()]
+        if not any(model.preload for model in self.config.models.values()):
+            failures = map(ProfilePlan.foreseen_failure, plans)
+            if await asyncio.to_thread(all, failures):
+                failure = await asyncio.to_thread(plans[0].foreseen_failure)
+                raise ConfigError(f"{plans[0].label}: {failure}")
         await self._apply(self.config, self.workspace.plans)
 
     async def run(self) -> None:
@@ -134,7 +143,7 @@ class Pool:
     def unload(self, model: ServedModel) -> None:
         """Its backends stop once their requests have ended, and load for the next one."""
         log.info("%s: unloading, as was asked", model.name)
-        model.wanted = False
+        model.note_unload()
         self.scheduler.stop_idle_work()
 
     async def save(self) -> None:
@@ -174,6 +183,7 @@ class Pool:
             name: await asyncio.to_thread(self.profiles.prepare, config, own, self.models.get(name))
             for name, own in plans.items()
         }
+        previews = {name: await asyncio.to_thread(preview_of, own) for name, own in plans.items()}
         # Nothing below waits or fails, so no request sees half a config.
         self.scheduler.stop_idle_work()
         self._collect()
@@ -184,7 +194,7 @@ class Pool:
             if name in plans
         }
         workspace.config, workspace.plans, self.placement.budget = config, plans, budget
-        self.scheduler.max_queue = config.max_queue
+        self.scheduler.max_queue, self.placement.models_max = config.max_queue, config.models_max
         self.handoffs.enabled, self.handoffs.files.cap = config.handoff, config.slot_files_size
         self.suspects.clear()
         before, self.models = self.models, {}
@@ -193,6 +203,7 @@ class Pool:
                 self.profiles.set_profiles(model, ProfileSet({}, {}, None))
         for name, profile_set in profile_sets.items():
             self._serve(name, before.get(name), profile_set, anew=config.explore != former.explore)
+            self.models[name].preview = previews[name]
         self.names = {
             name: model
             for model in self.models.values()

@@ -78,7 +78,7 @@ class HttpServer(uvicorn.Server):
                 log_config=None,
                 access_log=False,
                 proxy_headers=False,
-                server_header=False,
+                headers=[("server", "llama.cpp")],  # some clients find their server by it
                 backlog=BACKLOG,
                 timeout_keep_alive=KEEP_ALIVE,
                 timeout_graceful_shutdown=2,

@@ -5,7 +5,7 @@ Only those named here are passed on, since others read slot files, change settin
 
 import re
 
-PROPS = "/props"
+PROPS, SLOTS, ADAPTERS = "/props", "/slots", "/lora-adapters"
 CONTROL = "/v1/chat/completions/control"
 TAKE_A_FORM = frozenset({"/v1/audio/transcriptions", "/audio/transcriptions"})
 NEED_A_SLOT = TAKE_A_FORM | {
@@ -29,7 +29,7 @@ PAGE = re.compile(
     re.ASCII,
 )
 _WHY_CLOSED = {
-    "/slots": "the gateway moves slots itself, and they hold other clients' text",
+    "/slots": "the gateway saves and restores slots itself",
     "/lora-adapters": "it would change one backend and not the others",
     "/v1/stream": "an answer may move between backends, so none can resume it",
     "/tools": "it would run tools on this machine",

@@ -45,11 +45,12 @@ class Facts:
     build: str | None = None
     can_sleep: bool = False
     health_path: str = "/health"
+    props: dict[str, Any] = field(default_factory=dict)  # llama-server's, as it came up
 
     @property
-    def meta(self) -> dict[str, Any]:
-        """What llama-server lists of its model."""
-        return loose.mapping(next(iter(self.models.values()), {}).get("meta"))
+    def entry(self) -> dict[str, Any]:
+        """What it lists of its model."""
+        return next(iter(self.models.values()), {})
 
 
 @dataclass(eq=False)
@@ -150,7 +151,7 @@ async def read_facts(upstream: Upstream) -> Facts:
         settings = loose.mapping(props.get("default_generation_settings"))
         facts = Facts(dialect_of_server(props), slots, loose.count(settings.get("n_ctx")) or None)
         facts.weights, facts.can_sleep = loose.text(props.get("model_path")), "is_sleeping" in props
-        facts.build = loose.text(props.get("build_info")) or None
+        facts.build, facts.props = loose.text(props.get("build_info")) or None, props
     listed = loose.mappings((await _ask(upstream, "/v1/models")).get("data"))
     facts.models = {name: entry for entry in listed if (name := loose.text(entry.get("id")))}
     if listed and not facts.context:

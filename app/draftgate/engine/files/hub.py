@@ -95,7 +95,7 @@ def with_cached_files(args: LlamaArgs, env: Mapping[str, str]) -> LlamaArgs:
 
 def cached_models(env: Mapping[str, str]) -> list[str]:
     """As USER/REPOSITORY:QUANTIZATION, the names under which llama-server's router serves them."""
-    folders = sorted(_cache({**os.environ, **env}).glob("models--*--*"))
+    folders = sorted(cache_folder(env).glob("models--*--*"))
     names = (folder.name.removeprefix("models--").replace("--", "/", 1) for folder in folders)
     return [f"{name}:{tag}" for name in names for tag in Repository(name, env).quantizations()]
 

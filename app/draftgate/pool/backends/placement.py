@@ -42,7 +42,7 @@ class Placement:
         model = self.models[backend]
         is_gone = not model.waiting and model not in map(self.models.get, self.holders())
         if is_gone and (self.models_max or not model.config.preload):
-            model.wanted = False
+            model.note_unload()
 
     def victims(self, target: Backend) -> list[Backend]:
         """The least that must stop for `target` to load. Alone, it is always tried."""

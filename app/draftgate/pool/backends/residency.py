@@ -168,6 +168,8 @@ class Residency:
             victim.on(Event.STOP, time.monotonic())
         for victim in victims:
             await self._stop(victim, f"to make room for {target.label}, {reason}")
+            if not for_idle_work:
+                self._placement.note_eviction(victim)
         measured = [ticket for ticket in self._scheduler.waiting_for(target) if ticket.match]
         if measured and any(not victim.retired for victim in victims):
             min(measured, key=lambda ticket: ticket.number).swapped = True

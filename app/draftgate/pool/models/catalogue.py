@@ -7,7 +7,7 @@ from pathlib import Path
 
 from draftgate import loose
 from draftgate.config.schema import Config, name_for
-from draftgate.drafters.discovery import drafter_header
+from draftgate.drafters.discovery import header_of
 from draftgate.engine.args.drafters import MTP, longest_draft
 from draftgate.engine.args.flags import DRAFTER_SOURCES
 from draftgate.engine.args.launch import Launch
@@ -142,7 +142,7 @@ class Catalogue:
         ):
             return self._opaque(plan)
         drafter = drafted.drafter
-        header = drafter_header(launch)
+        header = header_of(launch, "--model-draft")
         if header and (longest := longest_draft(header, drafter.kind)):
             drafter = replace(drafter, longest=longest)
         if drafter.kind == NGRAM:

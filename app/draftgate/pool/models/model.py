@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from draftgate.config.schema import ModelConfig
 from draftgate.engine.args.llama_args import LlamaArgs
@@ -18,6 +18,7 @@ from draftgate.pool.backends.life import State
 from draftgate.pool.cache.rereads import Rereads
 from draftgate.pool.cache.trust import Trust
 from draftgate.pool.models.plan import ProfilePlan
+from draftgate.pool.models.preview import Preview
 from draftgate.pool.models.searcher import Searcher
 
 Switch = Literal["toggle", "handoff", "reread", "swap"]
@@ -50,7 +51,8 @@ class ServedModel:
         self.allocation: Allocation | None = None
         self.context: int | None = None
         self.build: str | None = None  # of the server that loaded last
-        self.meta: dict[str, Any] = {}  # as llama-server lists it
+        self.facts = Facts()  # of the server that loaded last
+        self.preview = Preview()
         self.last_used = now
         self.wanted = config.preload  # until its ttl runs out, or it is unloaded
         self.is_cold = False  # it is loading from nothing, as the bare command would have to
@@ -104,6 +106,14 @@ class ServedModel:
         self.last_used, self.wanted, self._sleeps_after = now, True, None
         self._see_if_cold()
 
+    def note_unload(self) -> None:
+        self.wanted, self._sleeps_after = False, None
+
+    @property
+    def is_put_to_sleep(self) -> bool:
+        """Stopped when its own server would have slept."""
+        return not self.wanted and self._sleeps_after is not None and not self.config.ttl
+
     def note_start(self) -> None:
         self.is_cold = False
 
@@ -140,7 +150,7 @@ class ServedModel:
 
     def describe(self, facts: Facts) -> None:
         self.build = facts.build
-        self.context, self.meta = facts.context or self.context, facts.meta or self.meta
+        self.context, self.facts = facts.context or self.context, facts
 
     def set_profiles(self, plans: dict[str, ProfilePlan], backends: dict[str, Backend]) -> None:
         """Take these profiles, each with its backend. Any other backend is retired."""

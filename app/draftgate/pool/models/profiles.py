@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from draftgate.config.schema import Config
+from draftgate.engine.client.server import Facts
 from draftgate.errors import DraftgateError
 from draftgate.memory import Footprint, estimate, stated
 from draftgate.pool.backends.allocation import Allocation
@@ -88,6 +89,7 @@ class Profiles:
         }
         if not kept:
             model.defaults, model.context, model.trust = None, None, Trust()
+            model.facts = Facts()
             model.allocation = Allocation.from_json(
                 store.get("models", allocation_key(plans), "room")
             )
