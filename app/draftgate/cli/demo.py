@@ -9,7 +9,6 @@ from draftgate.errors import DraftgateError
 
 _DEMO_PACKAGES = {
     "gguf": "gguf",
-    "huggingface_hub": "huggingface-hub",
     "numpy": "numpy",
     "rattler": "py-rattler",
 }

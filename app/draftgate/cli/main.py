@@ -18,6 +18,7 @@ COMMANDS = {
     "demo": "demo",
     "import": "import_",
     "doctor": "doctor",
+    "drafters": "drafters",
     "tune": "tune",
     "status": "status",
     "logs": "logs",
@@ -25,7 +26,7 @@ COMMANDS = {
     "simulate": "simulate",
 }
 # These end in a llama-server command, whose flags are not ours to parse.
-TAKE_A_COMMAND = {"run", "doctor", "tune"}
+TAKE_A_COMMAND = {"run", "doctor", "drafters", "tune"}
 
 
 def _print_version(asked: bool) -> None:

@@ -112,7 +112,7 @@ def command(
         served = _served_by(Remote(url, api_key), model or [])
         state_dir, work = usual_state_dir(), partial(search_served, served, settings, tokens)
     else:
-        config = _only(_read_config(words, config_path), model)
+        config = _read_config(words, config_path).only(model or [])
         state_dir, work = config.state_dir, partial(_measure, config, settings, tokens, sweeps)
     if out:
         prepare_folder(out)
@@ -165,15 +165,6 @@ def _read_config(words: Listed, path: Path | None) -> Config:
     if words:
         return config_from_command(words, os.environ, Path.cwd(), listens=False)[0]
     return load_config(path or DEFAULT_PATH)
-
-
-def _only(config: Config, names: Listed) -> Config:
-    owners = {alias: name for name, m in config.models.items() for alias in (name, *m.aliases)}
-    for name in names or ():
-        if name not in owners:
-            raise ConfigError(f"--model {name}: the models are {', '.join(config.models)}.")
-    chosen = {owners[name]: config.models[owners[name]] for name in names or owners}
-    return config.model_copy(update={"models": chosen})
 
 
 def _parsed(flag: str, given: Listed, parse: Callable[[str], T]) -> tuple[T, ...]:

@@ -203,6 +203,15 @@ class Config(_Section):
     def note_typed(self, taken_over: LlamaArgs) -> None:
         self._typed = taken_over
 
+    def only(self, names: list[str]) -> "Config":
+        """With just the models that `--model` names, or with all where it names none."""
+        owners = {alias: name for name, m in self.models.items() for alias in (name, *m.aliases)}
+        for name in names:
+            if name not in owners:
+                raise ConfigError(f"--model {name}: the models are {', '.join(self.models)}.")
+        chosen = {owners[name]: self.models[owners[name]] for name in names or owners}
+        return self.model_copy(update={"models": chosen})
+
     def for_clients(self, model: str) -> LlamaArgs:
         """The flags with which a plain server has this model's names, address and keys."""
         args, own = self._typed, self.models[model].args

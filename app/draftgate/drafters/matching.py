@@ -67,6 +67,11 @@ def without_quantisation(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", _QUANTISATION.sub("", name.lower())))
 
 
+def before_quantisation(name: str) -> str:
+    """A model's name, from that of its file or of its repository."""
+    return _QUANTISATION.split(name.lower())[0].partition("gguf")[0].strip(" ._-")
+
+
 def preference(size: int, parameters: int) -> tuple[bool, int]:
     """Lowest for the quantisation to try: the smallest that is fine enough, or else the finest."""
     is_coarse = 8 * size < FEWEST_BITS * parameters

@@ -12,11 +12,14 @@ from draftgate.memory import HOST, Budget, Devices, estimate
 from draftgate.pool.models.plan import ProfilePlan
 
 
-def find_for(plans: Mapping[str, ProfilePlan]) -> Found:
+def target_of(plans: Mapping[str, ProfilePlan]) -> Target:
     """`plans` are the user's own, and one at least is launched. Blocks."""
     first, *_ = launches = [plan.launch for plan in plans.values() if plan.launch]
-    target = Target.of([launch.args for launch in launches], first.env, first.cwd, first.info)
-    return find_drafters(target)
+    return Target.of([launch.args for launch in launches], first.env, first.cwd, first.info)
+
+
+def find_for(plans: Mapping[str, ProfilePlan]) -> Found:
+    return find_drafters(target_of(plans))
 
 
 def spare_memory(config: Config, plans: Mapping[str, ProfilePlan], devices: Devices) -> int:
