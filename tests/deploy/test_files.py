@@ -1,6 +1,7 @@
-"""The example configs, the systemd unit and the alert rules, each read by what will read it."""
+"""The example configs, the systemd units and the alert rules, each read by what will read it."""
 
 import configparser
+import os
 import re
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from draftgate.config.schema import Config
 from tests.support.tools import REPOSITORY, tool
 
 DEPLOY = REPOSITORY / "deploy"
-UNIT = DEPLOY / "systemd" / "draftgate.service"
+UNITS = {"draftgate.service": "--system", "draftgate-run.service": "--user"}
 
 
 @pytest.mark.parametrize("path", sorted(DEPLOY.glob("examples/*.yaml")), ids=lambda path: path.stem)
@@ -34,19 +35,24 @@ def test_the_alerts_pass_their_unit_tests_and_each_has_one():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="systemd is for Linux")
-def test_systemd_accepts_the_unit(tmp_path):
-    copy = tmp_path / UNIT.name
-    copy.write_text(UNIT.read_text().replace("/opt/draftgate/bin/draftgate", sys.executable))
+@pytest.mark.parametrize("name", UNITS)
+def test_systemd_accepts_the_unit(tmp_path, name):
+    text = (DEPLOY / "systemd" / name).read_text()
+    (tmp_path / name).write_text(re.sub(r"(?<=ExecStart=)\S+", sys.executable, text))
     result = subprocess.run(
-        [tool("systemd-analyze"), "verify", copy], capture_output=True, text=True
+        [tool("systemd-analyze"), UNITS[name], "verify", tmp_path / name],
+        env={**os.environ, "XDG_RUNTIME_DIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
     )
     # An unknown key or value is only a warning.
-    assert result.returncode == 0 and UNIT.name not in result.stderr, result.stderr
+    assert result.returncode == 0 and name not in result.stderr, result.stderr
 
 
-def test_the_unit_lets_the_gateway_drain_before_its_backends_are_signalled():
+@pytest.mark.parametrize("name", UNITS)
+def test_the_unit_lets_the_gateway_drain_before_its_backends_are_signalled(name):
     unit = configparser.ConfigParser(interpolation=None)
-    unit.read(UNIT)
+    unit.read(DEPLOY / "systemd" / name)
     service = unit["Service"]
     assert service["KillMode"] == "mixed"
     assert int(service["TimeoutStopSec"]) >= Config.model_fields["drain_timeout"].default + 15
