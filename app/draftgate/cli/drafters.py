@@ -233,7 +233,7 @@ def _fetch(offer: Offer, target: Target, measurer: str) -> Path:
 
 
 def _size(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{max(size / 2**20, 1):.0f} MiB"
 
 
 def _say(text: str) -> None:

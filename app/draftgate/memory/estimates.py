@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -121,10 +122,9 @@ def projector_size(args: LlamaArgs, cwd: Path) -> int:
 
 
 def file_key(path: Path) -> str:
-    try:
-        return str(path.resolve())
-    except (OSError, ValueError, RuntimeError):
-        return str(path)
+    with suppress(OSError, ValueError, RuntimeError):
+        path = path.resolve()
+    return str(path).encode(errors="backslashreplace").decode()  # it is stored as JSON
 
 
 def _cache_shape(args: LlamaArgs, model: Gguf | None) -> CacheShape:
