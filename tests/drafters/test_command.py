@@ -89,7 +89,7 @@ def test_a_companion_in_a_subfolder_is_fetched_once_in_one_quantisation(
     files = {f"dspark/Nova-{q}.gguf": dspark(tmp_path / q, bits=b) for q, b in kinds.items()}
     hub.repositories[OWN].files |= {"dflash-Nova.gguf": dflash(tmp_path / "flash"), **files}
     listing = drafters()
-    assert listing.out.splitlines()[0].endswith(f"from {OWN} and {BASE}")
+    assert listing.out.splitlines()[0] == f"{OWN}, from {BASE}"
     assert listing.out.splitlines()[2].split()[3:] == [
         *("yes", "yes", "quant", "(publisher)"),
         f"{OWN}/dspark/Nova-Q4_K_M.gguf",
@@ -102,6 +102,7 @@ def test_a_companion_in_a_subfolder_is_fetched_once_in_one_quantisation(
         ("draft-dspark", True),
         ("draft-dflash", False),
     ]
+    assert again.drafters[0]["name"] == f"{OWN}/dspark/Nova-Q4_K_M.gguf"
     assert (snapshot(cache, OWN).parents[1] / "refs" / "main").read_text() == COMMIT
     drafters("--fetch", "--pick", "dflash-nova.gguf")
     assert len(fetched(cache)) == 2

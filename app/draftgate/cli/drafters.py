@@ -149,7 +149,7 @@ def _describe(offer: Offer, offers: Offers) -> dict[str, Any]:
     return {
         "name": offer.name or None,
         "type": offer.drafter.kind,
-        "size": offer.remote.size if offer.remote else offer.drafter.size,
+        "size": offer.size,
         "repository": offer.repository,
         "from_publisher": offers.is_from_the_publisher(offer),
         "on_this_machine": offer.remote is None,
@@ -161,7 +161,8 @@ def _describe(offer: Offer, offers: Offers) -> dict[str, Any]:
 
 def _show(name: str, result: dict[str, Any]) -> None:
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 1000)
-    origin = f", from {' and '.join(result['origins'])}" if result["origins"] else ""
+    origins = " and ".join(each for each in result["origins"] if each != name)
+    origin = f", from {origins}" if origins else ""
     console.out(printable(f"{name}{origin}{'' if result['drafters'] else ': no drafter found'}"))
     headings = ("type", "size", "runs", "room", "where")
     columns = [Column(each, no_wrap=True) for each in headings]
@@ -216,7 +217,7 @@ def _agrees(question: str) -> bool:
 
 def _fetch(offer: Offer, target: Target, measurer: str) -> Path:
     assert offer.remote
-    title, size = TYPES[offer.drafter.kind].title, _size(offer.remote.size)
+    title, size = TYPES[offer.drafter.kind].title, _size(offer.size)
     _say(f"Fetching {offer.remote.path}, {title} of {size}, from {offer.repository}.")
     try:
         path = hub.download(offer.remote, target.cache)

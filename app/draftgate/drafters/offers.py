@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from draftgate.drafters import hub
-from draftgate.drafters.discovery import find_drafters
+from draftgate.drafters.discovery import Stamp, find_drafters
 from draftgate.drafters.matching import (
     LARGEST_SHARE,
     Match,
@@ -37,20 +37,22 @@ class Offer:
     repository: str | None
     runs: bool
     has_room: bool
+    size: int  # of its file
     remote: hub.File | None = None  # None: it is on this machine
 
     @property
     def name(self) -> str:
-        """As --pick takes it, or its path on this machine."""
-        if self.remote:
-            return f"{self.repository}/{self.remote.path}"
-        return str(self.drafter.path or "")
+        """As --pick takes it. Outside a cache it is the path, and a built-in head has none."""
+        path = self.drafter.path.as_posix() if self.drafter.path else ""
+        inside = re.sub(".*/snapshots/[^/]+/", "", path)
+        return f"{self.repository}/{inside}" if path and self.repository else path
 
 
 class Offers:
     def __init__(self, target: Target, model: Gguf, pick: str | None) -> None:
         self.target, self._model, self._pick = target, model, (pick or "").strip()
-        self.found = [self._local(each) for each in find_drafters(target).drafters or ()]
+        here = find_drafters(target)
+        self.found = [self._local(each, here.stamps) for each in here.drafters or ()]
         self.notes: list[str] = []
         # The model's own repository, and those that it was converted from.
         stated = [target.repository or "", *model.base_repositories[:MOST_BASES]]
@@ -80,9 +82,9 @@ class Offers:
             if self._pick:
                 self.notes.append(f"{file.repository}/{file.path} was not made for this model.")
             return
-        offer = Offer(drafter, file.repository, self.target.runs(drafter), self._fits(header), file)
+        runs, fits = self.target.runs(drafter), self._fits(header)
         if self._pick or drafter.family not in {each.drafter.family for each in self.found}:
-            self.found.append(offer)
+            self.found.append(Offer(drafter, file.repository, runs, fits, file.size, file))
 
     def _repositories(self) -> Iterator[hub.Repository]:
         """The one that is picked, then the model's own, then those that hold a drafter's name."""
@@ -153,13 +155,15 @@ class Offers:
             chosen.setdefault(without_quantisation(file.path), file)
         return sorted(chosen.values(), key=lambda file: not type_by_name(file.path))
 
-    def _local(self, drafter: Match) -> Offer:
+    def _local(self, drafter: Match, stamps: dict[Path, Stamp]) -> Offer:
         path, fits = drafter.path, True
         if path and path not in self.target.named:
             with suppress(GgufError):
                 fits = self._fits(read_gguf(path))
         repository = repository_of(path) if path else self.target.repository
-        return Offer(drafter, repository, self.target.runs(drafter), fits)
+        return Offer(
+            drafter, repository, self.target.runs(drafter), fits, stamps[path][0] if path else 0
+        )
 
     def _fits(self, drafter: Gguf) -> bool:
         shape = CacheShape(self.target.context or self._model.number("context_length"))
