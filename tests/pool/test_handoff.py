@@ -78,8 +78,10 @@ def test_a_handoff_that_does_not_work_is_remembered(tmp_path, fault):
 def test_no_slot_is_saved_where_it_cannot_be_used(tmp_path, settings):
     setup = handoff_scene(tmp_path, **settings)
     with serve(tmp_path, setup.config) as gateway:
+        # A profile with a layout of its own is still probed, as it can restore its own slots.
+        probes = len(setup.received(None)) if "draft" in settings else 0
         assert reread_share(move_a_conversation(gateway)) > 0.9
-    assert not [r for r in setup.received(None) if r["path"].startswith("/slots/")]
+    assert not [r for r in setup.received(None)[probes:] if r["path"].startswith("/slots/")]
 
 
 def test_a_file_past_the_cap_is_not_kept(tmp_path):

@@ -9,6 +9,7 @@ from draftgate.api.body import asks_for_logprobs, dump_body, parse_body
 from draftgate.api.client import Client, ClientGone
 from draftgate.api.errors import no_route, openai_error, overloaded
 from draftgate.api.gateway import Gateway
+from draftgate.api.native_prompt import NativePrompt, native_prompt
 from draftgate.api.situate import find_model, name_at
 from draftgate.api.wire import sse
 from draftgate.api.wire.billing import drop_billing_block
@@ -60,14 +61,17 @@ async def pass_on(gateway: Gateway, client: Client) -> None:
     model, pin = find_model(pool, client, name)
     logprobs = isinstance(body, dict) and asks_for_logprobs(body)
     situation = Situation(0, 0, pin=pin, needs_baseline=logprobs)
-    ticket = Ticket(model, situation, light=client.path not in routes.NEED_A_SLOT)
+    native, light = native_prompt(model, client, body), client.path not in routes.NEED_A_SLOT
+    ticket = Ticket(model, situation, passed_on=native.match if native else None, light=light)
     try:
         async with client.attended():
             while not client.ended:
                 lease = await pool.scheduler.acquire(ticket)
                 try:
-                    await _try(pool, client, lease, body)
+                    await _try(pool, client, lease, body, native)
                 finally:
+                    if native:
+                        native.ended(pool, lease)
                     pool.scheduler.release(lease)
     except RequestError as error:
         if client.status is None:
@@ -76,7 +80,13 @@ async def pass_on(gateway: Gateway, client: Client) -> None:
         await client.write(200, [], b"\n\n" + frame, last=True)  # the last frame may be half sent
 
 
-async def _try(pool: Pool, client: Client, lease: Lease, body: dict[str, Any] | bytes) -> None:
+async def _try(
+    pool: Pool,
+    client: Client,
+    lease: Lease,
+    body: dict[str, Any] | bytes,
+    native: NativePrompt | None,
+) -> None:
     if isinstance(body, dict):
         body = {**body, **lease.route.fields} if not lease.ticket.light else dict(body)
         if lease.backend.attached and "model" in body:
@@ -85,7 +95,7 @@ async def _try(pool: Pool, client: Client, lease: Lease, body: dict[str, Any] | 
         if codec and may_be_refused(codec, body):
             body = mended(codec, body, await refused_by(lease.server))
     client.set_header(b"x-draftgate-profile", lease.profile.encode())
-    relay = asyncio.create_task(_relay(client, lease, body))
+    relay = asyncio.create_task(_relay(client, lease, body, native))
     try:
         while not relay.done() and not lease.death:
             await asyncio.wait([relay], timeout=0.5)
@@ -107,7 +117,9 @@ async def _try(pool: Pool, client: Client, lease: Lease, body: dict[str, Any] | 
     pool.suspects.blame(lease, "its connection broke", time.monotonic())
 
 
-async def _relay(client: Client, lease: Lease, body: dict[str, Any] | bytes) -> None:
+async def _relay(
+    client: Client, lease: Lease, body: dict[str, Any] | bytes, native: NativePrompt | None
+) -> None:
     if isinstance(body, dict):
         content, sent = dump_body(body), client.forwarded_headers()
     else:  # a form's boundary is in its type
@@ -117,9 +129,14 @@ async def _relay(client: Client, lease: Lease, body: dict[str, Any] | bytes) -> 
     ) as reply:
         headers = reply.headers(*_RETURNED)
         if not reply.is_stream:
-            return await client.respond(reply.status, headers, await reply.read())
+            whole = await reply.read()
+            if native:
+                native.saw(whole)
+            return await client.respond(reply.status, headers, whole)
         headers.append((b"x-accel-buffering", b"no"))
         async for chunk in reply.chunks():
+            if native:
+                native.saw(chunk)
             with lease.writing_to_client():
                 await client.write(reply.status, headers, chunk, last=False)
             lease.excuse_silence(time.monotonic())

@@ -93,6 +93,8 @@ class IdleWork:
             return False
         if self._idle_seconds() < idle_after or not _is_awake(model):
             return False
+        if self._pool.warmer.why_not_drop(model):
+            return False
         searcher.note_time(time.monotonic())
         await self._prepare(model, searcher)
         if model.searcher is not searcher or searcher.search.next_visit() is None:

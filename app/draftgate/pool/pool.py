@@ -19,6 +19,7 @@ from draftgate.pool.backends.probing import Prober
 from draftgate.pool.backends.residency import Residency
 from draftgate.pool.backends.workspace import Workspace
 from draftgate.pool.cache.handoff import Handoffs
+from draftgate.pool.cache.quiet_warming import QuietWarming
 from draftgate.pool.cache.slot_files import SlotFiles
 from draftgate.pool.cache.warmer import Warmer
 from draftgate.pool.health.suspects import Suspects
@@ -52,7 +53,7 @@ class Pool:
         self.handoffs = Handoffs(files, enabled=config.handoff)
         chooser = Chooser(self.placement, self.handoffs)
         self.scheduler = Scheduler(chooser, self.handoffs, config.max_queue)
-        self.warmer = Warmer(workspace, self.handoffs)
+        self.warmer = Warmer(workspace, self.scheduler, self.handoffs)
         self.suspects = Suspects()
         prober = Prober(workspace, self.handoffs, lambda: not self.scheduler.running)
         self._loader = loader = Loader(workspace, self.placement, prober)
@@ -108,6 +109,8 @@ class Pool:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self.residency.run())
                 group.create_task(self._tidy())
+                group.create_task(self.warmer.run())
+                group.create_task(QuietWarming(self.warmer, self.placement, self.scheduler).run())
                 group.create_task(self.upgrades.run())
                 group.create_task(self._look_for_drafters())
         finally:

@@ -1,7 +1,11 @@
 """What a server reports of its own work: `timings`, prefill progress, and vLLM's drafts."""
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+import orjson
 
 from draftgate import loose
 from draftgate.policy.types import Observation
@@ -11,6 +15,8 @@ PROGRESS = "prompt_progress"
 # The request fields that ask for them.
 ASK_PROGRESS = "return_progress"
 ASK_LIVE_TIMINGS = "timings_per_token"
+# A quote inside a JSON string is escaped, so no prompt or answer can match this.
+_TIMINGS = re.compile(rb'"timings": ?(\{(?:[^{}]|\{[^{}]*\})*\})')
 
 
 class PrefillReport(NamedTuple):
@@ -48,6 +54,14 @@ def read_timings(timings: Mapping[str, Any], prompt: int = 0) -> Observation:
         drafted=drafted,
         accepted=min(drafted, loose.count(timings.get("draft_n_accepted"))),
     )
+
+
+def timings_at_the_end(reply: bytes) -> Observation:
+    """The last in a reply or a stream, which need not be whole. Empty where there are none."""
+    with suppress(orjson.JSONDecodeError):
+        if found := _TIMINGS.match(reply, max(0, reply.rfind(b'"timings":'))):
+            return read_timings(orjson.loads(found[1]))
+    return Observation()
 
 
 def read_vllm_drafts(reply: Mapping[str, Any]) -> tuple[int, int] | None:

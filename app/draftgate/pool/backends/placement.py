@@ -108,7 +108,7 @@ class Placement:
         reserved = [b for b in due if b.life.deaths and not b.may_load(now)]
         served = {self.models[backend] for backend in holders}
 
-        def urgency(backend: Backend) -> tuple[bool, bool, float]:
+        def urgency(backend: Backend) -> tuple[bool, bool, float, float]:
             model = self.models[backend]
             launch = backend.plan.launch
             # With -c unset the first load decides the context, so it must be the user's own.
@@ -117,6 +117,7 @@ class Placement:
             return (
                 not backend.life.deaths,
                 model in served,
+                0 if model in served else -model.last_asked,  # the one in use returns first
                 0 if decides else -model.worth(backend),
             )
 

@@ -67,9 +67,7 @@ class Prober:
             model.trust.expect(Moved.READ_AGAIN)
         store = self._workspace.store
         moved = next((m for m in Moved if m == store.get("models", backend.layout, "moved")), None)
-        others = (b for b in model.backends.values() if b is not backend and not b.retired)
-        has_a_peer = any(other.layout == backend.layout for other in others)
-        if moved is None and has_a_peer and self._workspace.config.probe:
+        if moved is None and backend.plan.launch.generates and self._workspace.config.probe:
             moved = await self._try_a_slot_file(model, backend, server, window)
         if moved:
             store.put("models", backend.layout, moved=moved.value)

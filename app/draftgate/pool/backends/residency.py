@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
+from draftgate.engine.process.child import STOP_GRACE
 from draftgate.policy.types import Reason
 from draftgate.pool.backends.backend import Backend
 from draftgate.pool.backends.life import Event, State
@@ -82,7 +83,7 @@ class Residency:
                 backend.on(Event.RESTED, now)
                 self._scheduler.reroute(list(self._placement.models[backend].backends.values()))
             if backend.state is State.STOPPING:
-                await self._loader.stop(backend, "as the search is done with it", grace=0)
+                await self._stop(backend, "as the search is done with it", grace=0)
                 return True
         surplus = self._placement.surplus()
         if await self._stop_one_unneeded(surplus, now):
@@ -131,10 +132,10 @@ class Residency:
                 return True
             is_unused = backend is not self._wished and now - backend.last_used > KEPT_FOR_A_PIN
             if backend.name in model.pinned_only and is_unused:
-                await self._loader.stop(backend, "as it is not the search's winner", grace=0)
+                await self._stop(backend, "as it is not the search's winner", grace=0)
                 return True
             if not model.wanted:
-                await self._loader.stop(backend, "until a request needs it")
+                await self._stop(backend, "until a request needs it")
                 return True
         return False
 
@@ -193,13 +194,14 @@ class Residency:
                 return backend
         return None
 
-    async def _stop(self, backend: Backend, why: str) -> None:
+    async def _stop(self, backend: Backend, why: str, grace: float = STOP_GRACE) -> None:
+        """Every planned stop of a backend that may hold caches goes this way."""
         model = self._placement.models[backend]
         backend.on(Event.STOP, time.monotonic())
-        awaited = {t.match.parent or 0: t.recall for t in self._scheduler.queue if t.match}
-        if backend.responsive and model.backends:
+        awaited = {t.prefix.parent or 0: t.recall for t in self._scheduler.queue if t.prefix}
+        if backend.responsive and backend.caches.entries:
             await self._handoffs.save_before_stop(model, backend, awaited)
-        await self._loader.stop(backend, why)
+        await self._loader.stop(backend, why, grace)
 
     async def _load(self, backend: Backend, *, spare: bool = False, is_a_use: bool = True) -> None:
         """A load may take minutes, so a `spare` one gives way to one that a request needs."""

@@ -3,13 +3,21 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import count, islice
 
 from draftgate.engine.client.prompt_cache import PromptCache
 from draftgate.policy.prompts.conversations import Match
 
 MOST_ENTRIES = 256  # where sizes are unknown, or tiny
 RECALL_BYTES = 16 * 2**20
+HALF_LIFE = 900.0  # seconds of silence that halve the chance of another turn
+
+_serial = count(1)
+
+
+def worth(tokens: int, silence: float) -> float:
+    """The tokens that a conversation would read again, times the chance that it goes on."""
+    return tokens * float(0.5 ** (silence / HALF_LIFE))
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +47,7 @@ class Cached:
 
 class Caches:
     def __init__(self, prompt_cache: PromptCache | None = None) -> None:
+        self.serial = next(_serial)  # a backend that loses its caches gets a new one
         self.prompt_cache = prompt_cache or PromptCache()
         self.entries: OrderedDict[int, Cached] = OrderedDict()  # by thread, oldest first
         self.evicted: OrderedDict[int, Cached] = OrderedDict()  # to explain a re-read
@@ -64,6 +73,9 @@ class Caches:
         """Tokens of it that could be saved to a file."""
         return entry.tokens if entry is self.latest else entry.prompt_tokens if entry.recall else 0
 
+    def dearest_first(self, now: float) -> list[Cached]:
+        return sorted(self.entries.values(), key=lambda each: -worth(each.tokens, now - each.used))
+
     def evicted_by(self, tokens: int) -> set[int]:
         """The threads that a new prompt of this length would push out."""
         entries = list(reversed(self.entries.values()))
@@ -86,7 +98,7 @@ class Caches:
             self.latest = entry
         self._evict()
         if self._recall_bytes > RECALL_BYTES:
-            self._drop_oldest_recalls()
+            self._drop_cheapest_recalls()
 
     def forget(self, thread: int) -> None:
         if entry := self.entries.pop(thread, None):
@@ -119,8 +131,10 @@ class Caches:
             if rank >= MOST_ENTRIES or (saved > cache.limit and not is_kept):
                 yield rank
 
-    def _drop_oldest_recalls(self) -> None:
-        for entry in self.entries.values():
+    def _drop_cheapest_recalls(self) -> None:
+        """The dearest stays, however many images it holds."""
+        now = max(entry.used for entry in self.entries.values())
+        for entry in self.dearest_first(now)[:0:-1]:
             if entry.recall and self._recall_bytes > RECALL_BYTES:
                 self._recall_bytes -= entry.recall.size
                 entry.recall = None

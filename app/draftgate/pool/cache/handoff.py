@@ -5,12 +5,14 @@ import math
 import time
 from collections.abc import Mapping
 
+from draftgate.engine.client.server import Server
 from draftgate.engine.client.slots import latest_slot, restore_slot, save_slot, vacate_slot
 from draftgate.engine.client.upstream import Disconnected, NoSocket, UpstreamError
 from draftgate.policy.prompts.conversations import Match
 from draftgate.pool.backends.backend import Backend
 from draftgate.pool.backends.life import State
-from draftgate.pool.cache.caches import Cached, Recall
+from draftgate.pool.cache.caches import Cached, Recall, worth
+from draftgate.pool.cache.open_conversations import SHORTEST
 from draftgate.pool.cache.slot_files import Saved, SlotFiles
 from draftgate.pool.models.model import ServedModel
 from draftgate.pool.queue.lease import Lease, Ticket, Transfer
@@ -45,7 +47,7 @@ class Handoffs:
 
     def offer(self, ticket: Ticket, target: Backend, cached: int, now: float) -> Transfer | None:
         """The fullest cache of this prompt that could be brought to `target`."""
-        model, match = ticket.model, ticket.match
+        model, match = ticket.model, ticket.prefix
         thread = match.parent if match else None
         if match is None or thread is None:
             return None
@@ -79,44 +81,61 @@ class Handoffs:
         with self.files.consuming(transfer.thread) as saved:
             if saved is None or saved.layout != target.layout:
                 return
-            began, timeout = time.monotonic(), _patience(model, target, saved.file.tokens)
-            try:
-                async with target.slot_action():
-                    slot = await vacate_slot(lease.server, timeout)
-                    lease.restored = await restore_slot(
-                        lease.server, slot, saved.file.name, timeout
-                    )
-            except UpstreamError as error:
-                self._failed(model, target, error)
-                return
-        if not lease.restored:
-            self._failed(model, target, UpstreamError("nothing was restored", 200))
-            return
-        seconds = saved.seconds + time.monotonic() - began
-        lease.router.observe_handoff(lease.restored, seconds)
+            began = time.monotonic()
+            lease.restored = await self._restore(model, target, lease.server, saved)
+        if lease.restored:
+            lease.router.observe_handoff(lease.restored, saved.seconds + time.monotonic() - began)
+
+    async def restore(self, model: ServedModel, target: Backend, thread: int) -> int:
+        """Ahead of its next turn. Returns the tokens restored. If cancelled, the file stays."""
+        saved, server = self.files.get(thread), target.server
+        is_right = model.trust.state == "works" and self.is_possible(target)
+        if not (saved and server and is_right and saved.layout == target.layout):
+            return 0
+        if saved.file.tokens >= (server.facts.context or math.inf):
+            return 0  # a reload has made the context smaller
+        target.caches.begin_task()
+        tokens = await self._restore(model, target, server, saved)
+        self.files.discard(thread)
+        return tokens
+
+    async def _restore(
+        self, model: ServedModel, target: Backend, server: Server, saved: Saved
+    ) -> int:
+        timeout = _patience(model, target, saved.file.tokens)
+        try:
+            async with target.slot_action():
+                slot = await vacate_slot(server, timeout)
+                if tokens := await restore_slot(server, slot, saved.file.name, timeout):
+                    return tokens
+                raise UpstreamError("nothing was restored", 200)
+        except UpstreamError as error:
+            self._failed(model, target, error)
+        return 0
 
     async def save_before_stop(
         self, model: ServedModel, backend: Backend, awaited: Mapping[int, Recall | None]
     ) -> None:
-        """Keep the caches of the `awaited` threads, and of others that are likely to go on."""
+        """Keep the caches of the `awaited` threads, and then those that are dearest to lose."""
         trust, now = model.trust, time.monotonic()
-        if not (self.is_possible(backend) and trust.worth_trying(now)):
+        has_a_taker = any(other.layout == backend.layout for other in model.backends.values())
+        if not (has_a_taker and self.is_possible(backend) and trust.worth_trying(now)):
             return
         backend.note_time(now)
-        caches = backend.caches
-        worthy = [
-            entry
-            for entry in reversed(caches.entries.values())
-            if caches.reachable(entry) >= LEAST_GAIN
-            and (entry.thread in awaited or _is_worth_keeping(model, backend, entry, now))
-        ]
+        caches, room = backend.caches, self.files.cap
+        chosen: list[Cached] = []
+        for entry in sorted(caches.dearest_first(now), key=lambda e: e.thread not in awaited):
+            is_worthy = entry.thread in awaited or _is_worth_keeping(model, backend, entry, now)
+            size = self._size(backend, entry.tokens)
+            if is_worthy and caches.reachable(entry) >= LEAST_GAIN and size <= room:
+                chosen.append(entry)
+                room -= size
         # The one in a slot goes first, as recalling any other would push it out.
-        worthy.sort(key=lambda entry: (entry is not caches.latest, entry.thread not in awaited))
-        for entry in worthy[:SAVED_AT_A_SWAP]:
-            if not await self.save(
-                model, backend, entry, awaited.get(entry.thread), keep_since=now
-            ):
-                break
+        for entry in sorted(chosen[:SAVED_AT_A_SWAP], key=lambda e: e is not caches.latest):
+            if not await self.save(model, backend, entry, awaited.get(entry.thread), now):
+                is_reading_it = entry.thread not in caches.entries
+                if is_reading_it or not trust.believed:
+                    break
 
     async def save(
         self,
@@ -168,7 +187,8 @@ class Handoffs:
         return self.files.keep(entry.thread, Saved(file, source.layout, now - began, now))
 
     def _size(self, backend: Backend, tokens: int) -> int:
-        return round(tokens * self._bytes_per_token.get(backend.layout, 0))
+        foreseen = backend.caches.prompt_cache.bytes_per_token
+        return round(tokens * self._bytes_per_token.get(backend.layout, foreseen))
 
     def _failed(self, model: ServedModel, backend: Backend, error: UpstreamError) -> None:
         log.warning("%s: no hand-off, so a prompt is read again: %s.", backend.label, error)
@@ -184,8 +204,13 @@ def _can_go_on(model: ServedModel, match: Match, cached: int) -> bool:
 
 
 def _is_worth_keeping(model: ServedModel, backend: Backend, entry: Cached, now: float) -> bool:
-    recent = model.trust.believed and now - entry.used < IDLE_TOO_LONG
-    return recent and model.router.handoff_saving(model.profile_like(backend), entry.tokens) > 0
+    if not model.trust.believed:
+        return False
+    if not model.wanted:  # nobody waits for this stop, and a ttl may have been long
+        return entry.tokens >= SHORTEST
+    silence = now - entry.used
+    may_go_on = silence < IDLE_TOO_LONG or worth(entry.tokens, silence) >= SHORTEST
+    return may_go_on and model.router.handoff_saving(model.profile_like(backend), entry.tokens) > 0
 
 
 def _patience(model: ServedModel, backend: Backend, tokens: int) -> float:

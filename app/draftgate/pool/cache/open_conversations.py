@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from draftgate.engine.client.prompt_cache import OVERWRITES_A_SLOT, TAKES_A_SAVED_PROMPT
 from draftgate.policy.prompts.conversations import Match
 from draftgate.policy.types import Situation
-from draftgate.pool.cache.caches import Caches, Recall
+from draftgate.pool.cache.caches import Caches, Recall, worth
 
 SHORTEST = 256  # tokens; a shorter prompt is read in about the time that its cache takes to load
 MOST_CONVERSATIONS = 16  # bounds the reading that follows a stop
 MOST_BYTES = 64 * 2**20  # of a model's requests; enough for conversations with many images
 OPEN_FOR = 24 * 3600.0  # seconds after the last turn, so that a conversation outlasts a night
-HALF_LIFE = 900.0  # seconds of silence that halve the chance of another turn
 TRIES = 2  # failed reads of one request; a single failure may have come from outside
 
 
@@ -29,6 +28,7 @@ class OpenConversation:
     recall: Recall | None  # None where its request cannot be sent again
     is_routed: bool = True  # False where it came by a route that is only passed on
     failures: int = 0
+    settled_in: int = 0  # the serial of the caches that it entered last, or found no room in
 
     @property
     def thread(self) -> int:
@@ -37,10 +37,6 @@ class OpenConversation:
     @property
     def can_be_read(self) -> bool:
         return self.recall is not None and self.failures < TRIES
-
-    def worth(self, now: float) -> float:
-        """The tokens that it would read again, times the chance that it goes on."""
-        return self.tokens * float(0.5 ** ((now - self.used) / HALF_LIFE))
 
     def shared_with(self, other: "OpenConversation") -> int:
         """The tokens with which both prompts begin."""
@@ -66,7 +62,7 @@ class OpenConversations:
         if latest.situation.turn:
             # The server overwrites a history that this one has replaced, as after a compaction.
             others = [o for o in others if latest.shared_with(o) < OVERWRITES_A_SLOT * o.tokens]
-        kept = sorted([latest, *others], key=lambda each: -each.worth(latest.used))
+        kept = sorted([latest, *others], key=lambda c: -worth(c.tokens, latest.used - c.used))
         self._by_thread = {each.thread: each for each in kept[:MOST_CONVERSATIONS]}
         room = MOST_BYTES
         for each in self._by_thread.values():

@@ -54,6 +54,7 @@ class ServedModel:
         self.facts = Facts()  # of the server that loaded last
         self.preview = Preview()
         self.last_used = now
+        self.last_asked = 0.0  # by a request; a load counts as a use too
         self.wanted = config.preload  # until its ttl runs out, or it is unloaded
         self.is_cold = False  # it is loading from nothing, as the bare command would have to
         self._sleeps_after: float | None = None
@@ -104,6 +105,7 @@ class ServedModel:
 
     def note_use(self, now: float) -> None:
         self.last_used, self.wanted, self._sleeps_after = now, True, None
+        self.last_asked = now
         self._see_if_cold()
 
     def note_unload(self) -> None:

@@ -110,7 +110,7 @@ class Chooser:
         now: float,
         prefer: Backend | None = None,
     ) -> dict[str, _Offer]:
-        model, match = ticket.model, ticket.match
+        model, match = ticket.model, ticket.prefix
         routed = [b for b in model.backends.values() if b.name not in model.pinned_only]
         any_open = any(backend.is_open_to(ticket.number) for backend in routed)
         for backend in model.backends.values():

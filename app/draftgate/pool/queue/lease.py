@@ -58,6 +58,7 @@ class Ticket:
     situation: Situation
     match: Match | None = None  # None: passed on, neither routed nor measured
     recall: Recall | None = None  # of its history, the last answer included
+    passed_on: Match | None = None  # of a prompt that is not routed, and still has a cache
     light: bool = False  # needs a server, but none of its slots
     number: int = 0  # order of arrival, kept through every attempt
     cause: Cause = "route"
@@ -73,6 +74,10 @@ class Ticket:
     found_cold: bool = False  # nothing of the model was loaded when it arrived
     returns: bool = False  # to a conversation that the bare command would have a cache of
     held_up: float = 0.0  # seconds of loads and hand-offs that the bare command has no need of
+
+    @property
+    def prefix(self) -> Match | None:
+        return self.match or self.passed_on
 
     def fail_over_from(self, backend: Backend) -> None:
         self.cause = "failover"

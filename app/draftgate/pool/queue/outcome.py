@@ -21,6 +21,12 @@ def settle(lease: Lease, seen: Observation, recall: Recall | None, now: float) -
         seen.teaches = False  # this is not the speed of `off`
         _distrust_the_toggle(lease)
     _teach_the_policy(lease, seen, now)
+    settle_the_cache(lease, match, seen, recall, now)
+
+
+def settle_the_cache(
+    lease: Lease, match: Match, seen: Observation, recall: Recall | None, now: float
+) -> None:
     if lease.restored:
         _judge_the_handoff(lease, match, seen, now)
     if lease.backend.server is lease.server:

@@ -275,8 +275,9 @@ class Scheduler:
             lease.task = lease.backend.caches.begin_task()
             lease.progressed = self._clock()
             ticket.held_up += lease.progressed - began
+        if ticket.prefix:
+            self._handoffs.files.discard(ticket.prefix.thread)  # about to be out of date
         if ticket.match:
-            self._handoffs.files.discard(ticket.match.thread)  # about to be out of date
             switch = ticket.model.name_switch(
                 ticket.situation.conversation,
                 lease.profile,
