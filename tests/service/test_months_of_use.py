@@ -77,6 +77,13 @@ def test_a_replaced_binary_is_taken_up_only_once_it_loads(tmp_path):
             gateway.chat("Hi", pin=pin)
         assert (text_of(gateway.chat("Hi")), pids()) == (answer(), old)
 
+        setup.binary.unlink()
+        setup.binary.symlink_to(setup.binary)
+        wait_until(lambda: gateway.output().count("does not load") > 1, what=gateway.output)
+        assert (text_of(gateway.chat("Hi")), pids()) == (answer(), old)
+
+        setup.binary.unlink()
+        setup.binary.touch(0o755)
         install("--fake-word", "new")
         wait_until(lambda: pids() - old, what=gateway.output)
         assert text_of(gateway.chat("Hi")) == answer(word="new")

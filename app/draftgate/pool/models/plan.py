@@ -120,7 +120,7 @@ def _key(launch: Launch, binary_key: str, devices: Devices) -> str:
 
 def binary_key_of(binary: Path) -> str:
     # The executable is a thin shell: a rebuild may change only the libraries beside it.
-    folder = binary.resolve().parent
+    folder = Path(os.path.realpath(binary)).parent  # resolve() raises at a loop of links
     libraries = [*folder.glob("*llama*.so*"), *folder.glob("*llama*.d[ly]l*")]
     return digest([_identity(path) for path in (binary, *sorted(libraries))])
 

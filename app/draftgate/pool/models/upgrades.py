@@ -48,7 +48,8 @@ class Upgrades:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(min(CHECK_EVERY, self._quiet))
-            await self.check(time.monotonic())
+            with suppress(OSError):  # as when descriptors run out; the next check tries again
+                await self.check(time.monotonic())
 
     async def check(self, now: float) -> None:
         known = {p.launch.program.path: p.binary_key for p in self._plans() if p.launch}
