@@ -11,7 +11,7 @@ from draftgate.engine.client.descriptions import public_slots
 from tests.support import gateway
 from tests.support.fake_llama import fake_binary, fake_model, launches, received
 from tests.support.gateway import wait_until
-from tests.support.gguf_files import write_gguf, write_model
+from tests.support.gguf_files import write_model, write_projector
 
 POLLED = ("/props", "/v1/models", "/health", "/slots")
 
@@ -40,7 +40,7 @@ def polling(served, condition):
 def router(tmp_path_factory):
     folder = tmp_path_factory.mktemp("router")
     write_model(folder / "m.gguf", layers=1, layer_mib=1)
-    write_gguf(folder / "eyes.gguf", {"clip.has_vision_encoder": True})
+    write_projector(folder / "eyes.gguf")
     (folder / "p.ini").write_text(
         "[*]\nmodel = m.gguf\nhf-token = my-token\n[sees]\nmmproj = eyes.gguf\nc = 2048\n"
         "[plain]\n[hidden]\nslots = false\n[broken]\nc = 4321\n[fifth]\n"

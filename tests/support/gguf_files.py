@@ -77,3 +77,27 @@ def write_model(
     if head:
         tensors.append((f"blk.{layers - 1}.nextn.eh_proj.weight", (4096, 8), F16))
     return write_gguf(path, metadata, tensors)
+
+
+def write_projector(path, width=64):
+    """For images, all zeros. A real server loads it beside a model of this width."""
+    vision = {"image_size": 16, "patch_size": 4, "block_count": 0, "projection_dim": width}
+    vision |= {"embedding_length": 32, "feed_forward_length": 32, "attention.head_count": 1}
+    vision |= {
+        "attention.layer_norm_epsilon": 1e-6,
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+    }
+    metadata = {
+        "general.architecture": "clip",
+        "clip.projector_type": "gemma3",
+        "clip.has_vision_encoder": True,
+        **{f"clip.vision.{key}": value for key, value in vision.items()},
+    }
+    tensors = [
+        ("v.patch_embd.weight", (4, 4, 3, 32), F16),
+        ("v.position_embd.weight", (32, 16), F32),
+        ("mm.input_projection.weight", (width, 32), F32),
+        ("mm.soft_emb_norm.weight", (32,), F32),
+    ]
+    return write_gguf(path, metadata, tensors)

@@ -14,7 +14,9 @@ JSON = (b"content-type", b"application/json; charset=utf-8")
 _OPENAI_TYPES = {
     401: "authentication_error",
     403: "permission_error",
+    404: "not_found_error",
     429: "rate_limit_error",
+    501: "not_supported_error",
     503: "unavailable_error",
 }
 

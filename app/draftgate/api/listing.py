@@ -36,7 +36,9 @@ def entry_of(pool: Pool, name: str, model: ServedModel) -> dict[str, Any]:
     tags = ",".join(launch.args.values("--tags")) if launch else ""
     status = status_of(pool, model)
     if pool.config.router and launch:
-        status["args"] = [*launch.program.argv, *launch.args.without(*flags.SECRET).tokens]
+        # Clients look for a flag under its long name.
+        options = launch.args.without(*flags.SECRET).options
+        status["args"] = [*launch.program.argv, *(w for o in options for w in (o.name, *o.values))]
     entry = {
         "id": name,
         "aliases": sorted(names - {name} if pool.config.router else names),

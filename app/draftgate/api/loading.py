@@ -40,7 +40,7 @@ class Loading:
         if self._gateway.draining:
             raise shutting_down()
         if model.wanted and is_running(self._pool, model):
-            raise RequestError(400, "model_is_loaded", f"{model.name} is already running.")
+            raise RequestError(400, "model_is_loaded", "The model is already running.")
         load = self._loads[model.name] = asyncio.create_task(self._wait_for(model))
         # A later failure is logged by the loader, and shows in the status.
         load.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -51,7 +51,7 @@ class Loading:
     async def unload(self, request: Request) -> None:
         model = await self._named(request, unknown=400)
         if not is_running(self._pool, model):
-            raise RequestError(400, "model_not_loaded", f"{model.name} is not running.")
+            raise RequestError(400, "model_not_loaded", "The model is not running.")
         if load := self._loads.pop(model.name, None):
             load.cancel()
         self._pool.unload(model)
