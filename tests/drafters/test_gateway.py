@@ -54,7 +54,7 @@ def tried(gateway, how):
 
 def test_only_the_right_drafters_load_and_nothing_connects_until_one_is_fetched(tmp_path):
     models = tmp_path / "models"
-    file = model(models / "Nova-8B.gguf", top=based_on("maker/Nova-8B"))
+    file = model(models / os.fsdecode(b"Nov\xe1-8B.gguf"), top=based_on("maker/Nova-8B"))
     for number in range(1, 6):
         words = WORDS[number:] + WORDS[:number]
         gguf(models / f"other-{number}.gguf", top={"tokenizer.ggml.tokens": words})

@@ -85,7 +85,8 @@ class ServerCommand:
         if repository := self.args.value("--hf-repo") or self.args.value("--docker-repo"):
             return repository
         path = self.args.value("--model") or (self.args.value("--model-url") or "").split("?")[0]
-        return re.split(r"[/\\]", path)[-1].strip() or "model"
+        file = re.split(r"[/\\]", path)[-1].strip()
+        return re.sub(r"[\ud800-\udfff]", "_", file) or "model"  # bytes that are not UTF-8
 
     def read_keys(self, cwd: Path) -> list[str]:
         return [*self.keys, *(key for name in self.key_files for key in read_key_file(cwd / name))]
