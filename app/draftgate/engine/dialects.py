@@ -64,7 +64,7 @@ B8646 = Dialect("llama.cpp before b9109", respell=eras.to_old_era)
 B9222 = Dialect(
     "llama.cpp from b9109",
     help_shows=lambda info: info.knows("--spec-draft-n-max"),
-    conversion=Conversion("masked", passes_template_settings=True),
+    conversion=Conversion(passes_template_settings=True),
 )
 B10470 = replace(
     B9222,
@@ -101,7 +101,7 @@ IK = Dialect(
     is_busy=lambda slot: bool(slot.get("state")),
     erases_before_a_restore=False,
     loses_slot_replies=True,
-    conversion=Conversion("dropped", names_stop_strings=False, joins_answer_items=False),
+    conversion=Conversion(names_stop_strings=False, joins_answer_items=False),
     continuing={},
 )
 FOREIGN = Dialect("another server", has_native_routes=False, reports_progress=False)

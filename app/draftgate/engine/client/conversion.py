@@ -4,7 +4,6 @@ The gateway converts these requests itself, and must arrive at the same prompt a
 """
 
 from dataclasses import dataclass
-from typing import Literal
 
 REASONING = "reasoning_content"
 THINKING_BUDGET = "thinking_budget_tokens"
@@ -12,8 +11,7 @@ THINKING_BUDGET = "thinking_budget_tokens"
 
 @dataclass(frozen=True, slots=True)
 class Conversion:
-    # /v1/messages. Claude Code stamps each request anew at its very start.
-    billing_stamp: Literal["kept", "masked", "dropped"] = "kept"
+    # /v1/messages.
     passes_template_settings: bool = False
     passes_result_images: bool = False
     names_stop_strings: bool = True  # which a chat reply does not

@@ -1,6 +1,5 @@
 """A /v1/messages request as the chat request that llama-server would make of it."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,6 @@ _KEPT = ("model", "stream", "temperature", "top_p", "top_k")
 _TEMPLATE_SETTINGS = "chat_template_kwargs"
 _USUAL_LIMIT, _USUAL_BUDGET = 4096, 10_000
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "tool": "required"}
-_STAMP = re.compile(r"\A(x-anthropic-billing-header:.*?cch=).{5};", re.DOTALL)
 
 
 def messages_as_chat(body: dict[str, Any], conversion: Conversion) -> dict[str, Any]:
@@ -23,7 +21,8 @@ def messages_as_chat(body: dict[str, Any], conversion: Conversion) -> dict[str, 
     chat["max_tokens"] = body.get("max_tokens", _USUAL_LIMIT)
     chat["messages"] = [turn for each in body["messages"] for turn in _turns(each, conversion)]
     if (system := body.get("system")) is not None:
-        chat["messages"].insert(0, {"role": "system", "content": _system(system, conversion)})
+        text = loose.text(system) or "".join(_fields(system, "text"))
+        chat["messages"].insert(0, {"role": "system", "content": text})
     if isinstance(body.get("tools"), list):
         chat["tools"] = [_tool(loose.mapping(tool)) for tool in body["tools"]]
     if choice := _TOOL_CHOICES.get(loose.text(loose.mapping(body.get("tool_choice")).get("type"))):
@@ -33,15 +32,6 @@ def messages_as_chat(body: dict[str, Any], conversion: Conversion) -> dict[str, 
     if (thinking := loose.mapping(body.get("thinking"))).get("type") == "enabled":
         chat[THINKING_BUDGET] = thinking.get("budget_tokens", _USUAL_BUDGET)
     return chat
-
-
-def _system(system: object, conversion: Conversion) -> str:
-    texts = [system] if isinstance(system, str) else _fields(system, "text")
-    if conversion.billing_stamp == "masked":
-        texts = [_STAMP.sub(r"\1fffff;", text) for text in texts]
-    elif conversion.billing_stamp == "dropped" and not isinstance(system, str):
-        texts = [text for text in texts if not text.startswith("x-anthropic-")]
-    return "".join(texts)
 
 
 def _turns(message: dict[str, Any], conversion: Conversion) -> Iterator[dict[str, Any]]:
