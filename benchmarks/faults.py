@@ -21,7 +21,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.support.apis import said_in
+from tests.support.apis import arguments_in, said_in
 from tests.support.fake_llama import answer
 from tests.support.gateway import serve, user, wait_until
 from tests.support.scenes import events_of, filler, scene, text_of
@@ -30,9 +30,9 @@ from tests.support.searches import headed_model
 CLIENTS = 16
 BETWEEN_PAUSES = 5  # requests of each client
 APIS = ("chat", "chat", "completions", "messages", "messages", "responses", "responses")
-IN_A_CALL = "ended with an error event, inside a tool call"
 # A long call, so that faults strike inside some.
 CALL = '{"text":"%s"}' % ("x" * 200)
+CALLING = 0.94  # the share of an agent's turns that end in a call
 TOOL = {"name": "save", "parameters": {}}
 TOOLS = {
     "chat": {"type": "function", "function": TOOL},
@@ -130,9 +130,11 @@ def judge(api, reply, stream, expected, *, calls):
     if words != (expected if ending == "whole" or has_called else expected[: len(words)]):
         return "TEXT LOST OR REPEATED"
     if ending == "error":
-        return IN_A_CALL if has_called else f"NOT CONTINUED: {events_of(reply)[-1]}"
+        return f"NOT CONTINUED: {events_of(reply)[-1]}"
     if ending == "whole" and has_called != calls:
         return "TOOL CALL LOST"
+    if ending == "whole" and stream and calls and arguments_in(reply.text) != CALL:
+        return "ARGUMENTS LOST OR REPEATED"
     return "whole" if ending == "whole" else "CUT WITHOUT AN ERROR"
 
 
@@ -148,7 +150,7 @@ def converse(url, seed, requests, pause):
                 messages.append({"role": "assistant", "content": "I see."})
             word, tokens, stream = f"r{seed}x{number}x", rng.randint(5, 80), rng.random() < 0.6
             is_chat = api != "completions"
-            thoughts, calls = is_chat * rng.choice((0, 40)), is_chat and rng.random() < 0.3
+            thoughts, calls = is_chat * rng.choice((0, 40)), is_chat and rng.random() < CALLING
             messages += user(f"[fake word={word} tokens={tokens} reasoning={thoughts}]")
             pin = rng.choice(("@draft", "@ngram", "@off")) if rng.random() < 0.05 else ""
             tools = {"tools": [TOOLS[api]]} if calls else {}

@@ -11,6 +11,7 @@ from tests.support.apis import (
     MESSAGES,
     PATHS,
     RESPONSES,
+    arguments_in,
     events,
     request_for,
     said_in,
@@ -66,11 +67,26 @@ def test_a_stream_outlives_its_backend_in_its_thinking_or_its_text(gateway, path
     assert usage_in(reply.text) == usage_in(unbroken) and len(text.split()) > 20
 
 
-@pytest.mark.parametrize(("path", "last"), [(MESSAGES, "error"), (RESPONSES, "response.failed")])
-def test_a_tool_call_that_has_begun_ends_in_an_error_event(gateway, path, last):
-    reply = ask(gateway, path, "[fake tokens=3 tool drop-on=* fault-after=5]")
-    assert events(reply.text)[-1]["type"] == last and "incomplete" in reply.text
-    assert profiles_tried(gateway) == ["draft"]
+@pytest.mark.parametrize(("thoughts", "words"), [(0, 0), (3, 0), (2, 3)])
+@pytest.mark.parametrize("path", [CHAT, *AGENT_PATHS])
+def test_a_stream_outlives_its_backend_inside_a_tool_call(gateway, path, thoughts, words):
+    fault = f"drop-on=* fault-after={thoughts + words + 2}"
+    prompt = f"[fake reasoning={thoughts} tokens={words} tool {fault}]"
+    reply = ask(gateway, path, prompt)
+    assert profiles_tried(gateway) == ["draft", "off"]
+    assert arguments_in(reply.text) == '{"city":"Paris"}'
+    unbroken = ask(gateway, path, prompt, model="m@off").text
+    assert len(events(reply.text)) == len(events(unbroken))
+    if path != CHAT:
+        assert said_in(reply.text) == said_in(unbroken)
+
+
+def test_a_forced_call_is_written_anew_too(gateway):
+    prompt = "[fake tokens=0 drop-on=* fault-after=2]"
+    tools = [{"name": "f", "input_schema": {}}]
+    reply = ask(gateway, MESSAGES, prompt, tools=tools, tool_choice={"type": "any"})
+    assert profiles_tried(gateway) == ["draft", "off"]
+    assert arguments_in(reply.text) == '{"city":"Paris"}'
 
 
 @pytest.mark.parametrize("path", AGENT_PATHS)
@@ -179,7 +195,8 @@ def test_a_collapsing_answer_is_rescued(trusting, path, thoughts):
 
 def test_a_collapse_inside_a_tool_call_counts_for_the_next_turn(tmp_path):
     flags = ("--fake-speed", 300, "--fake-draft-speed", 900, "--fake-call", "f:" + "1" * 400)
-    with serve(tmp_path, scene(tmp_path, *flags, explore=False).config) as gateway:
+    setup = scene(tmp_path, *flags, explore=False, tool_call_hold=0)
+    with serve(tmp_path, setup.config) as gateway:
         for n, pin in enumerate(("off", "draft")):
             gateway.chat(f"{filler(200, f'warm{n}')} [fake tokens=100]", pin=pin)
         tools = [{"name": "f", "input_schema": {}}]

@@ -104,9 +104,9 @@ def test_an_error_after_a_heartbeat_keeps_its_wording(server, path):
 
 
 def test_a_broken_stream_is_an_error_to_each_sdk(gpt, claude):
-    with pytest.raises(openai.APIError, match="incomplete"):
+    with pytest.raises(openai.APIError, match="connection broke"):
         list(gpt.chat.completions.create(model="m", messages=user(BREAKS), stream=True))
-    with pytest.raises(anthropic.APIError, match="incomplete"):
+    with pytest.raises(anthropic.APIError, match="connection broke"):
         list(claude.messages.create(model="m", messages=user(BREAKS), max_tokens=99, stream=True))
     for text in (BREAKS, "[fake error-on=* fault-after=3]"):
         *_, last = gpt.responses.create(model="m", input=text, stream=True)

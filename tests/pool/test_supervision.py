@@ -72,7 +72,7 @@ def test_an_answer_survives_its_backend(tmp_path, fault, after, stream):
 
 UNSAFE = {
     "grammar": ("boom", {"response_format": {"type": "json_object"}}),
-    "tool call": (
+    "tool call that is not held": (
         "boom [fake tokens=9 tool]",
         {"tools": [{"type": "function", "function": {"name": "f", "parameters": {}}}]},
     ),
@@ -83,7 +83,7 @@ UNSAFE = {
 def test_an_answer_that_cannot_go_on_ends_with_an_error_or_starts_again_unseen(tmp_path, case):
     prompt, fields = UNSAFE[case]
     setup = faulty(tmp_path, "--fake-drop-on", "boom", "--fake-fault-after", 10)
-    with serve(tmp_path, setup.config) as gateway:
+    with serve(tmp_path, setup.config | {"tool_call_hold": 0}) as gateway:
         streamed = gateway.chat(prompt, stream=True, **fields)
         assert "incomplete" in events_of(streamed)[-1]["error"]["message"]
         assert "[DONE]" not in streamed.text and gateway.requests()[0]["outcome"] == "error"

@@ -38,6 +38,20 @@ def streamed_text(stream):
     return "".join(pieces).strip()
 
 
+def arguments_in(stream):
+    """Those of all its tool calls, joined."""
+    pieces = []
+    for event in (event for event in events(stream) if event != "[DONE]"):
+        for choice in event.get("choices", ()):
+            calls = choice["delta"].get("tool_calls", ())
+            pieces += [call["function"].get("arguments", "") for call in calls]
+        if event.get("type") == "response.function_call_arguments.delta":
+            pieces.append(event["delta"])
+        elif event.get("type") == "content_block_delta":
+            pieces.append(event["delta"].get("partial_json", ""))
+    return "".join(pieces)
+
+
 def comparable(response):
     """A reply without what may differ between two runs: ids, times and the model's name."""
     kind = response.headers["content-type"].partition(";")[0]

@@ -163,6 +163,7 @@ class Exchange:
             call, dialect = await call.mended_for(lease.server), lease.server.dialect
             self._sent = call.form_for(dialect, toggled=bool(lease.route.fields))
             self._answer = self._told if self._sent is call else call.retold(self._told, dialect)
+            self._answer.hold_seconds = self._pool.config.tool_call_hold
             self._ledger.starts_on(lease)
 
     def _carried(self) -> Carried | None:
@@ -186,6 +187,7 @@ class Exchange:
         self._continuation = None
         self._ticket.follow_cache(seen)
         answer, call = self._answer, self._sent
+        answer.drop_held_calls()
         if answer.begun and call.stream and not (call.continuable and answer.is_continuable):
             cause = lease.death.cause if lease.death else broken.cause
             raise _cannot_go_on(f"{lease.backend.label} failed: {cause}")

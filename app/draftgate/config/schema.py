@@ -171,6 +171,7 @@ class Config(_Section):
     max_queue: int = Field(default=512, ge=0)
     upload_timeout: fields.PositiveSeconds = 30.0
     heartbeat: fields.PositiveSeconds = 15.0
+    tool_call_hold: fields.Seconds = 120.0
     load_timeout: fields.PositiveSeconds = 900.0
     stall_timeout: fields.PositiveSeconds = 60.0
     prefill_timeout: fields.PositiveSeconds = 1800.0

@@ -59,6 +59,7 @@ class Answer(ABC):
         self.ended = False  # and the stream has nothing more to say
         self.error: dict[str, Any] | None = None  # the backend's own, which ended its stream
         self.retries_when_crowded = False
+        self.hold_seconds = 0.0  # for which tool calls are kept from a streaming client
 
     def start(self, meter: Meter, extras: Extras, carried: Carried | None) -> None:
         self.meter, self.extras, self.carried = meter, extras, carried
@@ -72,7 +73,7 @@ class Answer(ABC):
             if not (self.complete or (self.ends_with_done and self.streamed and self.begun)):
                 raise sse.BrokenStream("its stream ended before the answer did")
             self.complete = self.ended = True
-            return frame
+            return self._done(frame)
         event = sse.parse(data)
         if event.get("error"):
             error = event["error"]
@@ -96,9 +97,15 @@ class Answer(ABC):
         """The answer so far, if another backend could go on from it."""
         return None
 
+    def drop_held_calls(self) -> None:  # noqa: B027
+        """Go back to what the client has seen, so that another attempt can write them anew."""
+
     def closing(self) -> bytes:
         """What is still owed to a client whose complete answer lost its last frame."""
         return b""
+
+    def _done(self, frame: bytes) -> bytes:
+        return frame
 
     def _fail(self, frame: bytes, error: dict[str, Any]) -> bytes:
         if self.retries_when_crowded and is_crowded(error):

@@ -1,5 +1,6 @@
 """/v1/chat/completions."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from draftgate import loose
@@ -12,10 +13,42 @@ from draftgate.policy.prompts.prompt import Message, Prompt
 _TEXT_FIELDS = ("role", "content", REASONING)
 
 
+@dataclass(slots=True)
+class _Held:
+    """The frames from the first tool call on, and how the answer stood before them."""
+
+    until: float
+    begun: bool
+    identity: dict[str, Any] | None
+    frames: list[tuple[bytes, dict[str, Any], bool]] = field(default_factory=list)
+
+
 class ChatAnswer(ChoicesAnswer):
+    """Holds tool calls until the answer is whole, as no backend would go on from half of one."""
+
     def __init__(self, *, streamed: bool, choices: int = 1) -> None:
         super().__init__(streamed=streamed, choices=choices)
         self._other_deltas: list[dict[str, Any]] = []
+        self._held: _Held | None = None
+
+    def drop_held_calls(self) -> None:
+        if held := self._held:
+            self.begun, self._identity = held.begun, held.identity
+            self._held, self._plain = None, True
+
+    def _passed(self, frame: bytes, event: dict[str, Any], *, changed: bool) -> bytes:
+        if self._held is None:
+            return self._relayed(frame, event, changed=changed)
+        self._held.frames.append((frame, event, changed))
+        # Some clients give up on a stream that has long brought only heartbeats.
+        return self._release() if self.complete or self.meter.now > self._held.until else b""
+
+    def _release(self) -> bytes:
+        frames, self._held = self._held.frames if self._held else [], None
+        return b"".join(self._relayed(f, event, changed=changed) for f, event, changed in frames)
+
+    def _done(self, frame: bytes) -> bytes:
+        return self._release() + frame
 
     def _output(self, choice: dict[str, Any]) -> tuple[str, str, bool]:
         delta = choice.get("delta")
@@ -27,6 +60,8 @@ class ChatAnswer(ChoicesAnswer):
         others = {key: v for key, v in delta.items() if v and key not in _TEXT_FIELDS}
         if others and not self.streamed:
             self._other_deltas.append(others)
+        elif "tool_calls" in others and self._plain and self.hold_seconds and self.choices == 1:
+            self._held = _Held(self.meter.now + self.hold_seconds, self.begun, self._identity)
         return loose.text(text), loose.text(delta.get(REASONING)), bool(others)
 
     def whole(self) -> dict[str, Any]:

@@ -91,6 +91,9 @@ class ChoicesAnswer(Answer):
             event.update(self._identity)
         if not self.streamed and (self.complete or not self._last):
             self._last.update(event)
+        return self._passed(frame, event, changed=changed)
+
+    def _passed(self, frame: bytes, event: dict[str, Any], *, changed: bool) -> bytes:
         return self._relayed(frame, event, changed=changed)
 
     def _relayed(self, frame: bytes, event: dict[str, Any], *, changed: bool) -> bytes:

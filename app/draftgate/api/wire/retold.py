@@ -60,10 +60,6 @@ class Retold(ChatAnswer):
         self._started = False
         self._totals: Event = {}
 
-    def take(self, frame: bytes) -> bytes:
-        output = super().take(frame)
-        return self.closing() if self.ended and not self.error else output
-
     def rewritten(self, body: bytes, reply: Event) -> bytes:
         choices = loose.mappings(reply.get("choices"))
         if not choices:
@@ -86,6 +82,9 @@ class Retold(ChatAnswer):
         finish, timings = loose.text(self._choice.get("finish_reason")), timings_in(self._totals)
         start = self._tell(self._start(self._identity or self._totals))
         return start + self._tell(self._teller.end(finish, self._usage(), timings))
+
+    def _done(self, frame: bytes) -> bytes:
+        return self._release() + self.closing()
 
     def _backend_error(self, frame: bytes, error: Event) -> bytes:
         return self.failure(error)
