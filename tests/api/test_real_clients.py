@@ -89,8 +89,9 @@ def test_responses(gpt, real_gateway):
     asked = {"model": "smol", "input": "Hi", "max_output_tokens": 4}
     text = gpt.responses.create(**asked).output_text
     assert_measured(real_gateway, "responses", 4)
-    *_, last = gpt.responses.create(**asked, stream=True)
-    assert last.response.output_text == text != ""
+    with gpt.responses.stream(**asked) as stream:
+        *_, last = stream
+    assert last.response.output_text == text != "" and last.type == "response.incomplete"
     assert_measured(real_gateway, "responses", 4)
 
 

@@ -53,8 +53,16 @@ def arguments_in(stream):
 
 
 def comparable(response):
-    """A reply without what may differ between two runs: ids, times and the model's name."""
+    """A reply without what may differ between two runs: ids, times and the model's name.
+
+    One of /v1/responses is also without what the gateway adds to llama-server's.
+    """
     kind = response.headers["content-type"].partition(";")[0]
+    if kind == "text/event-stream" and response.text.startswith("event: response."):
+        kept = [event for event in events(response.text) if not _is_added(event)]
+        return response.status_code, kind, _blanked(_as_the_server_tells_it(kept))
+    if kind == "application/json" and '"object":"response"' in response.text.replace(" ", ""):
+        return response.status_code, kind, _blanked(_as_the_server_tells_it(response.json()))
     if kind != "text/event-stream":
         return response.status_code, kind, _blanked(response.json())
     names = [line for line in response.text.split("\n") if line.startswith("event:")]
@@ -62,6 +70,28 @@ def comparable(response):
 
 
 _VARYING = {"id", "item_id", "call_id", "created", "created_at", "completed_at", "model", "timings"}
+
+
+_ADDED = {
+    *("sequence_number", "output_index", "content_index", "logprobs", "annotations", "model"),
+    *("created_at", "tools", "tool_choice", "parallel_tool_calls", "incomplete_details"),
+    *("output_tokens_details", "cache_write_tokens"),
+}
+_UNCUT = {"incomplete": "completed", "response.incomplete": "response.completed"}
+
+
+def _is_added(event):
+    kinds = ("response.reasoning_text.done", "response.function_call_arguments.done")
+    return event.get("type") in kinds or event.get("part", {}).get("type") == "reasoning_text"
+
+
+def _as_the_server_tells_it(value):
+    if isinstance(value, dict):
+        kept = ((k, v) for k, v in value.items() if k not in _ADDED and (k, v) != ("output", []))
+        return {k: _as_the_server_tells_it(v) for k, v in kept}
+    if isinstance(value, list):
+        return list(map(_as_the_server_tells_it, value))
+    return _UNCUT.get(value, value)
 
 
 def _blanked(value):
@@ -116,7 +146,9 @@ def _in_a_message(seen):
 
 def _in_a_response(seen):
     created, *middle, completed = seen
-    assert (created["type"], completed["type"]) == ("response.created", "response.completed")
+    assert created["type"] == "response.created"
+    assert completed["type"] in ("response.completed", "response.incomplete")
+    assert [event["sequence_number"] for event in seen] == list(range(len(seen)))
     assert len({event["response"]["id"] for event in seen if "response" in event}) == 1
     written, done = {}, []
     for event in middle:

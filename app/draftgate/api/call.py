@@ -60,6 +60,7 @@ class Call:
     session: str | None
     has_stop_sequences: bool
     may_be_refused: bool  # by a strict template, for its system messages
+    echoed: dict[str, orjson.Fragment]
     _as_chat: "dict[Conversion, Call | None]" = field(default_factory=dict)
     _mended: "dict[Refused, Call]" = field(default_factory=dict)
 
@@ -99,6 +100,11 @@ class Call:
         if chat is None:
             return None
         return _describe(Chat(), chat | {"stream_options": {"include_usage": True}}, {})
+
+    def answer(self) -> Answer:
+        answer = self.codec.answer(streamed=self.stream, choices=self.choices)
+        answer.echoed = self.echoed
+        return answer
 
     def retold(self, answer: Answer, dialect: Dialect) -> Answer:
         """Takes the replies to its form in chat, and puts them into `answer`."""
@@ -174,6 +180,7 @@ def _describe(codec: Codec, body: dict[str, Any], headers: Mapping[str, str]) ->
         session=_session(body, headers),
         has_stop_sequences=codec.name == "messages" and bool(body.get("stop_sequences")),
         may_be_refused=may_be_refused(codec, body),
+        echoed={k: orjson.Fragment(dump_body(v)) for k, v in codec.echoed(body | settings).items()},
     )
 
 

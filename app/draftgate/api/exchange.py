@@ -66,7 +66,7 @@ class Exchange:
         self._call = call
         self._ticket = ticket
         self._ledger = ledger
-        self._told = call.codec.answer(streamed=call.stream, choices=call.choices)
+        self._told = call.answer()
         # What the backend gets, and what takes its reply: these two, or their forms in chat.
         self._sent, self._answer = call, self._told
         self._attempt: Attempt | None = None
@@ -159,10 +159,11 @@ class Exchange:
                 raise _cannot_go_on(f"{lease.backend.label} cannot go on from where it broke off")
         if self._continuation is None:
             if not call.stream:
-                self._told = call.codec.answer(streamed=False, choices=call.choices)
+                self._told = call.answer()
             call, dialect = await call.mended_for(lease.server), lease.server.dialect
             self._sent = call.form_for(dialect, toggled=bool(lease.route.fields))
             self._answer = self._told if self._sent is call else call.retold(self._told, dialect)
+            self._answer.limit = call.max_tokens if dialect.has_native_routes else None
             self._answer.hold_seconds = self._pool.config.tool_call_hold
             self._ledger.starts_on(lease)
 

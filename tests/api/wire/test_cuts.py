@@ -1,6 +1,7 @@
 """Where the network cuts a stream changes nothing that a client gets."""
 
 from itertools import pairwise
+from unittest import mock
 
 import httpx
 import pytest
@@ -12,7 +13,7 @@ from draftgate.api.wire.chat import Chat
 from draftgate.api.wire.completions import Completions
 from draftgate.api.wire.messages import Messages
 from draftgate.api.wire.responses import Responses
-from tests.support.apis import COMPLETIONS, comparable, request_for
+from tests.support.apis import COMPLETIONS, RESPONSES, comparable, request_for
 from tests.support.fake_llama import fake_server
 
 CODECS = {codec.path: codec for codec in (Chat, Completions, Messages, Responses)}
@@ -31,6 +32,13 @@ def recorded():
     return replies
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _one_moment():
+    """A response's `created_at` would differ between two relays."""
+    with mock.patch("draftgate.api.wire.responses.time", mock.Mock(time=lambda: 0)):
+        yield
+
+
 def relay(path, chunks, *, streamed=True):
     answer, splitter = CODECS[path].answer(streamed=streamed), sse.FrameSplitter()
     frames = [frame for chunk in chunks for frame in splitter.feed(chunk)] + splitter.finish()
@@ -42,10 +50,12 @@ def relay(path, chunks, *, streamed=True):
 def test_a_cut_at_every_byte(recorded, path, newline):
     stream = recorded[path][0].replace(b"\n", newline)
     assert "🙂".encode() in stream
+    uncut = relay(path, [stream])[1]
+    assert uncut == stream or path == RESPONSES
     single_bytes = [stream[at : at + 1] for at in range(len(stream))]
     for chunks in (single_bytes, *([stream[:at], stream[at:]] for at in range(len(stream)))):
         answer, output = relay(path, chunks)
-        assert output == stream
+        assert output == uncut
         assert answer.ended
 
 
@@ -62,12 +72,13 @@ def test_any_cuts_rebuild_the_whole_reply(recorded, path, data):
 @pytest.mark.parametrize("path", CODECS)
 def test_a_stream_that_ends_at_any_byte_gives_only_whole_frames(recorded, path):
     stream = recorded[path][0]
+    uncut = relay(path, [stream])[1]
     for at in range(len(stream)):
         try:
             _, output = relay(path, [stream[:at]])
         except sse.BrokenStream:
             continue
-        assert stream.startswith(output)
+        assert uncut.startswith(output)
 
 
 @given(st.lists(st.sampled_from([b"\n", b"\r", b"\r\n", b"\n\n", b"data: x", b":", b"\xf0"])))

@@ -59,6 +59,8 @@ class Answer(ABC):
         self.ended = False  # and the stream has nothing more to say
         self.error: dict[str, Any] | None = None  # the backend's own, which ended its stream
         self.retries_when_crowded = False
+        self.echoed: dict[str, Any] = {}
+        self.limit: int | None = None  # of its tokens, where the backend may not say that it met it
         self.hold_seconds = 0.0  # for which tool calls are kept from a streaming client
 
     def start(self, meter: Meter, extras: Extras, carried: Carried | None) -> None:

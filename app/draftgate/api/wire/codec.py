@@ -30,6 +30,10 @@ class Codec(ABC):
     def read_prompt(self, body: dict[str, Any]) -> Prompt:
         """Raises RequestError where the request has no prompt."""
 
+    def echoed(self, body: dict[str, Any]) -> dict[str, Any]:
+        """The fields of a request that its reply must repeat."""
+        return {}
+
     def continued(self, body: dict[str, Any], partial: Partial) -> dict[str, Any] | None:
         """The request that goes on from a partial answer, if the format has one."""
         return None

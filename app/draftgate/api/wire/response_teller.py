@@ -1,10 +1,10 @@
-"""A chat answer in the events of llama-server's /v1/responses."""
+"""A chat answer in the events of llama-server's /v1/responses, and those that it lacks."""
 
 import secrets
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from draftgate.api.wire.responses import CUT_SHORT
 from draftgate.api.wire.retold import Event, Teller, Usage
 from draftgate.engine.client.conversion import Conversion
 from draftgate.engine.client.timings import TIMINGS
@@ -20,12 +20,11 @@ class _Item:
 class ResponseTeller(Teller):
     def __init__(self, conversion: Conversion) -> None:
         super().__init__(conversion)
-        self._response = {"id": _new_id("resp"), "object": "response"}
-        self._model: object = None
+        self._response: Event = {"id": _new_id("resp"), "object": "response"}
         self._items: dict[str | int, _Item] = {}  # the reasoning, the message and each call
 
     def start(self, chunk: Event, usage: Usage) -> Iterator[Event]:
-        self._model = chunk.get("model")
+        self._response["model"] = chunk.get("model")
         for kind in ("response.created", "response.in_progress"):
             yield {"type": kind, "response": {**self._response, "status": "in_progress"}}
 
@@ -34,6 +33,8 @@ class ResponseTeller(Teller):
             id_ = _new_id("rs")
             fields = {"id": id_, "summary": [], "type": "reasoning", "encrypted_content": ""}
             yield self._open("reasoning", _Item(id_, fields), content=[])
+            part = {"type": "reasoning_text", "text": ""}
+            yield {"type": "response.content_part.added", "item_id": id_, "part": part}
         yield self._delta("reasoning", "reasoning_text", piece)
 
     def text(self, piece: str) -> Iterator[Event]:
@@ -56,24 +57,27 @@ class ResponseTeller(Teller):
             yield self._delta(number, "function_call_arguments", piece)
 
     def end(self, finish: str, usage: Usage, timings: Event | None) -> Iterator[Event]:
-        output = []
+        ending: Event = CUT_SHORT if finish == "length" else {"status": "completed"}
+        output: list[Event] = []
         for key, item in self._items.items():
-            text = "".join(item.pieces)
-            done: Event = {"status": "completed", "arguments": text}
-            if key == "reasoning":
-                done = {"content": [{"text": text, "type": "reasoning_text"}]}
-            elif key == "message":
+            text, named = "".join(item.pieces), {"item_id": item.id}
+            is_last = len(output) + 1 == len(self._items)
+            done: Event = {"status": ending["status"] if is_last else "completed"}
+            if isinstance(key, int):
+                done["arguments"] = text
+                yield {"type": "response.function_call_arguments.done", **named, "arguments": text}
+            else:
                 part = {"type": "output_text", "annotations": [], "logprobs": [], "text": text}
-                yield {"type": "response.output_text.done", "item_id": item.id, "text": text}
-                yield {"type": "response.content_part.done", "item_id": item.id, "part": part}
-                done = {"status": "completed", "content": [part]}
+                if key == "reasoning":
+                    done, part = {}, {"type": "reasoning_text", "text": text}
+                done["content"] = [part]
+                yield {"type": f"response.{part['type']}.done", **named, "text": text}
+                yield {"type": "response.content_part.done", **named, "part": part}
             output.append(item.fields | done)
             yield {"type": "response.output_item.done", "item": output[-1]}
         response = {
             **self._response,
-            "created_at": int(time.time()),
-            "status": "completed",
-            "model": self._model,
+            **ending,
             "output": output,
             "usage": {
                 "input_tokens": usage.prompt,
@@ -83,7 +87,7 @@ class ResponseTeller(Teller):
             },
         }
         timed = {TIMINGS: timings} if timings and self.conversion.times_streams else {}
-        yield {"type": "response.completed", "response": response, **timed}
+        yield {"type": f"response.{ending['status']}", "response": response, **timed}
 
     def _open(self, key: str | int, item: _Item, **empty: object) -> Event:
         self._items[key] = item
