@@ -9,6 +9,7 @@ import orjson
 
 from draftgate import loose
 from draftgate.api.body import asks_for_logprobs, dump_body
+from draftgate.api.outline import outline_of
 from draftgate.api.wire.answer import Answer
 from draftgate.api.wire.billing import drop_billing_block
 from draftgate.api.wire.chat import Chat
@@ -27,6 +28,7 @@ from draftgate.engine.dialects import Dialect
 from draftgate.errors import RequestError
 from draftgate.policy.prompts.prompt import Prompt
 from draftgate.pool.cache.caches import Recall
+from draftgate.pool.cache.differences import Outline
 
 # The fields that differ between attempts. The rest of the body is written only once.
 _SETTINGS = ("model", "stream", "stream_options", ASK_PROGRESS, ASK_LIVE_TIMINGS)
@@ -61,6 +63,7 @@ class Call:
     has_stop_sequences: bool
     may_be_refused: bool  # by a strict template, for its system messages
     echoed: dict[str, orjson.Fragment]
+    outline: Outline | None = None
     _as_chat: "dict[Conversion, Call | None]" = field(default_factory=dict)
     _mended: "dict[Refused, Call]" = field(default_factory=dict)
 
@@ -144,7 +147,9 @@ def read_call(
     call = _describe(codec, body, headers)
     if not isinstance(call.settings.get("stream"), bool | None):
         raise RequestError(400, "invalid_request", "`stream` must be true or false.")
-    return call, codec.read_prompt(body)
+    prompt = codec.read_prompt(body)
+    call.outline = outline_of(codec, body, prompt, headers)
+    return call, prompt
 
 
 def _describe(codec: Codec, body: dict[str, Any], headers: Mapping[str, str]) -> Call:

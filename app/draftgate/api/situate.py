@@ -60,7 +60,7 @@ def name_at(server: Server, stated: str | None, asked: str | None) -> str | None
 async def make_ticket(
     model: ServedModel, pin: str | None, call: Call, prompt: Prompt, *, rescue: bool
 ) -> Ticket:
-    match = model.conversations.recognise(prompt, call.session)
+    match, outline = model.conversations.recognise(prompt, call.session), call.outline
     if call.may_be_refused and (server := _awake_server(model)):
         call = await call.mended_for(server)
     call = _likely_form(model, call)
@@ -82,7 +82,7 @@ async def make_ticket(
         pin=pin,
     )
     recall = call.recall_of_history() if situation.turn and not prompt.images else None
-    return Ticket(model, situation, match, recall)
+    return Ticket(model, situation, match, recall, outline=outline)
 
 
 def _likely_form(model: ServedModel, call: Call) -> Call:

@@ -56,6 +56,8 @@ def _report(status: dict[str, Any]) -> Iterator[RenderableType]:
             yield _text(gain["verdict"], "bold")
         yield from _profile_lines(model)
         yield from _reread_lines(model.get("rereads", {}))
+        for change in model.get("prefix_changes", [])[:3]:
+            yield _text(f"  {change['summary']}")
         yield _speed_table(model["profiles"])
         yield from _search_lines(model.get("search"))
         for advice in model["advice"]:

@@ -109,6 +109,7 @@ def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
             *pool.upgrades.advice(model.name),
             *rule_warnings(pool, model),
             *_cache_advice(model),
+            *model.rereads.prefix_changes.advice(),
             *_search_advice(pool, model),
             *(catalogue.found.advice() if catalogue else ()),
         ],
@@ -117,6 +118,7 @@ def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
         and describe_drafters(catalogue.found, catalogue.spare_memory, model.context),
         "handoff": model.trust.state if can_hand_off else "unavailable",
         "rereads": model.rereads.describe(),
+        "prefix_changes": model.rereads.prefix_changes.describe(),
         "backends": {
             backend.name: {
                 "state": _state(backend),

@@ -13,6 +13,21 @@ KEPT = 1000
 
 RereadCause = Literal["evicted", "prefix_changed", "swap", "new"]
 REREAD_CAUSES: tuple[RereadCause, ...] = get_args(RereadCause)
+Change = Literal["changed", "removed", "reordered"]
+
+
+@dataclass(frozen=True, slots=True)
+class Where:
+    """The first place at which a request differs from the one before."""
+
+    part: Literal["tools", "system", "message"]
+    index: int | None = None  # of the message, in the earlier request's own list
+    role: str | None = None
+    change: Change = "changed"
+
+    def __str__(self) -> str:
+        names = {"tools": "the tools", "system": "the system prompt"}
+        return f"{names.get(self.part) or f'message {self.index} ({self.role})'} {self.change}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +37,7 @@ class Reread:
     cause: RereadCause
     tokens: int
     seconds: float
+    where: Where | None = None  # for `prefix_changed`, where the requests show it
 
 
 @dataclass(slots=True)
@@ -70,7 +86,8 @@ class RequestRecord:
         elif all(attempt.drafted_tokens == 0 for attempt in self.attempts):
             facts.append("no drafts")
         for reread in filter(None, (attempt.reread for attempt in self.attempts)):
-            facts.append(f"read {reread.tokens} tokens in {reread.seconds:.1f} s ({reread.cause})")
+            why = f"{reread.cause}: {reread.where}" if reread.where else reread.cause
+            facts.append(f"read {reread.tokens} tokens in {reread.seconds:.1f} s ({why})")
         if self.outcome != "ok":
             facts.append(self.outcome)
         return ", ".join(facts)

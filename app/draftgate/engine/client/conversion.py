@@ -6,6 +6,7 @@ The gateway converts these requests itself, and must arrive at the same prompt a
 from dataclasses import dataclass
 
 REASONING = "reasoning_content"
+PRESERVE_REASONING = "--reasoning-preserve"
 THINKING_BUDGET = "thinking_budget_tokens"
 
 

@@ -10,6 +10,8 @@ from draftgate.engine.client.prompt_cache import FLAG, MIB
 from draftgate.policy.prompts.conversations import Match
 from draftgate.policy.types import Observation
 from draftgate.pool.cache.caches import Cached, Caches
+from draftgate.pool.cache.differences import Outline, first_difference
+from draftgate.pool.cache.prefix_changes import PrefixChanges
 from draftgate.telemetry.requests import REREAD_CAUSES, Reread, RereadCause
 
 LARGE = 1024  # tokens
@@ -31,16 +33,36 @@ class Rereads:
         self._totals = {cause: _Total() for cause in REREAD_CAUSES}
         # Of evictions: the prompt cache that would have prevented it, and the seconds lost.
         self._shortfalls: deque[tuple[int, float]] = deque(maxlen=SHORTFALLS_KEPT)
+        self.prefix_changes = PrefixChanges()
 
     def note(
-        self, match: Match, turn: int, caches: Caches, task: int, seen: Observation
+        self,
+        match: Match,
+        outline: Outline | None,
+        turn: int,
+        caches: Caches,
+        task: int,
+        seen: Observation,
     ) -> Reread | None:
         """Call before `caches` has recorded the attempt, which was its backend's `task`."""
         before = caches.entries.get(match.parent or 0) or caches.evicted.get(match.parent or 0)
         cause, tokens = _explain(match, turn, before, task, seen)
-        if (tokens := min(tokens, seen.prompt_tokens)) < LARGE:
+        tokens, changes = min(tokens, seen.prompt_tokens), self.prefix_changes
+        earlier = None
+        if outline and tokens >= LARGE and cause in ("new", "prefix_changed"):
+            earlier = changes.earlier(match, outline, is_new=cause == "new")
+        if outline and seen.prompt_tokens + seen.cached_tokens >= LARGE:
+            changes.remember(match, outline)
+        if tokens < LARGE:
             return None
         reread = Reread(cause, tokens, seen.prefill_seconds * tokens / seen.prompt_tokens)
+        if outline and earlier:
+            cause = "prefix_changed"
+            kept = before is not None and before.prompt_tokens - seen.cached_tokens < LARGE
+            difference = first_difference(earlier, outline, kept_prompt=kept)
+            reread = Reread(cause, tokens, reread.seconds, difference.where if difference else None)
+            if difference:
+                changes.count(difference, reread, outline.user_agent)
         total = self._totals[cause]
         total.count += 1
         total.tokens += tokens

@@ -13,6 +13,7 @@ from draftgate.policy.router import Router
 from draftgate.policy.types import Decision, Observation, Situation
 from draftgate.pool.backends.backend import Backend
 from draftgate.pool.cache.caches import Recall
+from draftgate.pool.cache.differences import Outline
 from draftgate.pool.models.model import ServedModel, Switch
 
 Cause = Literal["route", "rescue", "failover"]
@@ -59,6 +60,7 @@ class Ticket:
     match: Match | None = None  # None: passed on, neither routed nor measured
     recall: Recall | None = None  # of its history, the last answer included
     passed_on: Match | None = None  # of a prompt that is not routed, and still has a cache
+    outline: Outline | None = None
     light: bool = False  # needs a server, but none of its slots
     number: int = 0  # order of arrival, kept through every attempt
     cause: Cause = "route"

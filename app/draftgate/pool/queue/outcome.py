@@ -41,8 +41,8 @@ def count_reread(lease: Lease, seen: Observation) -> Reread | None:
         return None
     if backend.server is not lease.server:
         return None  # what it held has gone with it
-    turn = ticket.situation.turn
-    return ticket.model.rereads.note(ticket.match, turn, backend.caches, lease.task, seen)
+    turn, rereads = ticket.situation.turn, ticket.model.rereads
+    return rereads.note(ticket.match, ticket.outline, turn, backend.caches, lease.task, seen)
 
 
 def count_drafts(lease: Lease, seen: Observation) -> None:

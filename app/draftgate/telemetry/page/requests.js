@@ -43,6 +43,14 @@ function moves(attempts) {
   });
 }
 
+function prefixChanges(attempts) {
+  return attempts.filter(({ reread }) => reread?.where).map(({ reread: { where, tokens } }) => {
+    const names = { tools: "the tools", system: "the system prompt" };
+    const place = names[where.part] ?? `message ${where.index} (${where.role})`;
+    return `Read ${count(tokens)} tokens again: ${place} ${where.change}.`;
+  });
+}
+
 function ending({ outcome, status }) {
   if (outcome === "cancelled") return html("span", { class: "quiet" }, "The client left.");
   if (outcome !== "refused" && outcome !== "error") return null;
@@ -52,7 +60,8 @@ function ending({ outcome, status }) {
 
 function why(request) {
   const reason = request.reason === "best" ? whyBest(request) : REASONS[request.reason];
-  const sentences = [reason, ...moves(request.attempts ?? []), ending(request)];
+  const attempts = request.attempts ?? [];
+  const sentences = [reason, ...moves(attempts), ...prefixChanges(attempts), ending(request)];
   return sentences.filter(Boolean).map((sentence) => [sentence, " "]);
 }
 
