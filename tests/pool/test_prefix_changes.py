@@ -86,7 +86,10 @@ def gateway(tmp_path_factory):
 def send(gateway, tag, words, path=CHAT, headers=None):
     """Returns its large read."""
     messages = [
-        {"role": ROLES[word[0]], "content": filler(1200, f"secret{word}x{crc32(tag.encode()) % 9999}x")}
+        {
+            "role": ROLES[word[0]],
+            "content": filler(1200, f"secret{word}x{crc32(tag.encode()) % 9999}x"),
+        }
         for word in words.split()
         if word.islower()
     ]
