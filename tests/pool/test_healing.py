@@ -43,7 +43,7 @@ def test_a_load_that_once_took_too_long_is_tried_again(tmp_path):
 def test_a_deleted_state_folder_is_made_again(tmp_path):
     setup = scene(tmp_path, *SLOW_PREFILL, era="ik", draft={"env": {"APART": "1"}})
     with serve(tmp_path, setup.config) as gateway:
-        shutil.rmtree(gateway.state_dir)
+        shutil.rmtree(gateway.state_dir.rename(tmp_path / "gone"))  # or the log may refill it
         os.kill(gateway.profiles()["off"]["pid"], signal.SIGKILL)
         assert text_of(gateway.chat("Hi", pin="off")) == answer()
         talk = user(filler(2000))

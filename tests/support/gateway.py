@@ -1,4 +1,4 @@
-"""A gateway in a process of its own, started as a user would start it."""
+"""A gateway in a process of its own."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.forks import Forked
 from tests.support.real import free_port
 
 START_TIMEOUT = 180
@@ -34,7 +35,7 @@ def user(text):
 @dataclass
 class Gateway:
     url: str
-    process: subprocess.Popen
+    process: subprocess.Popen | Forked
     folder: Path
     key: str | None = None
     http: httpx.Client = field(init=False)
@@ -113,17 +114,24 @@ def _write(folder, settings):
     partial.replace(folder / "draftgate.yaml")
 
 
-@contextmanager
-def _started(folder, args, port, key, env, health):
-    with (folder / "gateway.log").open("wb") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "draftgate", *map(str, args)],
+def _executed(args, folder, env, output):
+    with output.open("ab") as file:
+        return subprocess.Popen(
+            [sys.executable, "-m", "draftgate", *args],
             cwd=folder,
-            env={**os.environ, "DRAFTGATE_STATE_DIR": str(folder / "state"), **(env or {})},
+            env=env,
             stdin=subprocess.DEVNULL,
-            stdout=output,
+            stdout=file,
             stderr=subprocess.STDOUT,
         )
+
+
+@contextmanager
+def _started(start, folder, args, port, key, env, health):
+    output = folder / "gateway.log"
+    output.write_bytes(b"")
+    env = {**os.environ, "DRAFTGATE_STATE_DIR": str(folder / "state"), **(env or {})}
+    process = start(list(map(str, args)), folder, env, output)
     gateway = Gateway(f"http://127.0.0.1:{port}", process, folder, key)
     try:
         if health:
@@ -146,10 +154,10 @@ def serve(folder, config, env=None, health=200):
     port = free_port()
     _write(folder, {"listen": f"127.0.0.1:{port}", "state_dir": "state", **config})
     key = next(iter(config.get("api_keys", ())), None)
-    return _started(folder, ["serve"], port, key, env, health)
+    return _started(Forked, folder, ["serve"], port, key, env, health)
 
 
 def run(folder, *command, env=None, key=None, health=200):
-    """`draftgate run COMMAND`, with a free --port added."""
+    """`draftgate run COMMAND`, with a free --port added, started as a user would start it."""
     port = free_port()
-    return _started(folder, ["run", *command, "--port", port], port, key, env, health)
+    return _started(_executed, folder, ["run", *command, "--port", port], port, key, env, health)

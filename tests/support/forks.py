@@ -1,0 +1,52 @@
+"""Start the `draftgate` command from a process that has imported the gateway already.
+
+Imports take most of a gateway's start, and the tests start hundreds. What a module makes when it
+is imported, such as the owner's key, is the same in all of them.
+"""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+
+# pytest is here since each child first imports its parent's main module.
+IMPORTED = ["draftgate.cli.main", "draftgate.service.server", "uvloop", "pytest", __name__]
+
+_CONTEXT = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+_CONTEXT.set_forkserver_preload(IMPORTED)
+
+
+class Forked:
+    """As much of a subprocess.Popen as the tests use. Its command line is not draftgate's."""
+
+    def __init__(self, args, folder, env, output):
+        self._process = _CONTEXT.Process(
+            target=_main, args=(args, folder, env, output), daemon=True
+        )
+        self._process.start()
+        self.pid = self._process.pid
+        self.terminate, self.kill = self._process.terminate, self._process.kill
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired("draftgate", timeout)
+        return self.poll()
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+
+def _main(args, folder, env, output):
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(env)
+    with output.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    from draftgate.cli.main import main
+
+    main(args)
