@@ -59,7 +59,7 @@ def test_a_gateway_routes_by_a_reported_cliff_until_live_traffic_overrules_it(tm
     binary, config = set_up(tmp_path)
     output, errors = tune(tmp_path, "--concurrency", "1")
     assert "dflash wins up to 4k (1.7× the speed of off); past it, off is 2.0× faster." in output
-    assert f"{binary} -m model.gguf -c 16384\n" in output
+    assert f"{binary} -m model.gguf -c 16384 --alias m\n" in output
     assert re.search(r"falls from 71 to 20 tok/s between 3,9\d\d and 4,[23]\d\d tokens", output)
     assert "left)" in errors
     reports = {path.name for path in (tmp_path / "state/tune").glob("tune.*")}
