@@ -18,10 +18,9 @@ from draftgate.bench.simulator.load import load_scenario
 from draftgate.bench.simulator.random_tables import random_scenario
 from draftgate.bench.simulator.scenario import WORKDAYS, Episode, ProfileSpeeds, Scenario
 from draftgate.bench.simulator.strategies import Policy
-from draftgate.policy.speeds.decode import DecodeModel
 
 RESIDENT, ONE, CHANCES, CROWD, DAYS = "resident", "one", "chances", "crowd", "workday"
-THROTTLED, HICCUPS, PLACES, CHANGED = "throttled", "hiccups", "places", "changed"
+THROTTLED, HICCUPS, UNPROBED, CHANGED = "throttled", "hiccups", "unprobed", "changed"
 TEXTS = "texts"
 NEVER = -1e9  # log odds
 ONE_SLOT = {"processes": 1, "slots": 1, "handoff": False, "workloads": WORKDAYS}
@@ -43,17 +42,7 @@ CASES = {
         {"processes": 1, "episodes": (Episode(start=11, requests=1, every=23, speed=0.15),)},
         "cliff-32k agents yes, neighbour mixed no",
     ),
-    # The drafter loses where every conversation starts, and wins deeper down.
-    PLACES: (
-        {
-            "episodes": (),
-            "profiles": {
-                "drafter": ProfileSpeeds(decode=[25, {"above": 16_000, "speed": 80}]),
-                "off": ProfileSpeeds(decode=41),
-            },
-        },
-        "hard-text agents yes, hard-text agents no",
-    ),
+    UNPROBED: ({}, "second-model agents no, second-model chats no"),
     CROWD: (
         {"probe": False, "time_sliced": True, "requests": 300},
         "concurrency chats yes, concurrency mixed no",
@@ -91,42 +80,33 @@ def no_future(plan, *_):
     return [0.0] * len(plan._names)
 
 
-def unhopeful(model, point, long_run=DecodeModel.long_run):
-    return long_run(model, point) and math.inf
-
-
-# Term -> what switches it off, under `draftgate.routing`, and the group that it is for.
+# Term -> what switches it off, under `draftgate`, and the group that it is for.
 TERMS = {
-    "cliffs": ("structure.MOST_CLIFFS", 0, ONE),
-    "drift": ("structure.DRIFT_ODDS", NEVER, RESIDENT),
-    "strong-effects": ("structure.STRONG_ODDS", {}, RESIDENT),
-    "odd-runs": ("structure.ODD_RUN_ODDS", NEVER, HICCUPS),
-    "repeats": ("learning.MOST_REPEATS", 0, RESIDENT),
-    "setbacks": ("decode.SETBACK", math.inf, CHANCES),
-    "long-run": ("decode.DecodeModel.long_run", unhopeful, THROTTLED),
-    "slowdowns": ("slowdowns.LONGEST", 0, THROTTLED),
-    "shared-prefill": ("prefill.MILD", 0.0, THROTTLED),
-    "rescue": ("rescue.MOST_MOVES", 0, RESIDENT),
-    "later-turns": ("outlook._Plan._expected", no_future, RESIDENT),
-    "rechecks": ("exploration.Explorer._recheck", nothing, RESIDENT),
-    "re-read-risk": ("pricing.REREAD_SURCHARGE", 0.0, CROWD),
-    "crowding": ("pricing._charge_for_crowding", nothing, CROWD),
-    "splitting": ("pricing._charge_for_splitting", nothing, CROWD),
-    "foresight": ("swaps.FORESIGHT", 0.0, ONE),
-    "swap-interval": ("swaps.INTERVAL", 0, ONE),
-    "second-chances": ("chances.PAYBACK", math.inf, CHANCES),
-    "growing-waits": ("chances.GROWTH", 1.0, ONE),
-    "untried-places": ("chances.UNTRIED_HOPE", 0.0, PLACES),
-    "first-looks": ("chances.UNMEASURED_HOPE", 0.0, ONE),
-    "preference": ("pricing.PREFERENCE", 1.0, DAYS),
-    "other-lengths": ("search.proposals.LENGTHS_A_ROUND", 0, DAYS),
+    "cliffs": ("policy.speeds.structure.MOST_CLIFFS", 0, RESIDENT),
+    "drift": ("policy.speeds.structure.DRIFT_ODDS", NEVER, RESIDENT),
+    "strong-effects": ("policy.speeds.structure.STRONG_ODDS", {}, RESIDENT),
+    "odd-runs": ("policy.speeds.structure.ODD_RUN_ODDS", NEVER, HICCUPS),
+    "repeats": ("policy.speeds.learning.MOST_REPEATS", 0, RESIDENT),
+    "slowdowns": ("policy.speeds.slowdowns.LONGEST", 0, THROTTLED),
+    "shared-prefill": ("policy.speeds.prefill.MILD", 0.0, THROTTLED),
+    "rescue": ("policy.rescue.MOST_MOVES", 0, RESIDENT),
+    "later-turns": ("policy.outlook._Plan._expected", no_future, RESIDENT),
+    "rechecks": ("policy.exploration.Explorer._recheck", nothing, RESIDENT),
+    "re-read-risk": ("policy.pricing.REREAD_SURCHARGE", 0.0, CROWD),
+    "crowding": ("policy.pricing._charge_for_crowding", nothing, CROWD),
+    "splitting": ("policy.pricing._charge_for_splitting", nothing, CROWD),
+    "guess-of-off": ("policy.pricing.READ_OVER_DECODE", 1e9, UNPROBED),
+    "leaving": ("policy.swaps.PAYBACK", math.inf, ONE),
+    "coming-back": ("policy.swaps.FIRST_WAIT", math.inf, CHANCES),
+    "doubling": ("policy.swaps.MOST_DOUBLINGS", 0, ONE),
+    "other-lengths": ("search.proposals.MOST_LENGTHS", 0, DAYS),
     "p-mins": ("search.proposals.P_MINS", (), DAYS),
     "later-rounds": ("search.planner.MOST_ROUNDS", 1, DAYS),
-    "typed-again": ("search.standings.DISPROVED", 2.5, TEXTS),
-    "early-ends": ("search.standings.HOPELESS", math.inf, DAYS),
-    "starting-again": ("search.watch.Watch.is_resting", True, CHANGED),
-    "waiting": ("search.pacing.SECONDS_A_WAIT", math.inf, DAYS),
-    "backing-off": ("search.pacing.AFTER_AN_INTERRUPTION", 1.0, DAYS),
+    "second-looks": ("search.planner.LOOKS", 1, TEXTS),
+    "larger-rounds": ("search.requests.MOST_IF_DEEP", 0, DAYS),
+    "measuring-again": ("search.changes.Changes.is_resting", True, CHANGED),
+    "waiting": ("search.budget.SECONDS_A_WAIT", math.inf, DAYS),
+    "budget": ("search.budget.SHARE", math.inf, DAYS),
 }
 
 
@@ -188,7 +168,7 @@ def main() -> None:
     for term in args.terms or TERMS:
         target, value, group = TERMS[term]
         with_it = whole(group)
-        with patch(f"draftgate.routing.{target}", value):
+        with patch(f"draftgate.{target}", value):
             print(f"{term:16}{verdict(group, with_it, runs(group, seeds))}", flush=True)
 
 

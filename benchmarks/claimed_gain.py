@@ -1,46 +1,81 @@
-"""The gain that the gateway shows, beside the true one, on random tables. All simulated.
+"""The verdict beside the true gain, on random tables. All simulated: one process, no hand-off.
 
 python -m benchmarks.claimed_gain [SET-UP...] [--tables N] [--first N]
 """
 
 import argparse
+from random import Random
 from statistics import median
 
-from benchmarks.random_tables import SET_UPS
 from draftgate.bench.simulator.compare import traffic
 from draftgate.bench.simulator.engine import serve
 from draftgate.bench.simulator.random_tables import random_scenario, with_episodes
+from draftgate.bench.simulator.scenario import OFF, WORKDAYS, Episode
 from draftgate.bench.simulator.strategies import Policy, Strategy
+from draftgate.bench.simulator.workday import NIGHT
 
-LOSS = 0.95
+
+def shifted(scenario, seed):
+    """Each drafter finds the text harder, either until some request or from it on."""
+    random = Random(f"shift {seed}")
+    at, episodes = random.randint(150, 500), []
+    for name in sorted(scenario.profiles.keys() - {OFF}):
+        start, requests = random.choice([(0, at), (at, 10**6)])
+        speed = random.uniform(0.3, 0.8)
+        episodes.append(Episode(start=start, requests=requests, speed=speed, profile=name))
+    return scenario.varied(episodes=tuple(episodes))
+
+
+SET_UPS = {
+    "steady": lambda scenario, seed: scenario,
+    "shifts": shifted,
+    "slow spells": lambda s, seed: with_episodes(s, seed).varied(slow_spells=0.2, stalls=0.02),
+    "interrupted": lambda scenario, seed: scenario.varied(idle_after=5.0),
+}
 
 
 def claimed_and_true(set_up, seed):
-    scenario = random_scenario(seed).varied(**SET_UPS[set_up])
-    scenario = with_episodes(scenario, seed) if set_up == "episodes" else scenario
-    [workload] = scenario.workloads.values()
+    """The verdict is read after a last night, so that no request is pending."""
+    scenario = random_scenario(seed).varied(processes=1, slots=1, handoff=False)
+    scenario, workload = SET_UPS[set_up](scenario, seed), list(WORKDAYS.values())[seed % 2]
     requests, policy = traffic(scenario, workload, seed), Policy(scenario, seed)
     served, typed = (
-        sum(serve(scenario, workload, requests, strategy, seed).latencies.values())
+        serve(scenario, workload, requests, strategy, seed)
         for strategy in (policy, Strategy(scenario.listed[:1]))
     )
-    return policy.gain.ratio or 1.0, typed / served
+    policy.rest(policy.machine, served.ended, served.ended + NIGHT)
+    return policy.idle.audit.ratio(), sum(typed.latencies.values()) / sum(served.latencies.values())
+
+
+def summary(set_up, seeds):
+    runs = [claimed_and_true(set_up, seed) for seed in seeds]
+    shown = [(*claimed, true) for claimed, true in runs if claimed]
+    errors = [ratio / true - 1 for ratio, _, _, true in shown]
+    return {
+        "verdicts": len(shown),
+        "median error": median(map(abs, errors)),
+        "most over": max(errors),
+        "most under": min(errors),
+        "intervals that hold": sum(
+            low - 1e-9 <= true <= high + 1e-9 for _, low, high, true in shown
+        ),
+        "losses": sum(true < 1 for *_, true in shown),
+        "shown as gains": sum(true < 1 < low for _, low, _, true in shown),
+    }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("set_ups", nargs="*", metavar="SET-UP", help=f"of {', '.join(SET_UPS)}")
-    parser.add_argument("--tables", type=int, default=60)
-    parser.add_argument("--first", type=int, default=5000, help="the seed of the first table")
+    parser.add_argument("--tables", type=int, default=20)
+    parser.add_argument("--first", type=int, default=9000, help="the seed of the first table")
     args = parser.parse_args()
-    print("| set-up | median error | most over | most under | losses over 5% | shown as gains |")
-    print("|---" * 6 + "|")
-    for name in args.set_ups or SET_UPS:
-        pairs = [claimed_and_true(name, args.first + n) for n in range(args.tables)]
-        errors = [claimed / true - 1 for claimed, true in pairs]
-        losses = [claimed for claimed, true in pairs if true < LOSS]
-        cells = f"{median(map(abs, errors)):.1%} | {max(errors):+.0%} | {min(errors):+.0%}"
-        print(f"| {name} | {cells} | {len(losses)} | {sum(c > 1 for c in losses)} |", flush=True)
+    for number, name in enumerate(args.set_ups or SET_UPS):
+        row = summary(name, range(args.first, args.first + args.tables))
+        if not number:
+            print(f"| set-up | {' | '.join(row)} |\n{'|---' * (len(row) + 1)}|")
+        cells = [f"{cell:.1%}" if isinstance(cell, float) else str(cell) for cell in row.values()]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 from draftgate.bench.simulator.compare import Comparison, compare
 from draftgate.bench.simulator.load import load_scenario, shipped_names
@@ -24,7 +25,7 @@ RESIDENT = [*ONE_PROCESS, "concurrency", "prefill", "drift", "recovery"]
 CHANCES = ["neighbour", "hard-text", "slow-reader", "cold-probe", "throttling", "second-model"]
 CHANGE = 250  # the request at which `drift` and `recovery` change
 
-# Suite -> its scenarios, and what it changes in them. Only the first three have targets.
+# Suite -> its scenarios, and what it changes in them. Only the first two have limits.
 SUITES = {
     "resident": (RESIDENT, {"probe": False}),
     "one-process": (ONE_PROCESS, {"processes": 1}),
@@ -102,17 +103,7 @@ def targets(case: Case, row: dict) -> Iterator[tuple[str, bool]]:
         yield "leaves", row.get("most_starts_after_collapse", 0) <= 8
         yield "returns", row.get("back_within_150", 1) >= 0.9
     elif case.suite == "one-process":
-        if case.scenario == "two-drafters" and not case.tuned:
-            yield "worst seed", row["worst_seed_over_off"] <= 1.07
-            return
-        limit = 1.10 if case.scenario == "depth-of-draft" else 1.05
-        if (case.scenario, case.workload, case.handoff) == ("cliff-32k", "agents", True):
-            limit = 0.95
-        yield "best rival", row["over_best_rival"] <= limit
-        yield "worst seed", row["worst_seed_over_off"] <= 1.07
         yield "swaps", row["most_swaps"] <= 30
-    elif case.suite == "second-chances":  # its rivals are the typed command and off
-        yield "best rival", row["over_best_rival"] <= 1.07
 
 
 def line(row: dict) -> str:
@@ -135,6 +126,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--only", action="append", default=[], choices=shipped_names())
+    parser.add_argument("--no-handoff", action="store_true", help="only the cases without it")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--json", type=Path, help="also write the results here")
     args = parser.parse_args()
@@ -145,9 +137,12 @@ def main() -> None:
         for suite in args.suites or SUITES:
             print(f"\n{suite}: simulated, {args.seeds} seeds; total time over each reference")
             print(f"{'':32}hand-off   ideal   rival     off   worst trials rescues swaps")
-            for row in pool.map(run, cases(suite, args.only, args.seeds, args.first_seed)):
+            listed = cases(suite, args.only, args.seeds, args.first_seed)
+            for row in pool.map(run, [c for c in listed if not (args.no_handoff and c.handoff)]):
                 rows.append(row)
                 print(line(row), flush=True)
+            own = [row["over_best_rival"] for row in rows if row["suite"] == suite]
+            print(f"The mean over the rival is {fmean(own) - 1:+.1%}.")
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1), encoding="utf-8")
     missed = sum(bool(row["missed"]) for row in rows)

@@ -51,6 +51,26 @@ def test_only_engine_names_a_dialect():
         assert "engine/" in name or not any(map(str.isupper, taken)), name
 
 
+PURE_MODULES = {
+    *("bisect", "collections", "dataclasses", "enum", "functools", "hashlib", "itertools", "math"),
+    *("operator", "random", "re", "statistics", "typing"),
+    *("draftgate.policy", "draftgate.search", "draftgate.state.base", "draftgate.state.search"),
+}
+
+
+def test_the_policy_and_the_search_have_no_clock_and_no_input_or_output():
+    pure = {name: tree for name, tree in TREES.items() if name.startswith(("policy/", "search/"))}
+    assert {"policy/router.py", "search/planner.py"} <= pure.keys()
+    for name, tree in pure.items():
+        nodes = list(ast.walk(tree))
+        modules = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
+        modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+        allowed = tuple(f"{module}." for module in PURE_MODULES)
+        assert [module for module in modules if not f"{module}.".startswith(allowed)] == [], name
+        assert not {n.id for n in nodes if isinstance(n, ast.Name)} & {"open", "print"}, name
+        assert not any(isinstance(node, ast.AsyncFunctionDef) for node in nodes), name
+
+
 def written(tree):
     """Each attribute that is assigned, as the names that lead to it."""
     stores = (n for n in ast.walk(tree) if isinstance(n, ast.Attribute))

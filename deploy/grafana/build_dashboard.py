@@ -141,21 +141,22 @@ def verdict_row() -> list[Any]:
     )
     return [
         times(
-            "Times your command (estimate)",
+            "Times your command",
             "The time that the requests in the range would have taken on your own command, over "
-            "the time they took, with the trials, swaps and re-reads that they waited for. "
-            "Pinned requests are left out.",
+            "the time they took, with every wait that the gateway caused. A request counts once "
+            "it has been audited. The status gives the interval.",
             ratio(command, served),
         ),
         figure(
-            "Time saved (estimate)",
+            "Time saved",
             "s",
             "The same two times, as a difference. Below zero, the gateway has cost time.",
             f"{command} - ({served} > 0)",
         ).decimals(1),
         times(
-            "Times off (estimate)",
-            "The same ratio, against speculation off. It is 1 until off has been timed.",
+            "Times off",
+            "The winner against speculation off, in replays. It is 1 until the two have been "
+            "replayed side by side.",
             ratio(off, served),
         ),
         figure(

@@ -25,7 +25,7 @@ def test_it_ends_with_the_gain_and_the_command_and_run_starts_on_the_winner(tmp_
     output, errors = tune(tmp_path, *command, "--host", "0.0.0.0")
     assert not re.search("--port|no key", errors)  # it listens nowhere
     assert "mtp-n3 is 1.7" in output
-    assert "× as fast as your command (off)." in output
+    assert "× as fast as your command (off), within 1." in output
     assert f"{binary} -m {model} -c 4096 --host 0.0.0.0 {WINNER}\n" in output
     assert (tmp_path / "state/tune/tune.html").exists()
     assert not any(is_alive(launch.pid) for launch in launches(binary))

@@ -97,7 +97,7 @@ def test_the_tour_shows_what_was_measured_and_the_curl_line_works(install, tmp_p
     assert [row[:3] for row in routed] == [["edit", "ngram", "best"], ["story", "ngram", "best"]]
     assert "edit: ngram, predicted to finish soonest (ngram " in output
     assert re.search(r"your command:\s+.*llama-server.* -m .* -md ", output)
-    assert float(re.search(r"The verdict: ([\d.]+)× your command", output)[1]) > 2
+    assert "No verdict yet: 2 requests wait for an audit" in output
     assert not any(psutil.pid_exists(launch.pid) for launch in launches(binary))
 
 

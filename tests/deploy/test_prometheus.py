@@ -109,6 +109,7 @@ def stack(tmp_path_factory):
         for words in (3000, 6000):
             for profile, then in [("off", "off"), ("draft", "draft"), ("draft", "off"), ("", "")]:
                 converse(server, profile, then, words)
+        server.http.post("/draftgate/search", json={}, timeout=60).raise_for_status()  # an audit
         ended = time.time() + 0.2
         gateway.wait_until(
             lambda: prometheus.scraped_since(ended), 60, "no scrape after the traffic"
@@ -156,10 +157,9 @@ def test_the_top_row_tells_what_happened(prometheus):
 def test_the_verdict_row_agrees_with_the_status(stack):
     server, prometheus = stack
     gain = server.model()["gain"]
-    assert gain["ratio"] > 1.3 and "collapses past 4k" in gain["verdict"]
-    for title, figure in {"your command": gain["ratio"], "off": gain["ratio_to_off"]}.items():
-        assert prometheus.panel(f"Times {title} (estimate)")[()] == pytest.approx(figure, abs=0.01)
-    assert prometheus.panel("Time saved (estimate)")[()] > 0
+    assert gain["low"] > 1.2 and "collapses past 4k" in " ".join(server.model()["advice"])
+    assert prometheus.panel("Times your command")[()] == pytest.approx(gain["ratio"], abs=0.01)
+    assert prometheus.panel("Time saved")[()] > 0
 
 
 def test_the_variables_offer_the_model_and_its_profiles(prometheus):

@@ -138,12 +138,11 @@ def test_a_variable_keeps_run_to_the_released_profiles(tmp_path):
 
 def test_a_dropped_profile_that_had_run_is_tried_again_ever_more_seldom():
     typed = Candidate("head", 3)
-    catalogue = SimpleNamespace(typed=typed, sources=[], others=[OFF], is_own=lambda _: True)
+    catalogue = SimpleNamespace(typed=typed, sources=[], others=[OFF], name_of=str)
     searcher = Searcher(catalogue, None)
     for rest in (LONGEST_REST, 2 * LONGEST_REST):
-        searcher.search.reject(typed, "it does not fit")
-        searcher.owe_a_chance(0)
+        searcher.drop(typed, "it does not fit", 0, is_broken=False)
         searcher.note_time(rest - 1)
-        assert typed not in searcher.search.upcoming()
+        assert typed in searcher.planner.dropped
         searcher.note_time(rest)
-        assert typed in searcher.search.upcoming()
+        assert typed not in searcher.planner.dropped

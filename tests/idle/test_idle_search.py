@@ -119,16 +119,6 @@ def test_with_the_toggle_shorter_drafts_and_p_min_need_no_process(tmp_path):
     assert {word for argv in unchained for word in argv if "mtp:" in word} == {"mtp:n_max=8"}
 
 
-def test_with_the_toggle_a_loser_that_is_loaded_runs_its_shorter_drafts(tmp_path):
-    binary = fake_binary(
-        tmp_path, *SPEEDS.split(), "--fake-draft-cost", 0.6, "--fake-acceptance", 0.5, era="ik"
-    )
-    with gateways.run(tmp_path, binary, "-m", headed_model(tmp_path), env=RUN) as gateway:
-        assert wait_for_the_end(gateway)["winner"] == "off"
-    visits = gateway.output().split("search: measuring ")
-    assert "starting" not in next(visit for visit in visits if visit.startswith("mtp-n1"))
-
-
 @pytest.mark.parametrize(
     ("head", "reason"),
     [

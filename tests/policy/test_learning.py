@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 from draftgate.policy.router import Router
-from draftgate.policy.types import Content, Observation, Profile, Reason
+from draftgate.policy.types import Content, Decision, Observation, Profile, Reason
 from tests.support.routing import PROFILES, Box, ask, cliff, pool, run_at, settled, trials, tuned
 
 
@@ -151,7 +151,8 @@ def test_predicted_times_are_close_to_the_real_ones():
 def test_the_table_leaves_out_prefills_too_short_to_have_a_speed():
     router = Router(PROFILES)
     for seen in (Observation(400, 0, 8.0, 51, 5.0), Observation(1, 400, 0.5, 51, 5.0)):
-        router.seed("off", ask(400), seen)
+        router.observe(ask(400), Decision("off", Reason.PINNED), seen, 0.0)
+    router.seed("off", ask(400), Observation(400, 0, 1.0, 51, 1.0))  # a replay is left out too
     [row] = router.speeds("off")
     assert (row.context, row.turn, row.requests) == (512, "first", 2)
     assert (row.tokens_per_second, row.prefill_tokens_per_second) == pytest.approx((10, 50))

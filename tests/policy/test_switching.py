@@ -63,12 +63,11 @@ def test_a_queue_is_left_only_for_a_backend_that_is_worth_running(off_speed, pro
 
 
 def test_a_swap_waits_until_it_would_have_paid():
-    router = tuned(cliff)
-    router.observe_load("draft", 30.0)
-    snapshot = one_process("off", "draft")
-    waited = next(n for n in range(99) if serve(router, ask(), snapshot).profile == "draft")
-    forgone = waited * (300 / 41 - 300 / 71)
-    assert 2 * 30 < forgone < 4 * 30
+    router, snapshot = tuned(cliff), one_process("draft", "off")
+    router.observe_load("off", 30.0)
+    waited = next(n for n in range(99) if serve(router, ask(6000), snapshot).profile == "off")
+    lost = waited * (300 / 20 - 300 / 41)
+    assert 2 * 30 < lost < 4 * 30
 
 
 def test_traffic_that_alternates_does_not_thrash():
@@ -87,7 +86,7 @@ def test_a_rule_forces_a_swap():
     assert (decision.profile, decision.reason) == ("off", Reason.RULE)
 
 
-def test_tune_is_advised_at_once_where_a_trial_swap_costs_too_much():
+def test_tune_is_advised_at_once_where_a_profile_has_no_room():
     router = Router(PROFILES)
     router.observe_load("draft", 90.0)
     assert {serve(router, ask(), one_process("draft", "off")).profile for _ in range(6)} == {
@@ -95,15 +94,6 @@ def test_tune_is_advised_at_once_where_a_trial_swap_costs_too_much():
     }
     [advice] = router.advice()
     assert "`draftgate tune` is needed to measure off" in advice
-
-
-def test_worth_follows_the_users_order_and_then_the_traffic():
-    router = Router([Profile("a"), Profile("b"), PROFILES[1]])
-    assert sorted(["a", "b", "off"], key=router.worth, reverse=True) == ["a", "off", "b"]
-    speeds = {"a": 20, "b": 80, "off": 40}
-    for _ in range(20):
-        serve(router, ask(), pool("a", "b", "off"), lambda name, _: speeds[name])
-    assert max(speeds, key=router.worth) == "b"
 
 
 def test_without_hand_off_a_drafter_is_left_for_lost_time_and_not_for_two_unlucky_runs():

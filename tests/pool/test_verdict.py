@@ -1,58 +1,54 @@
 import pytest
 
-from draftgate.policy.gain import Gain, Tally
 from draftgate.pool.models.verdict import Verdict
+from draftgate.state.search import GainState
+
+HOW = "leave the gateway idle or run `draftgate tune`"
 
 
-def verdict(served, reference, requests=412, *, off=0.0, estimated=0, **facts):
-    gain = Gain(Tally(served, reference, requests, estimated), Tally(served, off, requests))
-    usual = {"command": "dflash", "is_off": False, "in_use": "dflash", "tried": 7}
-    return Verdict(gain, **usual | {"replayed": {}, "collapses_past": None} | facts)
+def verdict(served=0, reference=0, spread=None, *, pending=0, waited=0, audited=36, **facts):
+    counts = {"requests": 412, "audited": audited, "estimated": 350} if served else {}
+    totals = GainState(served=served, reference=reference, waited=waited, **counts)
+    ratio = spread and reference / (served + waited)
+    found = spread and (ratio, ratio / spread, ratio * spread)
+    return Verdict("dflash", totals, pending, found, **{"winner": "dflash"} | facts)
 
 
 @pytest.mark.parametrize(
     ("found", "sentence"),
     [
         (
-            verdict(214, 364, collapses_past=4096),
-            "1.7× your command: 2.5 min saved over 412 requests. "
-            "Your drafter collapses past 4k tokens.",
+            verdict(218, 373, 1.08, waited=4),
+            "1.7× your command (1.56 to 1.81), measured on 36 of your 412 requests: 2.5 min saved.",
         ),
         (
-            verdict(100, 101, off=230),
-            "Your command is already the best of 7 tried, about 2.3× off, over 412 requests.",
+            verdict(100, 104, 1.05),
+            "There is no clear difference: 1.04× your command (0.99 to 1.09), measured on 36 of "
+            "your 412 requests.",
         ),
         (
-            verdict(100, 100, off=98),
-            "Your command is already the best of 7 tried, level with off, over 412 requests.",
+            verdict(100, 100, 1.02, waited=12, audited=0),
+            "0.89× your command (0.88 to 0.91), over 412 requests that it served itself: 12 s "
+            "lost. Requests have waited 12 s for the gateway.",
+        ),
+        (verdict(), f"No verdict yet: no request has run. Send some, then {HOW}."),
+        (
+            verdict(winner="mtp"),
+            "No verdict yet: mtp has won in replays, and no request has run. Send some, then "
+            f"{HOW}.",
         ),
         (
-            verdict(100, 100, off=90),
-            "Your command is kept for now, about 0.90× off, over 412 requests.",
+            verdict(pending=9, waited=2, has_idle_work=False),
+            "No verdict yet: 9 requests wait for an audit. To get one, run `draftgate tune`. "
+            "Requests have waited 2.0 s for the gateway.",
         ),
         (
-            verdict(100, 100, off=100, is_off=True),
-            "Your command is already the best of 7 tried, over 412 requests.",
+            verdict(100, 100),
+            f"No verdict yet: nothing has been compared with your command. To get that, {HOW}.",
         ),
         (
-            verdict(100, 88, estimated=5),
-            "0.88× your command: 12 s lost over 412 requests, by estimate. "
-            "Trials and swaps have cost more than they have gained so far.",
-        ),
-        (
-            verdict(2, 3, 1, estimated=1, in_use="mtp"),
-            "1.5× your command: 1.0 s saved over 1 request, by estimate, too few to be sure. "
-            "mtp is faster on your traffic.",
-        ),
-        (verdict(0, 0, 0), "No verdict yet: too little has been measured."),
-        (verdict(100, 100, tried=1), "No verdict yet: too little has been measured."),
-        (
-            verdict(0, 0, 0, in_use="mtp", replayed={"mtp": (1.62, 2.0)}),
-            "mtp was 1.6× your command in replays. No request has run.",
-        ),
-        (
-            verdict(0, 0, 0, replayed={"dflash": (1.0, 2.3)}),
-            "Your command is the best of 7 tried, 2.3× off, in replays so far.",
+            verdict(pending=9, can_audit=False),
+            "No verdict yet: only a command that draftgate launches can be compared with.",
         ),
     ],
 )
@@ -60,16 +56,8 @@ def test_the_sentence(found, sentence):
     assert found.sentence() == sentence
 
 
-def test_the_figures_are_null_until_there_is_evidence():
-    figures = verdict(100, 100, off=100, tried=1).describe()
-    assert (figures["ratio"], figures["ratio_to_off"], figures["seconds_saved"]) == (None, None, 0)
-    figures = verdict(222, 373, off=266.4).describe()
-    assert (figures["ratio"], figures["ratio_to_off"], figures["seconds_saved"]) == (1.68, 1.2, 151)
-
-
-@pytest.mark.parametrize("damaged", [[], {"command": [[1, 2]]}, {"command": [[-1, 2, 3, 4]]}])
-def test_a_stored_gain_comes_back_and_a_damaged_one_is_refused(damaged):
-    gain = verdict(214, 364, off=300, estimated=9).gain
-    assert Gain.restore(gain.export()) == gain
-    with pytest.raises(ValueError):
-        Gain.restore(damaged)
+def test_the_figures_are_null_until_something_has_been_measured():
+    names = "ratio", "low", "high", "ratio_to_off", "seconds_saved"
+    assert list(map(verdict(100, 100).describe().get, names)) == [None] * 4 + [0]
+    figures = verdict(218, 373, 1.08, waited=4, to_off=1.2).describe()
+    assert list(map(figures.get, names)) == [1.68, 1.556, 1.815, 1.2, 151]

@@ -13,23 +13,34 @@ def ask(gateway, requests):
     return [route_of(gateway.chat(filler(200, f"q{number}")))[0] for number in range(requests)]
 
 
+def tune(gateway):
+    gateway.http.post("/draftgate/search", json={}, timeout=60).raise_for_status()
+    return gateway.model()["gain"]
+
+
 def test_a_gain_is_shown_everywhere_and_kept_until_the_command_changes(tmp_path):
     # A second of reading, so that a pause of this machine does not pass for a collapsed prefill.
     setup = scene(tmp_path, *NOMINAL, "--fake-prefill-speed", "200", drafting=SLOW_DRAFTER)
     with serve(tmp_path, setup.config) as gateway:
-        assert gateway.model()["gain"]["ratio"] is None
         profiles = ask(gateway, 12)
         gateway.chat("A pinned request is no part of it.", pin="draft")
         gain = gateway.model()["gain"]
+        assert (gain["ratio"], gain["pending_requests"]) == (None, profiles.count("off"))
+        assert "run `draftgate tune`" in gain["verdict"]
+        assert gateway.metric("served_seconds_total") == 0
+
+        gain = tune(gateway)
         seconds = {"off": 1 + 100 / 60, "draft": 1 + 100 / 20}
         true = seconds["draft"] * len(profiles) / sum(map(seconds.get, profiles))
-        assert (gain["against"], gain["requests"]) == ("draft", 12)
-        assert gain["ratio"] == pytest.approx(true, rel=0.1) and true > 1.5
+        assert (gain["against"], gain["requests"], gain["pending_requests"]) == ("draft", 12, 0)
+        assert gain["audited_requests"] + gain["estimated_requests"] == profiles.count("off")
+        assert 1.5 < gain["low"] < true < gain["high"] < 1.1 * true
         served = gateway.metric("served_seconds_total")
-        for against, ratio in (("command", gain["ratio"]), ("off", gain["ratio_to_off"])):
-            reference = gateway.metric("reference_seconds_total", against=against)
-            assert reference / served == pytest.approx(ratio, abs=0.01)
+        reference = gateway.metric("reference_seconds_total", against="command")
+        assert reference / served == pytest.approx(gain["ratio"], abs=0.01)
+        assert gateway.metric("reference_seconds_total", against="off") == served
         assert "-md" not in gateway.model()["best_command"].split()
+        assert len(gateway.requests()) == gateway.metric("requests_total") == 13
     assert gateway.output().rstrip().endswith(f"m: {gain['verdict']}")
 
     with serve(tmp_path, setup.config) as gateway:
@@ -45,12 +56,12 @@ def test_a_swap_and_its_re_read_count_as_a_loss(tmp_path):
     setup = scene(tmp_path, *NOMINAL, *reading, draft=rule, alone=True, explore=False)
     with serve(tmp_path, setup.config) as gateway:
         messages = user(filler(3000))
-        reply = gateway.chat(messages, pin="draft")
+        reply = gateway.chat(messages)
         assert route_of(gateway.chat(next_turn(messages, reply)))[0] == "off"
-        gain = gateway.model()["gain"]
         # The bare command would have read the 3,000 tokens once, in 3 s, and loaded nothing.
-        assert gain["seconds_saved"] < -2.5 and gain["ratio"] < 0.8
-        assert "lost over 1 request" in gain["verdict"]
+        assert gateway.model()["gain"]["waited_seconds"] > 3
+        gain = tune(gateway)
+        assert gain["seconds_saved"] < -2.5 and gain["high"] < 0.9 and "lost" in gain["verdict"]
         assert gateway.requests()[0]["not_loaded"] == ["off"]
 
 
@@ -68,6 +79,5 @@ def test_a_load_that_the_user_asked_for_is_no_loss(tmp_path, asked_by):
             gateway.reload(setup.config)
         assert ask(gateway, 1) == ["draft"]
         assert gateway.chat(talk).json()["timings"]["prompt_n"] > 2000
-        served = gateway.metric("served_seconds_total")
-        reference = gateway.metric("reference_seconds_total", against="command")
-        assert served == pytest.approx(reference) and served > 0
+        gain = gateway.model()["gain"]
+        assert gain["waited_seconds"] == 0 and gain["requests"] >= 2

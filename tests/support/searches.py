@@ -1,5 +1,7 @@
 """A model with an MTP head on the fake llama-server, and a gateway's search on it."""
 
+import re
+
 from tests.support.apis import CHAT
 from tests.support.fake_llama import fake_binary, received
 from tests.support.gateway import wait_until
@@ -33,10 +35,15 @@ def searching(folder, *flags, head=(), args="", era="new", **settings):
 
 
 def wait_for_the_end(gateway, timeout=90):
-    """Returns the status's `search`, once the winner is ready."""
-    verdicts = (" stays.", " serves from now on")
-    wait_until(lambda: any(each in gateway.output() for each in verdicts), timeout, gateway.output)
-    return gateway.model()["search"]
+    """Returns the status's `search`, once nothing more can be done and the winner is ready."""
+
+    def ended():
+        search, lines = gateway.model()["search"], re.findall(r"search: (.*)", gateway.output())
+        attempt = search["next_attempt"]
+        is_done = attempt is None or re.search("more of your requests|another try", attempt["why"])
+        return is_done and lines and re.search(r" (stays|serves)\b", lines[-1]) and search
+
+    return wait_until(ended, timeout, gateway.output)
 
 
 def replays(binary):

@@ -193,7 +193,6 @@ def test_the_verdict_heads_a_phone_s_page_before_any_traffic_and_after(page, tmp
 
         server.reload(setup.config | {"idle_after": 0.05})
         winner = wait_for_the_end(server)["winner"]
-        server.reload(setup.config)
         server.chat("Hello").raise_for_status()
         expect(page.locator(".verdict.gained")).to_contain_text("× your command")
         expect(page.locator(".verdict")).to_be_in_viewport()
@@ -205,7 +204,7 @@ def test_the_verdict_heads_a_phone_s_page_before_any_traffic_and_after(page, tmp
 def test_a_loss_and_the_re_reads_are_shown(page, server):
     status = server.status()
     model = status["models"][NAME]
-    model["gain"] |= {"ratio": 0.8, "verdict": "0.80× your command"}
+    model["gain"] |= {"ratio": 0.8, "low": 0.7, "high": 0.9, "verdict": "0.80× your command"}
     model["rereads"]["swap"] |= {"count": 2, "seconds": 16}
     model["rereads"]["new"] |= {"count": 9, "seconds": 70}
     page.route("**/status", lambda route: route.fulfill(json=status))

@@ -16,7 +16,7 @@ from draftgate.api.errors import JSON, error_reply, no_route
 from draftgate.api.gateway import Gateway
 from draftgate.api.listing import entry_of, list_models
 from draftgate.errors import RequestError
-from draftgate.pool.report import describe_pool, read_gauges
+from draftgate.pool.report import count_gains, describe_pool, read_gauges
 from draftgate.telemetry.requests import KEPT
 
 CONTROL_ROUTES = (searching.PATH, unloading.PATH, loading.LOAD, loading.UNLOAD)
@@ -80,6 +80,7 @@ def create_info_app(gateway: Gateway) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
+        count_gains(pool, gateway.metrics)
         text = await asyncio.to_thread(gateway.metrics.render, await read_gauges(pool))
         return Response(text, headers={"content-type": gateway.metrics.CONTENT_TYPE})
 

@@ -21,7 +21,7 @@ class Ledger:
         self.written: list[Observation] = []  # the attempts whose output is part of the answer
         self._gateway = gateway
         self._client = client
-        self._bill: Bill | None = None
+        self._bill: tuple[Bill, Call] | None = None
 
     def starts_on(self, lease: Lease) -> None:
         """The answer begins, or begins again, on this lease."""
@@ -44,18 +44,18 @@ class Ledger:
         reread = count_reread(lease, seen) if call.uses_cache else None
         if reread:
             metrics.reread(model.name, reread)
-        # A pin was the client's choice, and several choices at once have no one speed.
-        if ticket.situation.pin is None and call.choices == 1:
-            self._bill = self._bill or Bill(ticket)
-            self._bill.add(lease, seen)
+        if call.choices == 1:  # several at once have no one speed
+            self._bill = self._bill or (Bill(ticket), call)
+            self._bill[0].add(lease, seen)
+        if ticket.interrupted and meter.first_token and not self.record.attempts:
+            # The server may have kept it waiting for the end of a replay's batch.
+            ticket.bill_wait(meter.first_token - meter.began - seen.prefill_seconds)
         can_move = pool.handoffs.is_possible(lease.backend) and model.trust.steps_back
         settle(lease, seen, call.recall() if can_move else None, meter.now)
         if call.uses_cache and call.choices == 1:
             pool.warmer.note(lease, seen, call.recall(), meter.now)
         if meter.timings:
             count_drafts(lease, seen)
-        if model.searcher and ticket.match and pool.config.idle_after_of(model.name):
-            model.searcher.saw(lease.profile, ticket.situation, seen, Replayed(call))
         speculated = not lease.is_baseline or seen.drafted > 0
         metrics.attempt_ended(
             model.name, lease.profile, ticket.situation, seen, baseline_speed, speculated
@@ -94,8 +94,9 @@ class Ledger:
             record.cached_tokens = written[0].cached_tokens
             record.generated_tokens = total.generated
             record.tokens_per_second, record.acceptance = total.tokens_per_second, total.acceptance
-        if self._bill and record.model:
-            self._gateway.metrics.compared(record.model, self._bill.settle())
+        if self._bill:
+            bill, call = self._bill
+            bill.settle(Replayed(call))
         self._gateway.metrics.request_ended(
             record.model or UNKNOWN,
             record.profile or UNKNOWN,

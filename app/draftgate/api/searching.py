@@ -12,21 +12,20 @@ from draftgate.api.control_body import read_control_body
 from draftgate.api.errors import shutting_down
 from draftgate.api.gateway import Gateway
 from draftgate.errors import RequestError
-from draftgate.idle.on_demand import Order, errand_for, outcome_of
-from draftgate.idle.session import Errand
+from draftgate.idle.on_demand import TuneRequest, TuneRun, tune_run_for
 
 PATH = "/draftgate/search"
-_ORDER = TypeAdapter(Order)
+_REQUEST = TypeAdapter(TuneRequest)
 
 
 async def search(gateway: Gateway, request: Request) -> Response:
     lines: list[str] = []
-    errand = errand_for(gateway.pool, await read_control_body(request, _ORDER), lines.append)
-    return StreamingResponse(_follow(gateway, errand, lines), media_type="application/x-ndjson")
+    tune = tune_run_for(gateway.pool, await read_control_body(request, _REQUEST), lines.append)
+    return StreamingResponse(_follow(gateway, tune, lines), media_type="application/x-ndjson")
 
 
-async def _follow(gateway: Gateway, errand: Errand, lines: list[str]) -> AsyncIterator[bytes]:
-    searching = asyncio.create_task(gateway.idle.search_now(errand))
+async def _follow(gateway: Gateway, tune: TuneRun, lines: list[str]) -> AsyncIterator[bytes]:
+    searching = asyncio.create_task(gateway.idle.search_now(tune))
     try:
         while lines or not searching.done():
             if gateway.draining:
@@ -37,7 +36,7 @@ async def _follow(gateway: Gateway, errand: Errand, lines: list[str]) -> AsyncIt
                 await asyncio.wait([searching], timeout=0.2)
         searching.result()
         await gateway.pool.save()
-        yield _line(outcome=outcome_of(errand))
+        yield _line(outcome=tune.outcome())
     except RequestError as error:
         yield _line(error={"message": str(error)})
     finally:

@@ -108,7 +108,7 @@ def _show(console: Console, workload: str, result: dict[str, Any]) -> None:
     if result["second_day_decode"] is not None:
         against += (
             f" The second day's decode takes {result['second_day_decode'] - 1:+.1%} over the best "
-            f"fixed config's. Idle work makes {result['visits']:.0f} visits, and holds up "
+            f"fixed config's. Idle work makes {result['visits']:.0f} passes, and holds up "
             f"{result['long_waits']:.2%} of requests for over {LONG_WAIT:.0f} s."
         )
     console.print(against, soft_wrap=True)

@@ -103,6 +103,8 @@ def _search_lines(search: dict[str, Any] | None) -> Iterator[Text]:
         yield _text(f"Dropped: {dropped['profile']}, as {dropped['reason']}.")
     if search["upcoming"]:
         yield _text(f"To be measured when idle: {', '.join(search['upcoming'])}.")
+    if attempt := search.get("next_attempt"):
+        yield _text(f"Next idle work: in {attempt['seconds']:,} s, as {attempt['why']}.")
 
 
 def _speed_table(profiles: dict[str, Any]) -> RenderableType:

@@ -85,7 +85,9 @@ class Tour:
             if record:
                 self._print(f"  {work.kind}: {_explain(record)}")
         status = (await self._client.get("/draftgate/status")).raise_for_status().json()
-        self._print(f"\n3. The verdict: {status['models'][MODEL_NAME]['gain']['verdict']}", "bold")
+        self._print(
+            f"\n3. Against your command: {status['models'][MODEL_NAME]['gain']['verdict']}", "bold"
+        )
 
     async def _show(self, work: Work, pin: str | None) -> Record | None:
         try:

@@ -1,22 +1,23 @@
 """A search on demand, and what came of it. This is all that `tune` asks of a pool."""
 
+import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from draftgate.errors import RequestError
-from draftgate.idle.session import Errand
 from draftgate.policy.types import Observation, Situation
+from draftgate.pool.models.model import ServedModel
 from draftgate.pool.pool import Pool
 
-LONGEST_SEARCH = 86_400.0
+LONGEST_SEARCH = 86_400.0  # seconds
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class TuneRequest:
     model: str | None = None
     key: str | None = None  # of its first launched profile, in place of its name
     budget: Annotated[float, Field(gt=0, le=LONGEST_SEARCH)] = 1200.0
@@ -33,22 +34,33 @@ class Outcome:
     command: str | None  # the winner's
 
 
-def errand_for(pool: Pool, order: Order, say: Callable[[str], None]) -> Errand:
+@dataclass(slots=True)
+class TuneRun:
+    """A search that somebody waits for."""
+
+    model: ServedModel
+    request: TuneRequest
+    deadline: float
+    say: Callable[[str], None]
+    replays: list[tuple[str, Situation, Observation]] = field(default_factory=list)
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def outcome(self) -> Outcome:
+        model, searcher = self.model, self.model.searcher
+        if searcher is None:
+            message = "The search failed. The gateway's log says why."
+            raise RequestError(500, "internal_error", message)
+        command = model.plain_command(model.best_profile) if self.replays else None
+        is_complete = not searcher.was_cut_short
+        return Outcome(model.name, searcher.describe(), self.replays, is_complete, command)
+
+
+def tune_run_for(pool: Pool, request: TuneRequest, say: Callable[[str], None]) -> TuneRun:
     """Raises RequestError."""
-    models = pool.models.values() if order.key else [pool.find(order.model)[0]]
+    models = pool.models.values() if request.key else [pool.find(request.model)[0]]
     for model in models:
-        if model.searcher and order.key in (None, model.searcher.catalogue.parent.key):
-            return Errand(model, time.monotonic() + order.budget, say, order.tokens, order.fresh)
-    cause = "serves another command or binary" if order.key else "launches nothing to search on"
+        if model.searcher and request.key in (None, model.searcher.catalogue.parent.key):
+            return TuneRun(model, request, time.monotonic() + request.budget, say)
+    cause = "serves another command or binary" if request.key else "launches nothing to search on"
     message = f"The gateway {cause}. Stop it, or give tune another state_dir."
     raise RequestError(404, "model_not_found", message)
-
-
-def outcome_of(errand: Errand) -> Outcome:
-    model, searcher = errand.model, errand.model.searcher
-    if searcher is None:
-        raise RequestError(500, "internal_error", "The search failed. The gateway's log says why.")
-    winner = searcher.catalogue.name_of(searcher.search.winner)
-    command = model.plain_command(winner) if winner in model.plans and errand.replays else None
-    is_complete = not searcher.was_cut_short
-    return Outcome(model.name, searcher.describe(), errand.replays, is_complete, command)

@@ -1,240 +1,217 @@
-"""One stretch of idle work on one model: visit candidates, then leave the winner ready."""
+"""One stretch of idle work on one model: do the search's tasks, then leave the winner ready."""
 
 import asyncio
 import logging
-import math
 import time
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from draftgate.engine.client.probe import warm_up
+from draftgate.engine.client.greedy import Greedy
+from draftgate.engine.client.server import Server
 from draftgate.engine.client.upstream import UpstreamError
 from draftgate.errors import DraftgateError
-from draftgate.idle.fit import advice_on_room, foreseen_overflow
+from draftgate.idle import answer_check
+from draftgate.idle.loading import DOES_NOT_LOAD, Degraded, Died, Loads, Unusable
+from draftgate.idle.on_demand import TuneRun
 from draftgate.idle.quiet import is_gpu_busy
-from draftgate.policy.types import Observation, Situation
-from draftgate.pool.backends.backend import Backend
+from draftgate.policy.types import Observation
 from draftgate.pool.backends.life import State
 from draftgate.pool.models.model import Host, ServedModel
-from draftgate.pool.models.searcher import Searcher
+from draftgate.pool.models.searcher import Searcher, body_of
 from draftgate.pool.pool import Pool
-from draftgate.search import Candidate, Replay, Visit
+from draftgate.search import OFF, Candidate
+from draftgate.search.jobs import AnswerCheck, Pass, Replay, Step, Task
 
 log = logging.getLogger(__name__)
 
-POLL = 0.02
-DEATHS_ALLOWED = 2  # of one candidate; a single one may have come from outside
+TIME_TO_EXIT = 0.2  # seconds; a server's last words say more than a broken connection
 
 
-@dataclass(slots=True)
-class Errand:
-    """A search that somebody waits for, as `tune` does."""
-
-    model: ServedModel
-    deadline: float
-    say: Callable[[str], None]
-    answer_tokens: int | None = None
-    fresh: bool = False
-    replays: list[tuple[str, Situation, Observation]] = field(default_factory=list)
-    done: asyncio.Event = field(default_factory=asyncio.Event)
-
-
-class _Unusable(Exception):
-    pass
-
-
-class _Died(Exception):
-    pass
+class _Postponed(Exception):
+    """Nothing can be measured now. The message says why."""
 
 
 class Session:
     def __init__(
-        self, pool: Pool, model: ServedModel, searcher: Searcher, errand: Errand | None
+        self, pool: Pool, model: ServedModel, searcher: Searcher, tune: TuneRun | None
     ) -> None:
-        self.model = model
         self._pool = pool
+        self._model = model
         self._searcher = searcher
-        self._search = searcher.search
-        self._errand = errand
-        self._loaded: set[Backend] = set()
-        self._deaths: Counter[Candidate] = Counter()
-        self._has_disturbed = False  # a request would now meet a load or a lost cache
+        self._planner = searcher.planner
+        self._tune = tune
+        self._loads = Loads(pool, model, may_unload_others=tune is not None)
+        self._first_winner = self._planner.winner
+        self._running = self._planner.winner  # the candidate that a fault would be blamed on
 
-    async def run(self) -> None:
+    async def run(self, next_task: Callable[[], Task | None]) -> None:
         self._pool.placement.holds_back = True
-        self.model.note_start()  # a load from here on is the search's cost
-        while not self._is_out_of_time() and (visit := self._search.next_visit()):
-            if await self._must_keep_off():
-                self._say("the GPU is busy, so the search waits")
-                break
-            await self._attempt(visit)
-        if self._has_disturbed:
-            await self._settle()
-        self._has_disturbed = False
+        self._searcher.obstacle = task = None
+        try:
+            while (task := next_task()) and task.step is not Step.RETURN:
+                await self._attempt(task)
+        except (_Postponed, Degraded) as obstacle:
+            self._searcher.obstacle = str(obstacle).removesuffix(".")
+            self._say(f"it waits, as {self._searcher.obstacle}")
+        if self._model.is_in_idle_work or (task and task.step is Step.RETURN):
+            await self._leave_the_winner_ready()
 
     def end(self) -> None:
         """Never waits, so that a request which has just arrived is routed on what follows."""
-        model, pool = self.model, self._pool
         self._searcher.measuring = None
-        model.favour_the_winner()
-        pool.residency.wish_for(None)
-        pool.placement.holds_back = False
-        if not self._has_disturbed:
-            return
-        self._search.interrupted()
-        winners = [host.backend for host in model.hosts.get(self._name(self._search.winner), ())]
-        is_at_hand = any(backend.state is State.READY for backend in winners)
-        for backend in self._loaded.difference(winners):
-            if (
-                backend.name in model.pinned_only
-                or not is_at_hand
-                or backend.state is State.STARTING
-            ):
-                pool.residency.dismiss(backend)
+        self._planner.end_spell()
+        self._model.assign_hosts()
+        self._pool.residency.wish_for(None)
+        self._pool.placement.holds_back = False
+        if self._model.is_in_idle_work:
+            self._loads.make_way()
 
-    async def _attempt(self, visit: Visit) -> None:
-        candidate = self._searcher.measuring = visit.candidate
+    async def _attempt(self, task: Task) -> None:
+        searcher, model, is_announced = self._searcher, self._model, False
+        searcher.measuring = self._running = task.candidate
         try:
-            await self._visit(visit)
-        except _Died as death:
-            self._deaths[candidate] += 1
-            if self._deaths[candidate] >= DEATHS_ALLOWED:
-                self._drop(candidate, f"it keeps failing: {death}")
-        except (_Unusable, DraftgateError) as fault:
-            self._drop(candidate, str(fault).removesuffix("."))
-            if self._has_run(self._name(candidate)):
-                self._searcher.owe_a_chance(time.monotonic())
-        self._searcher.measuring = None
-        self.model.favour_the_winner()
-        self.model.unsaved = True
+            for job in self._planner.run(task, model.audit):
+                await self._make_sure_of_quiet()
+                if not is_announced:
+                    self._say(f"{task.step} {searcher.name_of(task.candidate)}")
+                is_announced = True
+                await (self._pass(job) if isinstance(job, Pass) else self._check(job))
+        except Died as death:
+            self._planner.end_spell()
+            if searcher.has_died_too_often(self._running):
+                self._drop(f"it keeps failing: {death}", is_broken=True)
+        except (Unusable, DraftgateError) as fault:
+            self._planner.end_spell()
+            reason = str(fault).removesuffix(".")
+            self._drop(reason, is_broken=reason.startswith(DOES_NOT_LOAD))
+        if task.step is Step.CHECK and (found := self._planner.dropped.get(task.candidate)):
+            self._say(f"{searcher.name_of(task.candidate)} is dropped, as {found.reason}")
+        searcher.measuring, model.unsaved = None, True
+        model.assign_hosts()
 
-    async def _visit(self, visit: Visit) -> None:
-        model, name = self.model, self._name(visit.candidate)
-        await self._pool.profiles.list_derived(model)
-        if model.allocation is None and model.plans[name].parent:
-            await self._bring_up(self._searcher.catalogue.parent.name)
-        if overflow := foreseen_overflow(self._pool.workspace, model, name):
-            raise _Unusable(overflow)
-        self._say(f"measuring {name} on {len(visit.replays)} requests")
-        host = await self._bring_up(name, fresh=visit.new_process)
-        if model.plans[name].parent and host.backend.drafting.probe_fault:
-            raise _Unusable("it loads, and does not draft")
-        if await self._must_keep_off():
-            return
-        for replay in visit.replays:
-            seen = await self._replay(name, host, replay)
-            if not self._search.report(visit, replay, seen) or self._is_out_of_time():
-                break
+    async def _load(self, candidate: Candidate, *, new_process: bool = False) -> Host:
+        self._running = candidate
+        name = self._searcher.name_of(candidate)
+        return await self._loads.for_replays(name, new_process=new_process)
 
-    async def _replay(self, name: str, host: Host, replay: Replay) -> Observation | None:
-        backend, kept = host.backend, self._searcher.kept(replay.request)
-        if kept is None:
-            return None
-        self._has_disturbed = True
-        await self._pool.warmer.before_replays(self.model, backend)
-        if backend.state is not State.READY or backend.server is None:
-            raise _Died(backend.error or "it has stopped")
-        seconds = replay.limit_seconds or self._pool.workspace.config.prefill_timeout
+    async def _pass(self, job: Pass) -> None:
+        host = await self._load(job.candidate, new_process=job.new_process)
+        for group in job.groups:
+            self._make_sure_of_time()
+            try:
+                await self._replay_side_by_side(host, group)
+            except UpstreamError as error:
+                if job.candidate == self._planner.command:  # then the requests are to blame
+                    for replay in group:
+                        self._planner.live.forget(replay.request)
+                        self._model.audit.forget(replay.request)
+                raise await self._death_of(host, error) from None
+            host.backend.note_progress(time.monotonic())
+            for replay in group:
+                self._learn_from(job.candidate, replay)
+            if any(replay.seen and not replay.seen.generated for replay in group):
+                self._pool.residency.dismiss(host.backend)  # or it would read on
+                return
+
+    async def _replay_side_by_side(self, host: Host, group: list[Replay]) -> None:
+        """A replay that ends early starts again, so that the others meet the same load."""
+        server, unfinished = _server_of(host), {id(replay) for replay in group}
+
+        async def send(replay: Replay) -> Observation | None:
+            limit = replay.prefill_limit or self._pool.workspace.config.prefill_timeout
+            limited = replace(replay, prefill_limit=limit)
+            return await body_of(replay.request).send(server, host.fields, limited)
+
+        async def stream(replay: Replay) -> None:
+            again = replay.seen = await send(replay)
+            unfinished.discard(id(replay))
+            while unfinished and again and again.generated:
+                again = await send(replace(replay, cold=False))
+            for other in streams if not unfinished else ():
+                other.cancel()
+
+        streams = [asyncio.create_task(stream(replay)) for replay in group]
         try:
-            seen = await kept.request.send(
-                backend.server, host.fields, replay.max_tokens, cold=replay.cold, seconds=seconds
-            )
+            await asyncio.wait(streams, return_when=asyncio.FIRST_EXCEPTION)
+        finally:
+            for each in streams:
+                each.cancel()
+        for fault in [each.exception() for each in streams if each.done() and not each.cancelled()]:
+            if fault:
+                raise fault
+
+    def _learn_from(self, candidate: Candidate, replay: Replay) -> None:
+        if (seen := replay.seen) and seen.generated:
+            context, streams = seen.prompt_tokens + seen.cached_tokens, replay.request.streams
+            situation = replace(replay.request.situation, context=context)
+            name = self._searcher.name_of(candidate)
+            self._model.router.seed(name, situation, replace(seen, concurrency=streams))
+            if self._tune:
+                self._tune.replays.append((name, situation, seen))
+
+    async def _check(self, job: AnswerCheck) -> None:
+        timeout, written = self._pool.workspace.config.prefill_timeout, []
+        host = await self._load(job.candidate)
+        try:
+            for request in job.requests:
+                on, tools = Greedy(_server_of(host), host.fields, timeout), request.situation.tools
+                found = await answer_check.write(
+                    on, body_of(request), request.answer, has_tools=tools
+                )
+                written += [found] if found else []
+            if written:
+                host = await self._load(OFF if self._planner.has_off else self._planner.command)
+                off = Greedy(_server_of(host), host.fields, timeout)
+                job.faults = await answer_check.faults_of(written, off)
         except UpstreamError as error:
-            await asyncio.sleep(10 * POLL)  # its exit says more
-            self._pool.residency.dismiss(backend)
-            raise _Died(backend.error or str(error)) from None
-        backend.note_progress(time.monotonic())
-        if seen and not seen.generated:
-            self._pool.residency.dismiss(backend)  # or it would read on beside what comes next
-        if seen and seen.generated:
-            situation = replace(kept.situation, context=seen.prompt_tokens + seen.cached_tokens)
-            self.model.router.seed(name, situation, seen)
-            if self._errand:
-                self._errand.replays.append((name, situation, seen))
-        return seen
+            if error.status is None:  # any other is a refusal, and leaves the question open
+                raise await self._death_of(host, error) from None
 
-    async def _bring_up(self, name: str, *, fresh: bool = False) -> Host:
-        """Raises _Unusable and _Died."""
-        residency = self._pool.residency
-        host = self._host(name)
-        deaths, is_new = host.backend.life.restarts, False
-        if fresh and host.backend.holds_memory:
-            self._has_disturbed = True
-            residency.dismiss(host.backend)
-        while (host := self._host(name)).backend.state is not State.READY:
-            backend, is_new = host.backend, True
-            if backend.state is State.FAILED:
-                raise _Unusable(await self._why_it_failed(backend))
-            if backend.life.restarts > deaths + DEATHS_ALLOWED:
-                raise _Died(backend.error)
-            if rival := self._model_in_the_way(backend):
-                raise _Unusable(f"it does not fit beside the model {rival}")
-            self._has_disturbed = True
-            self._loaded.add(backend)
-            residency.wish_for(backend)
-            await asyncio.sleep(POLL)
-        residency.wish_for(host.backend)
-        if is_new and host.backend.server:
-            await warm_up(host.backend.server)
-        return host
+    async def _death_of(self, host: Host, error: UpstreamError) -> Died:
+        await asyncio.sleep(TIME_TO_EXIT)
+        self._pool.residency.dismiss(host.backend)
+        return Died(host.backend.error or str(error))
 
-    def _host(self, name: str) -> Host:
-        return max(self.model.hosts[name], key=lambda host: host.backend.state is State.READY)
-
-    def _model_in_the_way(self, backend: Backend) -> str | None:
-        placement = self._pool.placement
-        owners = (placement.models[victim] for victim in placement.victims(backend))
-        return None if self._errand else next((m.name for m in owners if m is not self.model), None)
-
-    async def _why_it_failed(self, backend: Backend) -> str:
-        cause = (backend.error or "").removesuffix(".")
-        if not (backend.life.lacks_memory and backend.plan.parent):
-            return f"it does not load: {cause}"
-        advice = await asyncio.to_thread(advice_on_room, self._pool.workspace, self.model, backend)
-        return f"it does not fit: {cause}{advice}"
-
-    async def _settle(self) -> None:
-        self._search.next_visit()  # it may change the winner
-        await self._pool.profiles.list_derived(self.model)
-        name = self._name(self._search.winner)
+    async def _leave_the_winner_ready(self) -> None:
+        model, searcher = self._model, self._searcher
+        await self._pool.profiles.list_derived(model)
+        self._running = winner = self._planner.winner
         try:
-            host = await self._bring_up(name)
-            await self._pool.warmer.warm(self.model, host.backend, host.fields)
-            self._say(self._verdict(name))
-        except (_Unusable, _Died, UpstreamError) as fault:
-            log.warning("%s: %s is not left ready: %s.", self.model.name, name, fault)
+            host = await self._loads.bring_up(searcher.name_of(winner))
+            await self._pool.warmer.warm(model, host.backend, host.fields)
+        except (Unusable, Died, UpstreamError) as fault:
+            self._drop(str(fault).removesuffix("."), is_broken=False)
+            return
+        model.note_start()
+        found, name = searcher.speed_up(winner), searcher.name_of(winner)
+        if winner == self._first_winner:
+            self._say(f"{name} stays")
+        elif found and winner != self._planner.command:
+            self._say(f"{name} serves from now on, at {found[0]:.2f}× the speed of the command")
+        else:
+            self._say(f"{name} serves again")
 
-    def _verdict(self, winner: str) -> str:
-        found = (
-            f.over_typed for f in self._search.findings() if f.candidate == self._search.winner
-        )
-        ratio = next(found, None)
-        if self._search.winner == self._search.typed or ratio is None:
-            return f"{winner} stays"
-        return f"{winner} serves from now on, at {ratio:.2f}× the speed of the command"
+    def _drop(self, reason: str, *, is_broken: bool) -> None:
+        self._searcher.drop(self._running, reason, time.monotonic(), is_broken=is_broken)
+        self._say(f"{self._searcher.name_of(self._running)} is dropped, as {reason}")
 
-    def _drop(self, candidate: Candidate, reason: str) -> None:
-        self._search.reject(candidate, reason)
-        self._say(f"{self._name(candidate)} is dropped, as {reason}")
-        if reason.startswith("it does not fit"):
-            self._searcher.advice[candidate] = f"{self._name(candidate)} is dropped, as {reason}."
-
-    def _has_run(self, name: str) -> bool:
-        backend = self.model.backends.get(name)
-        return bool(backend and not backend.drafting.probe_fault and self.model.router.knows(name))
-
-    async def _must_keep_off(self) -> bool:
+    async def _make_sure_of_quiet(self) -> None:
         gpus = self._pool.workspace.devices.visible(self._searcher.catalogue.launch.env)
-        return self._errand is None and await is_gpu_busy(gpus)
+        if self._tune is None and await is_gpu_busy(gpus):
+            raise _Postponed("the GPU is busy")
+        self._make_sure_of_time()
 
-    def _is_out_of_time(self) -> bool:
-        return time.monotonic() > (self._errand.deadline if self._errand else math.inf)
-
-    def _name(self, candidate: Candidate) -> str:
-        return self._searcher.catalogue.name_of(candidate)
+    def _make_sure_of_time(self) -> None:
+        if self._tune and time.monotonic() > self._tune.deadline:
+            raise _Postponed("the time for tune is up")
 
     def _say(self, line: str) -> None:
-        log.info("%s: search: %s.", self.model.name, line)
-        if self._errand:
-            self._errand.say(f"{self.model.name}: {line}")
+        log.info("%s: search: %s.", self._model.name, line)
+        if self._tune:
+            self._tune.say(f"{self._model.name}: {line}")
+
+
+def _server_of(host: Host) -> Server:
+    if host.backend.state is not State.READY or host.backend.server is None:
+        raise Died(host.backend.error or "it has stopped")
+    return host.backend.server

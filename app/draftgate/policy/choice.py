@@ -43,7 +43,7 @@ class Choice:
 
 
 def choice_of(decision: Decision) -> Choice | None:
-    notes = decision.notes
-    if isinstance(notes, Choice) and notes.chosen.option.profile == decision.profile:
-        return notes
+    choice = decision.choice
+    if isinstance(choice, Choice) and choice.chosen.option.profile == decision.profile:
+        return choice
     return None

@@ -1,6 +1,7 @@
 """Trials of resident profiles: which are worth their cost, and the budget that pays for them."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 from draftgate.policy import patience
@@ -41,7 +42,7 @@ class _History:
 class Explorer:
     def __init__(self, knowledge: Knowledge, pricing: Pricing) -> None:
         self._knowledge, self._pricing = knowledge, pricing
-        self._history = {name: _History() for name in knowledge.records}
+        self._history: dict[str, _History] = defaultdict(_History)
         self._served = 0.0
         self._requests = 0
         self._typical = 0.0  # seconds a request
@@ -49,10 +50,6 @@ class Explorer:
 
     def typical(self, best: Quote) -> float:
         return self._typical if self._requests > FEW_REQUESTS else max(self._typical, best.steady)
-
-    def out_of_reach(self, cost: float) -> bool:
-        """Whether the budget would take hundreds of requests to pay for this."""
-        return self._requests > FEW_REQUESTS and cost > (ADVANCE + 200 * SHARE) * self._typical
 
     def choose(self, quotes: Quotes, best: Quote) -> Trial | None:
         tick, typical = self._knowledge.traffic.tick, self.typical(best)

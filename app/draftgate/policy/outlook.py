@@ -26,7 +26,6 @@ class Prospect(NamedTuple):
     goes_on: float  # the chance of another turn
     turns: float  # how many more are expected
     seconds: dict[str, float]  # by profile, switching later where that pays
-    staying: dict[str, float]  # by profile, never switching
 
 
 class Outlook:
@@ -67,7 +66,6 @@ class _Plan:
         # From the start of a follow-up in each band: turns, and seconds by profile.
         self._turns: dict[int, float] = {}
         self._best: dict[int, list[float]] = {}
-        self._staying: dict[int, list[float]] = {}
         for index in range(self.top, -1, -1):
             self._solve(index, self._onward((tools, True, index)))
 
@@ -77,8 +75,7 @@ class _Plan:
             self._prospects[stage] = Prospect(
                 sum(onward.values()),
                 sum(chance * self._turns[band] for band, chance in onward.items()),
-                dict(zip(self._names, self._expected(self._best, onward), strict=True)),
-                dict(zip(self._names, self._expected(self._staying, onward), strict=True)),
+                dict(zip(self._names, self._expected(onward), strict=True)),
             )
         return self._prospects[stage]
 
@@ -88,11 +85,11 @@ class _Plan:
             onward[min(band, self.top)] = onward.get(min(band, self.top), 0.0) + chance
         return onward
 
-    def _expected(self, seconds: dict[int, list[float]], onward: dict[int, float]) -> list[float]:
+    def _expected(self, onward: dict[int, float]) -> list[float]:
         total = [0.0] * len(self._names)
         for band, chance in onward.items():
             total = [
-                so_far + chance * more for so_far, more in zip(total, seconds[band], strict=True)
+                so_far + chance * more for so_far, more in zip(total, self._best[band], strict=True)
             ]
         return total
 
@@ -101,12 +98,10 @@ class _Plan:
         depth = (SMALLEST_BAND << band) * 0.72
         turn = self._turn(band, depth)
         self._turns[band] = (1 + sum(p * self._turns[b] for b, p in onward.items())) / leaves
-        self._staying[band], through = (
-            [(own + later) / leaves for own, later in zip(turn, seconds, strict=True)]
-            for seconds in (self._expected(t, onward) for t in (self._staying, self._best))
-        )
+        later = self._expected(onward)
+        through = [(own + rest) / leaves for own, rest in zip(turn, later, strict=True)]
         if min(turn, default=0) >= FORBIDDEN:  # the conversation ends here, wherever it is
-            self._staying[band] = through = [0.0] * len(turn)
+            through = [0.0] * len(turn)
         self._best[band] = self._with_a_switch(through, depth)
 
     def _with_a_switch(self, seconds: list[float], depth: float) -> list[float]:

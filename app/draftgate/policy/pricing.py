@@ -16,7 +16,7 @@ SLOWEST_USUAL = math.log(1 / 10)  # under this, another profile is likely to be 
 MOST_GAIN = math.log(2.0)  # of a drafter over speculation off, as a first guess
 TURNS_SPLIT = 0.25  # share of later turns taken to run apart too, where the cache cannot move
 REREAD_SURCHARGE = 0.5  # for a drafter: the re-read is certain, and the gain a forecast
-PREFERENCE = 1.15  # by how much live speeds must beat the search's winner
+READ_OVER_DECODE = 40.0  # with speculation off, a GPU reads at most about this many times as fast
 
 
 @dataclass(slots=True)
@@ -34,14 +34,9 @@ class Quote:
     seconds: float = 0.0  # to finish
     future: float = 0.0  # seconds of the conversation's later turns
     surcharge: float = 0.0  # for risk, and for what it would take from other requests
-    credit: float = 0.0  # for being the search's winner
     score: float = 0.0  # all that counts in the choice
     handed_off: bool = False
     reread: bool = False
-
-    def saving(self, over: "Quote") -> float:
-        """Seconds on this request, were both loaded and its cache on both."""
-        return (over.steady - over.credit) - (self.steady - self.credit)
 
 
 @dataclass(slots=True)
@@ -57,8 +52,9 @@ class Quotes:
     def find(self, profile: str | None) -> Quote | None:
         return next((quote for quote in self.all if quote.option.profile == profile), None)
 
-    def setback(self, quote: Quote) -> float:
-        return quote.record.decode.setback(self.point)
+    @property
+    def off(self) -> Quote | None:
+        return next((quote for quote in self.all if quote.record.profile.baseline), None)
 
 
 def guess_baseline(log_pace: float) -> float:
@@ -148,6 +144,9 @@ class Pricing:
                 easy = point._replace(depth=1.0, follow_up=False)
                 quickest = min(model.typical(easy) for model in measured)
                 pace = guess_baseline(min(pace, quickest + MOST_GAIN))
+                if (prefill := self._knowledge.prefill).measured:
+                    reading = prefill.seconds(quote.option.profile, 2048, 0) / 2048
+                    pace = min(pace, math.log(READ_OVER_DECODE * reading))
             quote.log_pace = pace
         quote.pace = math.exp(quote.log_pace + quote.variance / 2)
 
@@ -158,8 +157,6 @@ class Pricing:
         decode = tokens * quote.pace
         quote.prefill = fresh * knowledge.prefill.factors[name]
         quote.steady = quote.prefill + decode
-        if name == knowledge.preferred:
-            quote.credit = quote.steady * (1 - 1 / PREFERENCE)
         moves = option.movable > option.cached and not quote.reread
         if (cached := option.movable if moves else option.cached) < held:
             quote.prefill = knowledge.prefill.seconds(name, context - cached, cached, load)
@@ -186,7 +183,7 @@ class Pricing:
                 if not quote.option.evicts:
                     quote.future = min(quote.future, home.future + back)
         for quote in quotes:
-            quote.score = quote.seconds + quote.future + quote.surcharge - quote.credit
+            quote.score = quote.seconds + quote.future + quote.surcharge
 
 
 def _crowded(point: f.Point, option: Option) -> f.Point:

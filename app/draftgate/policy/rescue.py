@@ -23,32 +23,37 @@ class Rescue:
     def __init__(self, knowledge: Knowledge, rules: Rules, pricing: Pricing, swaps: Swaps) -> None:
         self._knowledge, self._rules, self._pricing, self._swaps = knowledge, rules, pricing, swaps
 
-    def is_worried(self, situation: Situation, notes: Choice, progress: Progress) -> bool:
-        if notes.rival_pace == math.inf or notes.moves >= MOST_MOVES:
+    def is_worried(self, situation: Situation, choice: Choice, progress: Progress) -> bool:
+        if choice.rival_pace == math.inf or choice.moves >= MOST_MOVES:
             return False
-        if (notes.generated or progress.generated) and not situation.rescuable:
+        if (choice.generated or progress.generated) and not situation.rescuable:
             return False
         if progress.generated:
-            stretch = notes.window.advance(progress, notes.rival_pace)
-            return patience.looks_slow(*stretch, notes.rival_pace, notes.trial is not None)
+            stretch = choice.window.advance(progress, choice.rival_pace)
+            return patience.looks_slow(*stretch, choice.rival_pace, choice.trial is not None)
         prefill, read = self._knowledge.prefill, patience.most_read(progress)
-        usual = min([prefill.seconds(quote.option.profile, read, 0) for quote in notes.quotes.all])
+        usual = min([prefill.seconds(quote.option.profile, read, 0) for quote in choice.quotes.all])
         return progress.prefill_seconds > patience.for_prefill(usual, prefill.measured)
 
     def review(
-        self, situation: Situation, notes: Choice, progress: Progress, snapshot: Snapshot
+        self, situation: Situation, choice: Choice, progress: Progress, snapshot: Snapshot
     ) -> Choice | None:
         """The next attempt, if this one is to end."""
-        if not self.is_worried(situation, notes, progress):
+        if not self.is_worried(situation, choice, progress):
             return None
-        generated, name = notes.generated + progress.generated, notes.chosen.option.profile
+        generated, name = choice.generated + progress.generated, choice.chosen.option.profile
         quotes = self._requote(situation, snapshot, name, generated)
         if quotes is None:
             return None
         others = quotes.all[1:]
         for other in others:
-            other.pace = max(other.pace, notes.left.get(other.option.profile, 0.0))
-        others = [other for other in others if other.pace < math.inf]
+            other.pace = max(other.pace, choice.left.get(other.option.profile, 0.0))
+        # Only the way out of a collapse is worth a load.
+        others = [
+            other
+            for other in others
+            if other.pace < math.inf and (other.option.resident or other.record.profile.baseline)
+        ]
         # Of the untried, speculation off is the one that cannot be broken.
         rivals = [quote for quote in others if quote.known or quote.record.profile.baseline]
         if not any(quote.record.profile.baseline for quote in others):
@@ -56,17 +61,17 @@ class Rescue:
         if not rivals:
             return None
         if progress.generated:
-            tokens, seconds = notes.window.advance(progress, notes.rival_pace)
+            tokens, seconds = choice.window.advance(progress, choice.rival_pace)
             stretch = tokens, seconds / self._knowledge.slowdowns.factor
             pace = stretch[1] / max(1, tokens)
-            target = self._from_decode(quotes, rivals, snapshot, stretch, notes.trial is not None)
+            target = self._from_decode(quotes, rivals, snapshot, stretch, choice.trial is not None)
         else:
             pace, target = math.inf, self._from_prefill(quotes, rivals, snapshot, progress)
-            notes.stalled = progress if target else None
+            choice.stalled = progress if target else None
         if target is None:
             return None
-        left = notes.left | {name: pace}
-        return Choice(quotes, target, snapshot, None, notes.moves + 1, generated, left)
+        left = choice.left | {name: pace}
+        return Choice(quotes, target, snapshot, None, choice.moves + 1, generated, left)
 
     def _requote(
         self, situation: Situation, snapshot: Snapshot, own: str, generated: int
@@ -130,8 +135,10 @@ class Rescue:
         chosen, most = None, 0.0
         for rival in rivals:
             # The search's winner may be a slow reader that makes up for it.
-            expected = (own if own.credit else rival).option.profile
-            usual = prefill.seconds(expected, read, cached, snapshot.running + 1)
+            expected = snapshot.winner if own.option.profile == snapshot.winner else None
+            usual = prefill.seconds(
+                expected or rival.option.profile, read, cached, snapshot.running + 1
+            )
             if done.prefill_seconds < patience.for_prefill(
                 usual, prefill.measured, snapshot.running
             ):

@@ -76,22 +76,19 @@ class Rests:
     """
 
     def __init__(self, profiles: Mapping[str, Profile]) -> None:
-        self._least = {
-            name: profile.min_acceptance
-            for name, profile in profiles.items()
-            if profile.min_acceptance
-        }
+        self._profiles = profiles
         self._cells: dict[tuple[str, int, bool], _Acceptance] = {}
 
     def add(self, profile: str, situation: Situation, seen: Observation, tick: int) -> None:
-        if profile not in self._least or not seen.drafted:
+        least = self._profiles[profile].min_acceptance
+        if not (least and seen.drafted):
             return
         cell = self._cells.setdefault(_cell(profile, situation), _Acceptance())
         cell.drafted = cell.drafted * 0.7 + seen.drafted
         cell.accepted = cell.accepted * 0.7 + seen.accepted
         if cell.drafted < FEWEST_DRAFTED:
             return
-        if cell.accepted >= self._least[profile] * cell.drafted:
+        if cell.accepted >= least * cell.drafted:
             cell.rests_until, cell.rest = 0, FIRST_REST
         elif tick >= cell.rests_until:
             cell.drafted = cell.accepted = 0.0
@@ -112,13 +109,13 @@ def _cell(profile: str, situation: Situation) -> tuple[str, int, bool]:
 
 class Rules:
     def __init__(self, profiles: Sequence[Profile]) -> None:
-        self._profiles = {profile.name: profile for profile in profiles}
-        self.rests = Rests(self._profiles)
+        self.profiles = {profile.name: profile for profile in profiles}
+        self.rests = Rests(self.profiles)
 
     def allowed(
         self, situation: Situation, options: Sequence[Option], usual_answer: float, tick: int
     ) -> tuple[Sequence[Option], Reason]:
-        options, reason = allowed(self._profiles, options, situation, usual_answer)
+        options, reason = allowed(self.profiles, options, situation, usual_answer)
         awake = self.rests.awake(options, situation, tick)
         return awake, Reason.RULE if len(awake) < len(options) else reason
 

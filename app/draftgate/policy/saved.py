@@ -17,7 +17,7 @@ def export_profile(knowledge: Knowledge, name: str) -> dict[str, Any]:
         "table": record.table.export(),
         "prefill": knowledge.prefill.export(name),
         "load": _optional(record.load_seconds),
-        "use": [[int(record.served), record.worth]],
+        "use": [[int(record.served), 0.0]],  # the format has a second column, which nothing reads
     }
 
 
@@ -25,8 +25,8 @@ def restore_profile(knowledge: Knowledge, name: str, data: Any) -> None:
     profile = knowledge.records[name].profile
     decode = DecodeModel.restore(data, profile.baseline, knowledge.traffic.tick)
     record = Record(profile, decode, Table.restore(data), load_seconds=_seconds(data, "load"))
-    for served, worth in stored.rows(data, "use", 2, limit=1):
-        record.served, record.worth = bool(served and decode.samples), worth
+    for served, _ in stored.rows(data, "use", 2, limit=1):
+        record.served = bool(served and decode.samples)
     prefills = PrefillModel.checked(data)
     knowledge.records[name] = record
     for row in prefills:

@@ -1,32 +1,29 @@
-"""When to stop one backend so that another can load.
+"""When a live request may stop one backend so that another can load.
 
-A swap is made once the time lost by not making it, with what open conversations stand to gain,
-would pay for it and for the way back.
+There are two occasions. A drafter that has collapsed gives way to speculation off. And the winner,
+once it has been pushed out, comes back after a wait that doubles each time.
 """
 
-from draftgate.policy.outlook import Outlook
 from draftgate.policy.pricing import Quote, Quotes
-from draftgate.policy.speeds.features import TOOL
 from draftgate.policy.speeds.knowledge import Knowledge
-from draftgate.policy.types import Snapshot
+from draftgate.policy.types import Observation, Snapshot
 
-PAYBACK = 3.0  # times its cost
-RETURN_PAYBACK = 0.5  # after a second chance, whose price included the way back
-INTERVAL = 36  # requests between two swaps from off to a drafter, however cheap they seem
-FORESIGHT = 0.5  # the trust put in a forecast of gains, beside those already forgone
-SHORTEST_LOOK = 2  # requests of a second chance, after its first
-LONGEST_LOOK = 30  # then it has become a stay
+COLLAPSE = 1.05  # times as long as `off` that a drafter may take before it counts as losing time
+PAYBACK = 2.0  # times a swap's cost that must have been lost, since the way back costs as much
+FIRST_WAIT = 20.0  # times a swap's cost, in seconds served; so failed returns cost a few per cent
+LASTED = 4.0  # times the next wait that a return must last, for the waits to start over
+MOST_DOUBLINGS = 20
 
 
 class Swaps:
-    def __init__(self, knowledge: Knowledge, outlook: Outlook) -> None:
-        self._knowledge, self._outlook = knowledge, outlook
-        # Seconds that each profile would have saved since the last swap.
-        self._forgone = dict.fromkeys(knowledge.records, 0.0)
-        self._since = 0  # requests since the last swap
-        self._next_swap = 0  # tick, from which a drafter may put out off again
-        self.home: str | None = None  # the profile that a second chance has put out
-        self.absent: set[str] = set()  # profiles that needed a swap at the latest request
+    def __init__(self, knowledge: Knowledge) -> None:
+        self._knowledge = knowledge
+        self._lost = 0.0  # seconds that drafters have lately lost against `off`, as measured
+        self._pushed_out: str | None = None  # the latest winner that a live request has stopped
+        self._times = 0  # that it was pushed out again soon after its return
+        self._wait = 0.0  # in costs of a swap
+        self._least_cost = 0.0  # seconds; a return also costs what is lost until it is left again
+        self._away = self._back = 0.0  # seconds served since it left, and since it returned
 
     def cost(self, quote: Quote, snapshot: Snapshot) -> float:
         """Seconds that loading this profile takes from everyone, but for the request's prefill."""
@@ -45,82 +42,54 @@ class Swaps:
                 seconds += again * knowledge.traffic.will_return(held)
         return seconds
 
-    def whole_cost(self, quote: Quote, best: Quote, snapshot: Snapshot) -> float:
-        return self.cost(quote, snapshot) + max(0.0, quote.prefill - best.prefill)
+    def choose(self, quotes: Quotes, best: Quote, snapshot: Snapshot) -> Quote | None:
+        """The profile to load in place of `best`, which is loaded, if any."""
 
-    def choose(self, quotes: Quotes, best: Quote, snapshot: Snapshot, guess: bool) -> Quote | None:
-        """The profile to load, if any pays. With `guess`, one that is untried may."""
-        chosen, most = None, 0.0
-        rests = best.record.profile.baseline and self._knowledge.traffic.tick < self._next_swap
-        for quote in quotes.all:
-            if rests and quote.option.evicts and quote.option.profile != self.home:
-                continue
-            if quote.option.resident or quote.saving(best) <= 0 or not (quote.known or guess):
-                continue
-            if (net := self._net_gain(quotes, quote, best, snapshot)) > most:
-                chosen, most = quote, net
-        return chosen
+        def cost(quote: Quote) -> float:
+            return self.cost(quote, snapshot) + max(0.0, quote.prefill - best.prefill)
 
-    def _net_gain(self, quotes: Quotes, quote: Quote, best: Quote, snapshot: Snapshot) -> float:
-        option = quote.option
-        has_looked = self.home is None or self._since >= SHORTEST_LOOK
-        payback = PAYBACK if option.evicts else 1.0
-        if option.profile == self.home:
-            payback = RETURN_PAYBACK if has_looked else PAYBACK
-        gain = quote.saving(best) + self._forgone[option.profile]
-        # Nothing is forecast from speeds that are new, or that may pass.
-        is_settled = has_looked and not quotes.setback(best)
-        if is_settled and option.evicts and not option.handoff:
-            gain += self._forecast(quotes, quote, best, snapshot)
-        if gain < payback * quote.load:
-            return 0.0
-        cost = self.whole_cost(quote, best, snapshot)
-        if is_settled and quote.record.profile.baseline and not (option.handoff or best.credit):
-            # What must be read again grows with every turn, so waiting only makes it dearer.
-            return gain - cost - (payback - 1) * quote.load
-        return gain - payback * cost
+        winner, off = quotes.find(self._knowledge.winner(snapshot)), quotes.off
+        if winner and not winner.option.resident:
+            wait = self._wait if winner.option.profile == self._pushed_out else 0.0
+            # With room for it, it is probably loading already, and the request need not wait.
+            if self._away >= max(wait, not winner.option.evicts) * max(
+                cost(winner), self._least_cost
+            ):
+                return winner
+        is_slower = off and not off.option.resident and best.steady > off.steady
+        return off if off and is_slower and self._lost >= PAYBACK * cost(off) > 0 else None
 
-    def _forecast(self, quotes: Quotes, quote: Quote, best: Quote, snapshot: Snapshot) -> float:
-        """Without hand-off a swap is for long: what every open conversation would gain by it."""
-        own, other = quote.option.profile, best.option.profile
-        staying = quotes.prospect.staying
-        if own not in staying or other not in staying:
-            return 0.0
-        gain, traffic = staying[other] - staying[own], self._knowledge.traffic
-        for held in snapshot.held:
-            stage = traffic.stage(held)
-            point = quotes.point._replace(content=TOOL) if stage[0] else quotes.point
-            later = self._outlook.prospect(point, stage, snapshot.options)
-            weight = traffic.will_return(held) / later.goes_on
-            gain += weight * (later.staying[other] - later.staying[own])
-        # The search's winner is left only for time that has been lost.
-        return FORESIGHT * (min(0.0, gain) if best.credit else gain)
-
-    def begin(self, quotes: Quotes, chosen: Quote, snapshot: Snapshot, trial: bool) -> None:
-        self.absent = {option.profile for option in snapshot.options if option.evicts}
-        if not chosen.option.resident:
-            self._swapped(chosen, snapshot, trial)
+    def begin(self, chosen: Quote, snapshot: Snapshot, *, forced: bool) -> None:
+        """`forced` means by a pin, a rule or what the request requires, and not by a collapse."""
+        if chosen.option.resident:
             return
-        self._since += 1
-        if self._since > LONGEST_LOOK:
-            self.home = None
-        for option in snapshot.options:
-            if option.resident:
-                continue
-            if quote := quotes.find(option.profile):
-                kept = [
-                    other
-                    for other in quotes.all
-                    if other.option.resident and other.option.backend not in option.evicts
-                ]
-                gain = max([other.saving(chosen) for other in (quote, *kept)])
-            else:  # a rule would have forced the swap back
-                gain = -PAYBACK * self._knowledge.load_seconds(option.profile)
-            self._forgone[option.profile] = max(0.0, self._forgone[option.profile] + gain)
+        lost, self._lost, winner = self._lost, 0.0, self._knowledge.winner(snapshot)
+        if not any(
+            o.profile == winner and o.backend in chosen.option.evicts for o in snapshot.options
+        ):
+            return
+        self._least_cost = lost / PAYBACK
+        cost = max(self.cost(chosen, snapshot), self._least_cost)
+        has_lasted = self._back >= LASTED * FIRST_WAIT * 2**self._times * cost
+        if has_lasted or winner != self._pushed_out:
+            self._times = 0
+        # One request that needs another profile does not keep the winner out.
+        self._wait = FIRST_WAIT * 2**self._times if self._times or not forced else 0.0
+        self._times = min(self._times + 1, MOST_DOUBLINGS)
+        self._pushed_out, self._away, self._back = winner, 0.0, 0.0
 
-    def _swapped(self, chosen: Quote, snapshot: Snapshot, trial: bool) -> None:
-        self._forgone, self._since = dict.fromkeys(self._forgone, 0.0), 0
-        left = [o.profile for o in snapshot.options if o.backend in chosen.option.evicts]
-        self.home = left[0] if trial and left else None
-        if any(self._knowledge.records[name].profile.baseline for name in left):
-            self._next_swap = self._knowledge.traffic.tick + INTERVAL
+    def end(
+        self, quotes: Quotes, chosen: Quote, snapshot: Snapshot, seen: Observation, measured: bool
+    ) -> None:
+        """`measured` is False where the run says nothing of its profile's speed."""
+        knowledge, off = self._knowledge, quotes.off
+        seconds = seen.prefill_seconds + seen.decode_seconds
+        if chosen.option.profile == knowledge.winner(snapshot):
+            self._away, self._back = 0.0, self._back + seconds
+        else:
+            self._away += seconds
+        if measured and off and not off.option.resident and off is not chosen:
+            read = seen.prompt_tokens, seen.cached_tokens, max(1.0, seen.concurrency)
+            on_off = knowledge.prefill.seconds(off.option.profile, *read)
+            on_off += max(0, seen.generated - 1) * off.pace
+            self._lost = max(0.0, self._lost + seconds - COLLAPSE * on_off)

@@ -100,6 +100,7 @@ class Snapshot:
     running: int = 0  # other requests running anywhere on the box
     waiting: int = 0  # other requests of this model in the queue
     held: Sequence[HeldCache] = ()  # filled only when some option evicts
+    winner: str | None = None  # the profile that replays have chosen, once there have been any
 
 
 @dataclass(slots=True)
@@ -110,7 +111,7 @@ class Decision:
     expected_tokens: int = 0
     expected_prefill_seconds: float | None = None  # None until prefill has been measured
     reread: bool = False  # reading the prompt again beats the hand-off that is on offer
-    notes: object = field(default=None, repr=False, compare=False)  # the policy's own
+    choice: object = field(default=None, repr=False, compare=False)  # the policy's own `Choice`
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from draftgate.config.schema import Config
@@ -64,6 +64,7 @@ class Pool:
         self.profiles.on_failure = self._go_back
         self._fallbacks: dict[str, Fallback] = {}
         self.names: dict[str, ServedModel] = {}
+        self.next_attempt: Callable[[ServedModel], object] = lambda _: None  # of idle work
         self._saving = asyncio.Lock()
         self._reloading = asyncio.Lock()
         self.upgrades = Upgrades(workspace, self.placement, self.scheduler, self.reload)

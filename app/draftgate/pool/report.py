@@ -12,7 +12,7 @@ from draftgate.pool.models.drafters import describe_drafters
 from draftgate.pool.models.model import ServedModel
 from draftgate.pool.models.verdict import Verdict
 from draftgate.pool.pool import Pool
-from draftgate.telemetry.metrics import Gauges
+from draftgate.telemetry.metrics import Gain, Gauges, Metrics
 
 Usage = dict[Backend, dict[str, int]]
 
@@ -48,6 +48,15 @@ async def read_gauges(pool: Pool) -> Gauges:
     )
 
 
+def count_gains(pool: Pool, metrics: Metrics) -> None:
+    """Before a scrape. Nothing is counted until the verdict has a ratio."""
+    for model in pool.models.values():
+        if (verdict := verdict_of(pool, model)).found:
+            # An `off` that was never timed counts as level.
+            to_off = None if model.plans[model.command].baseline else verdict.to_off or 1.0
+            metrics.compared(model.name, Gain(*model.audit.since_start(), to_off))
+
+
 def rule_warnings(pool: Pool, model: ServedModel) -> list[str]:
     """What a rule costs where the profile that it sends requests to is not loaded beside it."""
     warnings = []
@@ -69,6 +78,14 @@ def rule_warnings(pool: Pool, model: ServedModel) -> list[str]:
                 "request crosses it. Without the rule, draftgate swaps only when that pays."
             )
     return warnings
+
+
+def _collapse_advice(model: ServedModel) -> list[str]:
+    depth = model.router.collapses_past(model.command)
+    if not depth or model.plans[model.command].baseline:
+        return []
+    tokens = f"{depth / 1024:.0f}k" if depth >= 1024 else f"{round(depth, -2):.0f}"
+    return [f"Your drafter collapses past {tokens} tokens of context."]
 
 
 def _cache_advice(model: ServedModel) -> list[str]:
@@ -99,7 +116,7 @@ def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
     can_hand_off = any(map(pool.handoffs.is_possible, model.backends.values()))
     catalogue = model.searcher.catalogue if model.searcher else None
     return {
-        "gain": Verdict.of(model).describe(),
+        "gain": verdict_of(pool, model).describe(),
         "best_command": model.plain_command(model.best_profile),
         "build": model.build,
         "aliases": model.config.aliases,
@@ -110,10 +127,11 @@ def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
             *rule_warnings(pool, model),
             *_cache_advice(model),
             *model.rereads.prefix_changes.advice(),
+            *_collapse_advice(model),
             *_search_advice(pool, model),
             *(catalogue.found.advice() if catalogue else ()),
         ],
-        "search": model.searcher.describe() if model.searcher and _searches(pool, model) else None,
+        "search": _search(pool, model),
         "drafters": catalogue
         and describe_drafters(catalogue.found, catalogue.spare_memory, model.context),
         "handoff": model.trust.state if can_hand_off else "unavailable",
@@ -137,17 +155,24 @@ def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
     }
 
 
-def _searches(pool: Pool, model: ServedModel) -> bool:
-    return bool(model.preferred or model.config.search or pool.config.idle_after_of(model.name))
+def verdict_of(pool: Pool, model: ServedModel) -> Verdict:
+    return Verdict.of(model, has_idle_work=pool.config.idle_after_of(model.name) is not None)
+
+
+def _search(pool: Pool, model: ServedModel) -> dict[str, Any] | None:
+    searches = model.winner or model.config.search or pool.config.idle_after_of(model.name)
+    if not (model.searcher and searches):
+        return None
+    return model.searcher.describe() | {"next_attempt": pool.next_attempt(model)}
 
 
 def _search_advice(pool: Pool, model: ServedModel) -> list[str]:
     searcher = model.searcher
     if searcher is None or pool.config.idle_after_of(model.name) is None:
-        return [*model.router.advice(), *(searcher.advice.values() if searcher else ())]
+        return [*model.router.advice(), *(searcher.advice() if searcher else ())]
     if searcher.catalogue.launch.logs_prompts:
         return ["Nothing is replayed while prompts are logged, so only `draftgate tune` searches."]
-    return list(searcher.advice.values())
+    return searcher.advice()
 
 
 def _profile(model: ServedModel, name: str) -> dict[str, Any]:

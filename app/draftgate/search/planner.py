@@ -1,341 +1,393 @@
-"""One model's search. It holds no clock and does no I/O: a driver makes the visits it asks for."""
+"""What to replay next, and what follows from it. The winner is held here and nowhere else.
 
+A candidate is tried beside the user's command. If it leads, it is confirmed on other requests,
+and its answers are checked. Then it is the winner, and audits keep comparing it with the command.
+"""
+
+import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from random import Random
 
-from draftgate.policy import stored
-from draftgate.policy.types import Observation, Situation
-from draftgate.search import evidence, proposals, requests, visits
+from draftgate.search import proposals
+from draftgate.search.audit import Audit, Key
 from draftgate.search.candidates import OFF, Candidate, Source
-from draftgate.search.evidence import Round, Run, Runs
-from draftgate.search.pacing import Pacing
-from draftgate.search.requests import Recent, Request
-from draftgate.search.standings import Standings
-from draftgate.search.visits import FEWEST_REQUESTS, Replay, Visit
-from draftgate.search.watch import Watch
+from draftgate.search.changes import LATEST, Changes
+from draftgate.search.jobs import AnswerCheck, Job, Step, Task
+from draftgate.search.requests import FEWEST, Recent, Request, draw
+from draftgate.search.rounds import PATIENCE, Round
+from draftgate.search.standings import LEAST_GAIN, LIKELY, SURE, Standings
+from draftgate.state.search import Comparison, Kind, SearchState
 
-MOST_ROUNDS = 10
-MOST_FOLLOW_UPS = 18  # candidates beyond the openers
-CLOSING_REQUESTS = 4  # that its first candidate runs again
-ROUNDS_A_CONVERSATION = 2
-FRESH_SHARE = 0.1  # of the kept answers that no round has used, for another to start
-ALONE = 1.1  # the most mean streams at which a live run compares with a replay
+MOST_FOLLOW_UPS = 18  # candidates beyond the first of each drafter
+MOST_ROUNDS = 4  # of one candidate, on each half of the requests
+LOOKS = 2  # rounds that each drafter gets, however far behind it is
+MOST_CONTENDERS = 3  # close candidates that are tried again
+BEATEN = 2.0  # standard errors behind the winner, past which a candidate is not tried again
+LARGE_LEAD = 0.1  # of total time; such a leader is confirmed before the rest are tried
+FRESH_SHARE = 0.1  # of the kept answers' tokens that must be new to a candidate for another round
+AUDIT_PATIENCE = 10.0  # times the usual, as the verdict needs to know how slow a slow command is
+MOST_FAILURES = 4  # comparisons in a row that taught nothing, before their candidate has to wait
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
-    """Speed-ups in total time, prefill included: above 1 is faster."""
-
-    candidate: Candidate
-    over_typed: float | None
-    over_off: float | None
+class Drop:
+    reason: str
+    lasting: bool  # until the candidate's files or the binary change
 
 
-class Search:
+class Planner:
     def __init__(
-        self,
-        typed: Candidate,
-        sources: Sequence[Source] = (),
-        others: Sequence[Candidate] = (),
-        *,
-        per_visit: int = visits.MOST_REQUESTS,
-        max_tokens: int = visits.LONGEST_ANSWER,
+        self, command: Candidate, sources: Sequence[Source] = (), others: Sequence[Candidate] = ()
     ) -> None:
         """`others` are the user's other profiles. With no `sources`, nothing is derived."""
-        self.typed = self.winner = self._in_use = typed
-        self._given = [typed, *others]
+        self.standings = Standings(command)
+        self.dropped: dict[Candidate, Drop] = {}
+        self.checked: dict[Candidate, str | None] = {}  # what is wrong with its answers
+        self.estimates: dict[Candidate, float] = {}  # of an earlier release, until one is measured
+        self.max_tokens: int | None = None  # of a replayed answer, where `tune` states it
+        self.failures: Counter[Candidate] = Counter()
+        self.has_measured = False
+        self.live = Recent()
+        self._given = [command, *others]
         self._sources = {source.key: source for source in sources}
         self._openers = proposals.openers(self._given, self._sources)
-        self._per_visit, self._max_tokens = per_visit, max_tokens
-        self.recent = Recent()
-        self._have_served: set[Candidate] = set()
-        self._prompts: list[Request] = []
-        self._standings, self._watch, self._pacing = Standings(), Watch(), Pacing()
-        self._start()
+        self._stand_ins, self._changes = Recent(), Changes()
+        self._on_stand_ins = False
+        self._kinds: set[Kind] = set()
+        self._is_in_doubt = False  # live requests speak against the winner
+        self._outdated: set[Candidate] = set()  # measured before the traffic seemed to change
+        self._largest_audit = 0.0  # of this idle spell, in live seconds
+        self._round: Round | None = None
+        self._rounds = self._seen = 0
 
-    def _start(self) -> None:
-        self._standings.start_again()
-        self._watch.served = 0
-        self._sample: list[Request] = []  # of the last round, while that is open
-        self._queue: list[Candidate] = []  # those that it began with
-        self._used: set[Hashable] = set()
-        self._on_prompts = False
+    @property
+    def command(self) -> Candidate:
+        return self.standings.command
+
+    @property
+    def winner(self) -> Candidate:
+        return self.standings.winner
+
+    @property
+    def has_off(self) -> bool:
+        return OFF in self._given and OFF not in self.dropped
 
     # What the driver tells it.
 
-    def offer_prompts(self, prompts: Sequence[Request]) -> None:
-        """Stand-ins, which are replayed until there is traffic."""
-        self._prompts = list(prompts)
+    def offer_stand_ins(self, requests: Iterable[Request]) -> None:
+        """They are replayed until there is traffic."""
+        self._stand_ins = Recent()
+        for request in requests:
+            self._stand_ins.add(request)
 
-    def saw(
-        self, request: Hashable | None, situation: Situation, on: Candidate, seen: Observation
-    ) -> None:
-        """A live request has ended. `request` is None if it cannot be replayed."""
-        if not (seen.finished and seen.teaches):
-            return
-        self._watch.served += 1
-        self._in_use = on
-        self._have_served.add(on)
-        entry = Request(request, situation, seen.prompt_tokens, seen.generated)
-        self.recent.add(entry, request is not None)
-        if (run := Run.of(seen)) and seen.concurrency < ALONE and situation.pin is None:
-            self._watch.saw(run, on == self.winner)
+    def saw(self, request: Request, on: Candidate | None) -> None:
+        """A live request has ended."""
+        self.live.add(request)
+        self._seen += 1
+        if not self._seen % LATEST:
+            self.failures.clear()  # the fault may have lain in the requests, or in the moment
+        if self._on_stand_ins and len(self.live) >= 2 * FEWEST:
+            self.start_again()
+            self.standings.comparisons.clear()
+        if request.is_replayable and self.standings.comparisons and not self._on_stand_ins:
+            changes = self._changes
+            changes.add(request, on_winner=on == self.winner)
+            in_doubt = changes.has_left_the_winner() or changes.has_new_pace()
+            if not changes.is_resting and (in_doubt or changes.has_new_kinds(self._kinds)):
+                self._is_in_doubt |= in_doubt
+                self._outdated = set(self.standings.comparisons)
+                self.live.keep_latest(2 * LATEST)
+                changes.rest()
 
-    def reject(self, candidate: Candidate, reason: str) -> None:
-        """It cannot be used: it does not fit, fails to load or never drafts."""
-        times = self._standings.times
-        self._standings.rejected[candidate] = reason
-        times.pop(candidate, None)
-        if self._sample and candidate == self._rounds[-1].reference:
-            self._used -= {request.id for request in self._sample}
-            self._drop_round()
+    def drop(self, candidate: Candidate, reason: str, *, lasting: bool = False) -> None:
+        """It cannot be used: it does not fit, fails to load, crashes or never drafts."""
+        self.dropped[candidate] = Drop(reason, lasting)
+        self.standings.comparisons.pop(candidate, None)
         if candidate == self.winner:
-            first = next(iter(self._usable(self._openers)), self.typed)
-            self._crown(min(times, key=times.__getitem__, default=first))
+            self._crown(self.command)
 
-    def resize(self, per_visit: int, max_tokens: int) -> None:
-        """Between rounds: a slow machine replays less."""
-        self._per_visit, self._max_tokens = per_visit, max_tokens
+    def retry(self) -> None:
+        """Give another try to all that failed for a reason which may have passed."""
+        self.dropped = {c: drop for c, drop in self.dropped.items() if drop.lasting}
+        self.failures.clear()
 
     def start_again(self) -> None:
-        """Measure everything anew, from the winner."""
-        self._standings.rejected.clear()
-        self._start()
+        """The winner serves on, and every other candidate is measured anew."""
+        self.retry()
+        self.standings.forget_the_losers()
+        self._changes.rest()
+        self._on_stand_ins, self._round = False, None
 
-    def interrupted(self) -> None:
-        """A request arrived during idle work, and met a load or a lost cache."""
-        self._pacing.interrupted()
-
-    def report(self, visit: Visit, replay: Replay, seen: Observation | None) -> bool:
-        """Returns whether the visit should go on. `seen` is None where the replay failed."""
-        candidate = visit.candidate
-        places = [n for n, request in enumerate(self._sample) if request.id == replay.request]
-        if not places or candidate != self._next_candidate():
-            return False
-        round_, runs = self._rounds[-1], self._runs(candidate)
-        run = runs[places[0]] = Run.of(seen)
-        if candidate != round_.reference and seen and not seen.finished and run is None:
-            self._standings.given_up.add(candidate)
-        if candidate not in (round_.reference, OFF) and self._standings.is_hopeless(candidate):
-            runs.update(dict.fromkeys(self._places_left(runs)))
-        if self._places_left(runs):
-            return True
-        if round_.of(round_.reference):
-            self._conclude(closing=runs is round_.again)
-        else:  # there is nothing to compare with
-            self._drop_round()
-        return False
+    def end_spell(self) -> None:
+        """What runs after a break is not compared with what ran before it."""
+        self._round, self._largest_audit = None, 0.0
 
     # What it asks of the driver.
 
-    def idle_wait(self, idle_after: float, return_seconds: float) -> float:
-        """Seconds without a request before work may begin that would cost one `return_seconds`."""
-        return self._pacing.wait(idle_after, return_seconds)
-
-    def next_visit(self) -> Visit | None:
-        """None while there is nothing to learn. A visit may be dropped at any point."""
-        if self._is_stale():
-            self._watch.rest_longer()
-            self._watch.forget_the_winner()
-            self._start()
-        if not self._sample and not self._open_round():
-            return None
-        reading = requests.reading(self._prompts if self._on_prompts else self.recent.window)
-        self._standings.reading = reading
-        candidate = self._next_candidate()
-        left = [(place, self._sample[place]) for place in self._places_left(self._runs(candidate))]
-        replays = tuple(visits.replays(self._rounds[-1], left, self._max_tokens, reading))
-        source = self._sources.get(candidate.source)
-        return Visit(candidate, replays, candidate.chained or bool(source and source.ngram))
-
-    def wanted(self) -> set[Hashable]:
-        """The live requests that it may yet ask for. The driver can forget the rest."""
-        return {request.id for request in (*self.recent.kept, *self._sample)}
-
-    # What it has found.
-
-    @property
-    def proven(self) -> Candidate | None:
-        """The winner, once it has been compared with anything."""
-        times = self._standings.times
-        return self.winner if len(times) > 1 and self.winner in times else None
-
-    @property
-    def rejected(self) -> Mapping[Candidate, str]:
-        return dict(self._standings.rejected)
-
-    def findings(self) -> list[Finding]:
-        """Every candidate that has been measured, fastest first."""
-        times = self._standings.times
-        typed, off = times.get(self.typed), times.get(OFF)
+    def tasks(self, audit: Audit, *, winner_is_out: bool = False) -> list[Task]:
+        """All that could be done now, the most useful first."""
+        if self.command in self.dropped:
+            return []
+        # An audit of the winner also shows whether it still leads.
+        urgent = not audit.totals.audited or self._is_in_doubt
+        due = [(key, on) for key in audit.due() if (on := key[0]) and self._belongs(on)]
+        audits = [Task(Step.AUDIT, on, urgent, key) for key, on in due]
+        tasks = [*self._search_tasks(), *audits]
+        tasks += [Task(Step.RETURN, self.winner, True)] * winner_is_out
         return [
-            Finding(candidate, typed and typed / time, off and off / time)
-            for candidate, time in sorted(times.items(), key=lambda item: item[1])
+            task
+            for task in tasks
+            if task.candidate not in self.dropped and self.failures[task.candidate] < MOST_FAILURES
         ]
+
+    def run(self, task: Task, audit: Audit) -> Iterator[Job]:
+        """The driver does each job before it asks for the next, and may stop at any point."""
+        if task.step is Step.RETURN:
+            return
+        if task.batch:
+            yield from self._audit(task.candidate, task.batch, audit)
+        elif task.step is Step.CHECK:
+            yield from self._check(task.candidate)
+        else:
+            yield from self._measure(task.candidate, held_out=task.step is Step.CONFIRM)
+        audit.totals.has_compared |= bool(self.standings.comparisons or audit.totals.audited)
+        for candidate in self._confirmed():
+            if candidate in self._given or self._is_checked(candidate):
+                self._crown(candidate)
+                break
 
     def upcoming(self) -> list[Candidate]:
-        """What it means to measure, as far as it can tell yet. Empty once it has ended."""
-        if self._sample:
-            return list(dict.fromkeys(self._unfinished()))
-        if not self._rounds:
-            # A pause may be short, and what the router has run and left is the least likely.
-            left = self._have_served - {self._in_use, OFF}
-            usable = sorted(self._usable([self.winner, *self._openers]), key=left.__contains__)
-            return usable if len(usable) > 1 else []
-        if len(self._rounds) >= MOST_ROUNDS:
-            return []
-        return [*self._standings.contenders(self.winner, self.typed), *self._follow_ups()]
+        """What it means to measure, as far as it can tell yet."""
+        return [*self._untried(), *(c for c in self._contenders() if self._fresh(c, False))]
 
-    def routable(self) -> list[Candidate]:
-        """The few that should exist as profiles: the user's own, off and the winner."""
-        return list(dict.fromkeys([*self._given, *self._usable([OFF, self.winner])]))
+    def waits_for_requests(self) -> bool:
+        """Whether something is left to find out that the requests at hand cannot tell."""
+        return bool(self._untried() or self._leaders()) and self.command not in self.dropped
 
-    # Rounds.
+    # Choosing a task.
+
+    def _search_tasks(self) -> Iterator[Task]:
+        winner, rivals = self.winner, self.standings.rivals()
+        for candidate in (winner, *self._confirmed()):
+            if candidate not in self._given and not self._is_checked(candidate) and self._requests:
+                yield Task(Step.CHECK, candidate, True)
+        is_unsure = winner not in self.standings.comparisons or winner in self._outdated
+        if winner != self.command and is_unsure and self._fresh(winner, True):
+            yield Task(Step.CONFIRM, winner, self._is_in_doubt or winner not in self._outdated)
+        leaders = [c for c in self._leaders() if self._fresh(c, True)][:1]
+        large = [c for c in leaders if rivals[c].leads(LARGE_LEAD, SURE)]
+        yield from (Task(Step.CONFIRM, candidate, True) for candidate in large)
+        for candidate in self._untried():
+            if self._fresh(candidate, False):
+                yield Task(Step.TRY, candidate, candidate.is_plain)
+        yield from (Task(Step.CONFIRM, candidate, False) for candidate in leaders)
+        yield from (Task(Step.TRY, c, False) for c in self._contenders() if self._fresh(c, False))
+        for candidate in rivals:
+            if candidate in self._outdated and self._fresh(candidate, False):
+                yield Task(Step.TRY, candidate, self._is_in_doubt)
+        is_own_drafter = winner in self._given and winner != OFF and self.has_off
+        if is_own_drafter and winner not in self.checked and self._requests:
+            yield Task(Step.CHECK, winner, False)
+
+    def _untried(self) -> list[Candidate]:
+        standings = self.standings
+        tried = {self.command, self.winner, *standings.comparisons, *self.dropped}
+        times = {self.winner: 1.0} | {c: math.exp(g.size) for c, g in standings.rivals().items()}
+        if self.winner != self.command and (found := standings.gap(self.command, self.winner)):
+            times[self.command] = math.exp(found.size)
+        # A drafter that has only ever crashed or written nonsense is tried at no other length.
+        broken = {c.source for c, drop in self.dropped.items() if drop.lasting}
+        broken -= {candidate.source for candidate in times}
+        sound = {key: source for key, source in self._sources.items() if key not in broken}
+        more = proposals.follow_ups(sound, standings.curve, times, self.dropped)
+        room = MOST_FOLLOW_UPS - len(tried - set(self._openers))
+        derived = [c for c in dict.fromkeys(more) if c not in tried and c not in self._openers]
+        untried = [c for c in self._openers if c not in tried] + derived[: max(0, room)]
+        return sorted(untried, key=self.failures.__getitem__)
+
+    def _leaders(self) -> list[Candidate]:
+        rivals = self.standings.rivals().items()
+        ahead = (c for c, found in rivals if found.leads(LEAST_GAIN, LIKELY))
+        return [c for c in ahead if len(self._done(c, True)) < MOST_ROUNDS]
+
+    def _contenders(self) -> list[Candidate]:
+        """Those that more conversations may yet show to be better than the winner."""
+        rivals = self.standings.rivals().items()
+        close = [c for c, found in rivals if found.size + LEAST_GAIN < BEATEN * found.error]
+        open_ = [c for c in close[:MOST_CONTENDERS] if len(self._done(c, False)) < MOST_ROUNDS]
+        # One conversation may be all wrong for a drafter.
+        open_ += [c for c, _ in rivals if c in self._openers and len(self._done(c, False)) < LOOKS]
+        return sorted(dict.fromkeys(open_), key=lambda candidate: len(self._done(candidate, False)))
+
+    def _confirmed(self) -> list[Candidate]:
+        return [c for c in self.standings.rivals() if self.standings.is_confirmed(c)]
+
+    def _is_checked(self, candidate: Candidate) -> bool:
+        return candidate == OFF or candidate in self.checked
 
     @property
-    def _rounds(self) -> list[Round]:
-        return self._standings.rounds
+    def _requests(self) -> Recent:
+        if len(self.live) >= 2 * FEWEST and not self._on_stand_ins:
+            return self.live
+        # What was measured on real requests is not mixed with stand-ins after a restart.
+        return self._stand_ins if self._on_stand_ins or not self._kinds else Recent()
 
-    def _usable(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        return [c for c in dict.fromkeys(candidates) if c not in self._standings.rejected]
+    def _done(self, candidate: Candidate, held_out: bool) -> list[Comparison]:
+        return [c for c in self.standings.comparisons.get(candidate, ()) if c.held_out == held_out]
 
-    def _is_stale(self) -> bool:
-        if self._on_prompts:
-            return len(self.recent.kept) >= 2 * FEWEST_REQUESTS
-        if self._sample and self._in_use not in self._standings.tried() | {self.winner}:
-            return len(self._rounds) == 1  # the router has found one that this has yet to reach
-        if self._sample or not self._rounds or self._watch.is_resting:
-            return False
-        changed = self._watch.has_changed(self._rounds, self.recent.window, not self.upcoming())
-        return changed or self._watch.contradicts(evidence.runs_of(self._rounds, self.winner))
+    def _fresh(self, candidate: Candidate, held_out: bool) -> list[Request]:
+        """Those of conversations that are new to it. Empty where they are too few for a round."""
+        used = {key for done in self._done(candidate, held_out) for key in done.conversations}
+        half = self._requests.half(held_out=held_out)
+        fresh = [request for request in half if request.conversation not in used]
+        new, whole = (sum([request.answer for request in part]) for part in (fresh, half))
+        return fresh if len(fresh) >= FEWEST and new >= FRESH_SHARE * whole else []
 
-    def _open_round(self) -> bool:
-        live = len(self.recent.kept) >= FEWEST_REQUESTS and not self._on_prompts
-        if not live and self._rounds and not self._on_prompts:
-            return False
-        fresh = self._fresh(list(self.recent.kept) if live else self._prompts)
-        if not fresh or not (queue := self.upcoming()):
-            return False
-        reference = self._in_use if not self._rounds and self._in_use in queue else self.winner
-        rivals = self._standings.contenders(self.winner, self.typed) if self._rounds else queue
-        self._queue = [reference, *rivals]
-        self._sample = requests.sample(fresh, self._per_visit)
-        self._used |= {request.id for request in self._sample}
-        self._crown(reference)  # the router may have had to leave the winner
-        self._on_prompts = not live
-        kinds = [request.kind for request in self._sample]
-        conversations = [request.situation.conversation for request in self._sample]
-        self._rounds.append(Round(reference, kinds, conversations))
-        return True
+    # Doing one.
 
-    def _fresh(self, pool: list[Request]) -> list[Request]:
-        """Those that could tell something new. Empty where they are too few for a round."""
-        uses = Counter(key for round_ in self._rounds for key in set(round_.conversations))
-        fresh = [
-            request
-            for request in pool
-            if request.id not in self._used
-            and uses[request.situation.conversation] < ROUNDS_A_CONVERSATION
+    def _measure(self, candidate: Candidate, *, held_out: bool) -> Iterator[Job]:
+        fresh, round_ = self._fresh(candidate, held_out), self._round
+        if not (round_ and set(round_.requests) <= set(fresh)):
+            drawn = draw(fresh, Random(self._rounds))
+            round_ = self._round = self._new_round(candidate, drawn, held_out=held_out)
+        self._on_stand_ins = self._requests is not self.live
+        self.standings.reading = self._requests.reading
+        # The winner runs too, so that the two are compared on the same requests.
+        for each in dict.fromkeys([candidate, self.winner]):
+            is_due = each not in (self.command, *round_.compared) and candidate not in self.dropped
+            if is_due and not (yield from self._compare(round_, each)):
+                return
+
+    def _audit(self, candidate: Candidate, batch: Key, audit: Audit) -> Iterator[Job]:
+        self._round = None
+        round_ = self._new_round(candidate, audit.sample(batch), held_out=True, is_audit=True)
+        # A small batch, such as an agent's side requests, says little of the traffic as a whole.
+        self._largest_audit = max(self._largest_audit, seconds := audit.seconds(batch))
+        is_large = 2 * seconds >= self._largest_audit
+        counts = candidate == self.winner and is_large and not self._on_stand_ins
+        if comparison := (yield from self._compare(round_, candidate, counts=counts)):
+            audit.settle(batch, comparison)
+        for request in round_.refused:
+            audit.forget(request)
+
+    def _check(self, candidate: Candidate) -> Iterator[Job]:
+        """On the deepest prompt, the longest answer, and a request with tools."""
+        kept = [*self._requests.half(held_out=True), *self._requests.half(held_out=False)]
+        chosen = [
+            max(kept, key=lambda request: request.situation.context),
+            max(kept, key=lambda request: request.answer),
+            max(kept, key=lambda request: request.situation.tools),
         ]
-        new, whole = (sum(min(r.answer, self._max_tokens) for r in part) for part in (fresh, pool))
-        enough = len(fresh) >= min(FEWEST_REQUESTS, self._per_visit) and new >= FRESH_SHARE * whole
-        return fresh if enough else []
-
-    def _drop_round(self) -> None:
-        self._rounds.pop()
-        self._sample = []
-
-    def _unfinished(self) -> Iterator[Candidate]:
-        """Of the open round. Follow-ups take a while to work out, and are seldom needed."""
-        runs = self._rounds[-1].runs
-        yield from (
-            candidate
-            for candidate in self._usable([*self._queue, *runs])
-            if len(runs.get(candidate, ())) < len(self._sample)
-        )
-        yield from self._follow_ups()
-
-    def _next_candidate(self) -> Candidate:
-        return next(self._unfinished(), self._rounds[-1].reference)
-
-    def _runs(self, candidate: Candidate) -> Runs:
-        round_ = self._rounds[-1]
-        if candidate == round_.reference and not any(self._unfinished()):
-            return round_.again
-        return round_.runs.setdefault(candidate, {})
-
-    def _places_left(self, runs: Runs) -> list[int]:
-        most = CLOSING_REQUESTS if runs is self._rounds[-1].again else None
-        return [place for place in range(len(self._sample))[:most] if place not in runs]
-
-    def _follow_ups(self) -> list[Candidate]:
-        standings = self._standings
-        tried = standings.tried() | standings.rejected.keys()
-        room = MOST_FOLLOW_UPS - len(tried - set(self._openers))
-        times = {
-            c: time for c, time in standings.times.items() if c in tried and standings.may_win(c)
-        }
-        found = proposals.follow_ups(self._sources, self._rounds, times, standings.rejected)
-        derived = [c for c in dict.fromkeys(found) if c not in tried and c not in self._openers]
-        return [c for c in self._openers if c not in tried] + derived[: max(0, room)]
-
-    def _conclude(self, closing: bool) -> None:
-        """After each visit. What was crowned on the way must hold once the drift is known."""
-        round_, standings = self._rounds[-1], self._standings
-        if closing:
-            round_.close(self._fixed_length(round_.reference))
-            self._pacing.round_ended()
-            self._sample = []
-        if len(round_.runs) < 2:
+        self._round, check = None, AnswerCheck(candidate, list(dict.fromkeys(chosen)))
+        yield check
+        if check.faults is None:
+            self.failures[candidate] += 1
             return
-        if len(self._rounds) == 1 and closing:
-            standings.times.clear()  # of an earlier search
-        standings.rank()
-        self._crown(standings.leader(round_.reference in (*self._given, OFF), self._per_visit))
+        fault = self.checked[candidate] = next(iter(check.faults), None)
+        if fault and candidate not in self._given:
+            self.drop(candidate, fault, lasting=True)
 
-    def _fixed_length(self, candidate: Candidate) -> int | None:
-        source = self._sources.get(candidate.source)
-        return candidate.length if source and source.predictable and candidate.is_plain else None
+    def _new_round(
+        self,
+        candidate: Candidate,
+        requests: list[Request],
+        *,
+        held_out: bool,
+        is_audit: bool = False,
+    ) -> Round:
+        self._rounds += 1
+        settings = self._rounds, self.command, requests, self._has_ngrams
+        # After a failure the limits are wider, since the whole machine may have become slower.
+        patience = PATIENCE * (AUDIT_PATIENCE if is_audit else 1) * 2 ** self.failures[candidate]
+        limits = self.max_tokens, patience, self.live.decode_over_prefill
+        return Round(*settings, held_out, *limits)
+
+    def _compare(
+        self, round_: Round, candidate: Candidate, *, counts: bool = True
+    ) -> Generator[Job, None, Comparison | None]:
+        comparison = yield from round_.compare(candidate)
+        for request in round_.refused:
+            self.live.forget(request)
+        if comparison is None:
+            self.failures[candidate] += 1
+            self._round = None
+            return None
+        del self.failures[candidate]
+        if counts and candidate not in self.dropped:
+            self._record(candidate, comparison)
+            if not self._on_stand_ins:
+                self._kinds |= {request.kind for request in round_.requests}
+        return comparison
+
+    def _record(self, candidate: Candidate, comparison: Comparison) -> None:
+        standings = self.standings
+        standings.add(candidate, comparison)
+        self.estimates.clear()
+        self.has_measured = True
+        is_outdated, self._is_in_doubt = candidate in self._outdated, False
+        self._outdated.discard(candidate)
+        if candidate != self.winner:
+            if is_outdated:
+                standings.forget_what_is_contradicted(candidate)
+            return
+        if standings.forget_what_is_contradicted(candidate):
+            self.live.keep_latest(2 * LATEST)
+            self.start_again()
+        lead = standings.shown(candidate, self.command)
+        if not lead or lead.size >= 0:
+            self._crown(self.command)
 
     def _crown(self, winner: Candidate) -> None:
-        if winner != self.winner:
-            self._watch.forget_the_winner()
-        self.winner = self._in_use = winner
+        self.standings.winner, self._changes = winner, Changes()
 
-    # Across a restart.
+    def _belongs(self, candidate: Candidate) -> bool:
+        return proposals.belongs(candidate, self._sources, self._openers)
 
-    def export(self) -> dict[str, Any]:
-        """Numbers and candidates' keys. An open round is left out: its prompts do not last."""
-        return {
-            **self._standings.export(len(self._rounds) - bool(self._sample)),
-            "winner": self.winner.key,
-            "counts": [[self._watch.served, self._watch.rest, int(self._on_prompts)]],
+    def _has_ngrams(self, candidate: Candidate) -> bool:
+        source = self._sources.get(candidate.source)
+        return candidate.chained or bool(source and source.ngram)
+
+    # Across a restart, or a change of sources.
+
+    def take_over(self, old: "Planner") -> None:
+        self.standings.comparisons.clear()
+        self.restore(old.export(), is_restart=False)
+        self.live, self._stand_ins, self.max_tokens = old.live, old._stand_ins, old.max_tokens
+
+    def export(self) -> SearchState:
+        return SearchState(
+            winner=self.winner.key,
+            has_measured=self.has_measured,
+            comparisons=[c for own in self.standings.comparisons.values() for c in own],
+            kinds=self._kinds,
+            dropped={c.key: drop.reason for c, drop in self.dropped.items() if drop.lasting},
+            checked={candidate.key: fault for candidate, fault in self.checked.items()},
+            reading=self.standings.reading,
+            on_stand_ins=self._on_stand_ins,
+            estimates={candidate.key: ratio for candidate, ratio in self.estimates.items()},
+        )
+
+    def restore(self, state: SearchState, *, is_restart: bool = True) -> None:
+        """A candidate whose drafter has gone is forgotten. Raises ValueError for a damaged key."""
+        keys = {state.winner, *state.dropped, *state.checked, *state.estimates}
+        parsed = map(Candidate.from_key, keys | {c.candidate for c in state.comparisons})
+        known = {c.key: c for c in parsed if self._belongs(c)}
+        self.dropped |= {
+            known[k]: Drop(why, True) for k, why in state.dropped.items() if k in known
         }
-
-    def restore(self, data: Any) -> None:
-        """Raises ValueError, and changes nothing, if the data is damaged.
-
-        A source that is new since then will be measured, and one that has gone is forgotten.
-        """
-        standings = Standings.restore(data)
-        winner = Candidate.from_key(data.get("winner"))
-        counts = stored.rows(data, "counts", 3, limit=1)
-        stored.require(len(counts) == 1 and min(counts[0]) >= 0, "counts")
-        served, rest, on_prompts = map(int, counts[0])
-        standings.times = {c: time for c, time in standings.times.items() if self._can_run(c)}
-        standings.rejected = self._standings.rejected
-        self._crown(winner if self._can_run(winner) else self.typed)
-        self._start()
-        self._standings = standings
-        goes_on = bool(standings.rounds) and self.winner == winner
-        self._watch.resume(served if goes_on else 0, rest)
-        if goes_on:
-            self._on_prompts = bool(on_prompts)
-        else:
-            standings.start_again()
-
-    def _can_run(self, candidate: Candidate) -> bool:
-        is_known = proposals.could_propose(candidate, self._sources, self._openers)
-        return is_known and candidate not in self._standings.rejected
+        self.checked = {known[key]: fault for key, fault in state.checked.items() if key in known}
+        self.estimates = {
+            known[key]: ratio for key, ratio in state.estimates.items() if key in known
+        }
+        for comparison in state.comparisons:
+            if comparison.candidate in known:
+                # Conversations are numbered anew after a restart, from 1.
+                earlier = [-abs(key) if is_restart else key for key in comparison.conversations]
+                comparison = comparison.model_copy(update={"conversations": earlier})
+                self.standings.add(known[comparison.candidate], comparison)
+        self.standings.reading, self._on_stand_ins = state.reading, state.on_stand_ins
+        self._kinds, self.has_measured = set(state.kinds), state.has_measured
+        self._rounds = max([comparison.round for comparison in state.comparisons], default=0)
+        self._crown(known.get(state.winner, self.command))

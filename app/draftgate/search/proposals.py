@@ -1,22 +1,21 @@
-"""Which untried candidates are worth a visit, given how the tried ones did."""
+"""Which untried candidates are worth measuring, given how the tried ones did."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from draftgate.search import evidence
-from draftgate.search.candidates import OFF, Candidate, Source
-from draftgate.search.evidence import Round
+from draftgate.search.candidates import Candidate, Source
+from draftgate.search.lengths import Curve
 
-TELLING_LENGTH = 3  # from a shorter draft, longer ones are predicted badly
+TELLING_LENGTH = 3  # tokens; from a shorter draft, longer ones are predicted badly
 FORMULA_ERROR = 1.06  # a length predicted within this factor of the best may be the best
-LENGTHS_A_ROUND = 2  # new ones of a source: one conversation may mislead about the best
+MOST_LENGTHS = 5  # that are tried of one drafter
 P_MINS = (0.3, 0.5, 0.7, 0.85)
 P_MIN_HARMS = 1.1  # times as slow as without, after which no higher one is tried
 
 
 def openers(given: Sequence[Candidate], sources: Mapping[str, Source]) -> list[Candidate]:
-    """The user's own, off, and one of each source from which its other lengths follow."""
-    found = [*given, OFF]
+    """The user's own, and one of each source from which its other lengths follow."""
+    found = list(given)
     for source in sources.values():
         length = source.default_length
         if source.predictable:
@@ -29,7 +28,7 @@ def openers(given: Sequence[Candidate], sources: Mapping[str, Source]) -> list[C
     return list(dict.fromkeys(found))
 
 
-def could_propose(
+def belongs(
     candidate: Candidate, sources: Mapping[str, Source], openers: Sequence[Candidate]
 ) -> bool:
     """Whether one that was stored still belongs to these sources."""
@@ -45,7 +44,7 @@ def could_propose(
 
 def follow_ups(
     sources: Mapping[str, Source],
-    rounds: Sequence[Round],
+    curve_of: Callable[[Candidate], Curve | None],
     times: Mapping[Candidate, float],
     refused: Collection[Candidate],
 ) -> Iterator[Candidate]:
@@ -62,12 +61,12 @@ def follow_ups(
                 yield Candidate(source.key, min(min(failed) - 1, TELLING_LENGTH))
             continue
         best = min(plain, key=times.__getitem__)
-        if len(plain) <= LENGTHS_A_ROUND * len(rounds) and (fits := best.length):
+        if len(plain) < MOST_LENGTHS and (fits := best.length):
             halfway = [(fits + length) // 2 for length in failed if length > fits]
             longest = min([source.max_length or 0, *halfway])
             if source.predictable:
                 lead = times[best] / min(t for c, t in times.items() if c.is_plain)
-                yield from _predicted_lengths(rounds, best, longest, lead, len(plain) == 1)
+                yield from _predicted_lengths(curve_of(best), best, longest, lead, len(plain) == 1)
             elif leader == best:
                 others = (2 * fits, fits // 2)
                 yield from (replace(best, length=n) for n in others if 1 <= n <= longest)
@@ -76,13 +75,13 @@ def follow_ups(
 
 
 def _predicted_lengths(
-    rounds: Sequence[Round], best: Candidate, longest: int, needed: float, unchecked: bool
+    curve: Curve | None, best: Candidate, longest: int, needed: float, unchecked: bool
 ) -> Iterator[Candidate]:
     """Those that may be `needed` times as fast as `best`.
 
     While one length is all that was measured, the likeliest other is tried whatever its forecast.
     """
-    if (curve := evidence.curve(rounds, best)) and best.length:
+    if curve and best.length:
         least = curve.speed(best.length) * needed / FORMULA_ERROR
         others = [length for length in range(1, longest + 1) if length != best.length]
         for place, length in enumerate(sorted(others, key=curve.speed, reverse=True)):

@@ -1,110 +1,114 @@
-"""How the candidates rank by the rounds so far, and who has beaten whom beyond the noise."""
+"""The comparisons so far: who leads, who is confirmed, and whether the winner still holds."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any, Self
+from collections.abc import Iterable
 
-from draftgate.policy import stored
-from draftgate.search import evidence
 from draftgate.search.candidates import OFF, Candidate
-from draftgate.search.evidence import PATIENCE, Gap, Round
+from draftgate.search.lengths import Curve
+from draftgate.search.statistics import Gap, Sample, gap
+from draftgate.state.search import Comparison, Side
 
-MOST_CONTENDERS = 4  # in a round after the first
-HOPELESS = math.log(1.3)  # slower than the round's first, which ends a visit early
-EARLY_DOUBT = 1.5  # added to that after one request, half of it after two, and so on
-SURE = 1.5  # standard errors, to leave one of the user's own configs
-LIKELY = 1.0  # the same, to leave one that the search had found
-BEATEN = 2.5  # the same, for a candidate to be dropped: another round costs only idle time
-DISPROVED = 5.0  # the same, for the typed command: one conversation's text must not rule it out
-LEAST_GAIN = 0.01  # of total time
+KEPT = 8  # comparisons of each candidate
+LEAST_GAIN = 0.01  # of total time, for the winner to change
+# In standard errors:
+SURE = 1.5  # the lead over the user's command that confirms a candidate
+LIKELY = 0.75  # the lead over an earlier winner that does
+CHANGED = 3.0  # between a comparison and those before it, to show that the traffic has changed
+# By how much one conversation may favour a config, in the log of decode time.
+TEXT_NOISE = 0.15  # over one with another drafter
+LENGTH_NOISE = 0.1  # over the same drafter, for each factor of e between their draft lengths
 
 
-@dataclass(slots=True)
 class Standings:
-    times: dict[Candidate, float] = field(default_factory=dict)  # total, in one arbitrary unit
-    rejected: dict[Candidate, str] = field(default_factory=dict)  # with the reason
-    rounds: list[Round] = field(default_factory=list)
-    given_up: set[Candidate] = field(default_factory=set)  # a replay ran out of time
-    reading: float = 0.0  # prompt tokens that the traffic has read for each token generated
+    def __init__(self, command: Candidate) -> None:
+        self.command = self.winner = command
+        self.comparisons: dict[Candidate, list[Comparison]] = {}  # oldest first
+        self.reading = 0.0  # prompt tokens that the traffic reads for each token generated
 
-    def start_again(self) -> None:
-        """The times stay on show until a new round has replaced them."""
-        self.rounds, self.given_up, self.reading = [], set(), 0.0
+    def add(self, candidate: Candidate, comparison: Comparison) -> None:
+        self.comparisons[candidate] = [*self.comparisons.get(candidate, ()), comparison][-KEPT:]
 
-    def tried(self) -> set[Candidate]:
-        return {c for round_ in self.rounds for c, runs in round_.runs.items() if runs}
+    def forget_the_losers(self) -> None:
+        self.comparisons = {c: own for c, own in self.comparisons.items() if c == self.winner}
 
-    def may_win(self, candidate: Candidate) -> bool:
-        if candidate in self.rejected or candidate in self.given_up:
+    def gap(self, one: Candidate, other: Candidate, *, held_out: bool = False) -> Gap | None:
+        """From the rounds in which both ran; with `held_out`, only those that chose neither."""
+        if one == self.command:
+            found = None if other == one else self.gap(other, one, held_out=held_out)
+            return found and found.reversed()
+        own = [c for c in self.comparisons.get(one, ()) if c.held_out or not held_out]
+        if other == self.command:
+            return self._against_the_command(one, own)
+        theirs = {comparison.round: comparison for comparison in self.comparisons.get(other, ())}
+        samples = [Sample.between(c, theirs[c.round]) for c in own if c.round in theirs]
+        return gap(samples, self.reading, _text_noise(one, other))
+
+    def rivals(self) -> dict[Candidate, Gap]:
+        """How each measured candidate compares with the winner, fastest first.
+
+        One that never ran beside it is placed by way of the command. That only chooses what to
+        measure next, and is never shown.
+        """
+        own, found = self.gap(self.winner, self.command), {}
+        for candidate in self.comparisons.keys() - {self.winner}:
+            direct, theirs = self.gap(candidate, self.winner), self.gap(candidate, self.command)
+            if not direct and own and theirs:
+                direct = Gap(theirs.size - own.size, math.hypot(own.error, theirs.error), 0)
+            if direct and self._drafts(candidate):
+                found[candidate] = direct
+        return dict(sorted(found.items(), key=lambda item: (item[1].size, item[0].key)))
+
+    def is_confirmed(self, candidate: Candidate) -> bool:
+        """Whether it beats the command and the winner, on requests that did not choose it."""
+        bars = {self.winner: LIKELY, self.command: SURE}
+        gaps = ((self.gap(candidate, other, held_out=True), bar) for other, bar in bars.items())
+        return all(found and found.leads(LEAST_GAIN, errors) for found, errors in gaps)
+
+    def forget_what_is_contradicted(self, candidate: Candidate) -> bool:
+        """Its earlier comparisons, if the latest contradicts them. Returns whether it did."""
+        *earlier, latest = self.comparisons[candidate]
+        before = self._against_the_command(candidate, earlier)
+        now = self._against_the_command(candidate, [latest])
+        if not (before and now):
             return False
-        runs = evidence.runs_of(self.rounds, candidate)
-        return candidate == OFF or any(run.drafted for run in runs)
+        differs = abs(now.size - before.size) > CHANGED * math.hypot(now.error, before.error)
+        has_turned = (now.reversed() if before.size < 0 else now).leads(LEAST_GAIN, SURE)
+        if differs or has_turned:
+            self.comparisons[candidate] = [latest]
+        return differs or has_turned
 
-    def is_hopeless(self, candidate: Candidate) -> bool:
-        if candidate in self.given_up:
-            return True
-        found = self._gap(candidate, self.rounds[-1].reference)
-        return found is not None and found.size > HOPELESS + EARLY_DOUBT / found.requests
+    def shown(self, one: Candidate, other: Candidate) -> Gap | None:
+        """A leader is partly chosen by luck, so its figure comes from held-out requests."""
+        return self.gap(one, other, held_out=True) or self.gap(one, other)
 
-    def contenders(self, winner: Candidate, typed: Candidate) -> list[Candidate]:
-        """Those that more requests may yet show to be better."""
-        close = [
-            candidate
-            for candidate, found in self._gaps_to(winner).items()
-            if found.size + LEAST_GAIN < (DISPROVED if candidate == typed else BEATEN) * found.noise
-        ]
-        return close[:MOST_CONTENDERS]
+    def curve(self, candidate: Candidate) -> Curve | None:
+        """Its drafter's speed at every length, from this one. None if it has drafted nothing."""
+        sides, length = self._sides(candidate), candidate.length
+        if not length or not (drafted := sum([side.drafted for side in sides.values()])):
+            return None
+        step_over_off = None
+        for number, off in self._sides(OFF).items():
+            if (own := sides.get(number)) and own.drafted and off.seconds:
+                step_over_off = own.seconds * length / own.drafted / (off.seconds / off.steps)
+        acceptance = sum([side.accepted for side in sides.values()]) / drafted
+        return Curve.through(length, acceptance, step_over_off)
 
-    def rank(self) -> None:
-        """Bring the times up to date with the latest round."""
-        round_ = self.rounds[-1]
-        unit = self.times.setdefault(round_.reference, 1.0)
-        for candidate in round_.runs.keys() - self.rejected.keys() - {round_.reference}:
-            if candidate in self.given_up:
-                self.times[candidate] = unit * PATIENCE
-            elif found := self._gap(candidate, round_.reference):
-                self.times[candidate] = unit * math.exp(found.size)
+    def _sides(self, candidate: Candidate) -> dict[int, Side]:
+        """By round."""
+        if candidate == self.command:
+            return {c.round: c.command for own in self.comparisons.values() for c in own}
+        return {c.round: c.own for c in self.comparisons.get(candidate, ())}
 
-    def leader(self, reference_is_given: bool, per_visit: int) -> Candidate:
-        """The fastest of those that have beaten the latest round's first, or else that one."""
-        reference = self.rounds[-1].reference
-        for candidate, found in self._gaps_to(reference).items():
-            errors = SURE if reference_is_given else LIKELY
-            if len(self.rounds) > 1 and found.requests <= per_visit:
-                errors = BEATEN  # one round must not undo several
-            if -found.size > max(LEAST_GAIN, errors * found.noise):
-                return candidate
-        return reference
+    def _drafts(self, candidate: Candidate) -> bool:
+        """A drafter that drafted nothing did the work of `off`, and cannot be better than that."""
+        return candidate == OFF or any(side.drafted for side in self._sides(candidate).values())
 
-    def _gap(self, one: Candidate, other: Candidate) -> Gap | None:
-        return evidence.gap(self.rounds, one, other, self.reading)
+    def _against_the_command(self, candidate: Candidate, own: Iterable[Comparison]) -> Gap | None:
+        return gap(list(map(Sample.of, own)), self.reading, _text_noise(candidate, self.command))
 
-    def _gaps_to(self, winner: Candidate) -> dict[Candidate, Gap]:
-        """Of those that may take its place, fastest first."""
-        rivals = sorted(self.times.keys() - {winner}, key=lambda c: (self.times[c], c.key))
-        return {c: found for c in rivals if self.may_win(c) and (found := self._gap(c, winner))}
 
-    def export(self, rounds: int) -> dict[str, Any]:
-        """With so many of its first rounds."""
-        return {
-            "times": {candidate.key: [[time]] for candidate, time in self.times.items()},
-            "given_up": {candidate.key: [] for candidate in self.given_up},
-            "rounds": {str(n): round_.export() for n, round_ in enumerate(self.rounds[:rounds])},
-            "reading": [[self.reading]],
-        }
-
-    @classmethod
-    def restore(cls, data: Any) -> Self:
-        found = cls()
-        for key in stored.mapping(data, "times"):
-            for (time,) in stored.rows(data["times"], key, 1, limit=1):
-                stored.require(time > 1 / stored.LARGEST, "times")
-                found.times[Candidate.from_key(key)] = time
-        found.given_up = {Candidate.from_key(key) for key in stored.mapping(data, "given_up")}
-        # A writer may have sorted the keys as text.
-        rounds = sorted(stored.mapping(data, "rounds").items(), key=lambda item: int(item[0]))
-        found.rounds = [Round.restore(item) for _, item in rounds]
-        for (reading,) in stored.rows(data, "reading", 1, limit=1):
-            stored.require(reading >= 0, "reading")
-            found.reading = reading
-        return found
+def _text_noise(one: Candidate, other: Candidate) -> float:
+    """Easy text favours a long draft, as it may favour another drafter."""
+    if one.source != other.source:
+        return TEXT_NOISE
+    return min(TEXT_NOISE, LENGTH_NOISE * abs(math.log((one.length or 1) / (other.length or 1))))

@@ -20,9 +20,8 @@ from draftgate.errors import DraftgateError
 from draftgate.idle.worker import IdleWork
 from draftgate.notices import log_notices
 from draftgate.pool.backends.workspace import Workspace
-from draftgate.pool.models.verdict import Verdict
 from draftgate.pool.pool import Pool
-from draftgate.pool.report import rule_warnings
+from draftgate.pool.report import rule_warnings, verdict_of
 from draftgate.service.console import gateway_logging
 from draftgate.service.listener import HttpServer, allow_many_connections, listening, url_of
 from draftgate.telemetry.metrics import Metrics
@@ -192,8 +191,8 @@ class _Service:
 
 def _log_verdicts(pool: Pool) -> None:
     for model in pool.models.values():
-        if model.gain.command.requests or model.preferred:
-            log.info("%s: %s", model.name, Verdict.of(model).sentence())
+        if model.audit.totals.busy or model.winner:
+            log.info("%s: %s", model.name, verdict_of(pool, model).sentence())
 
 
 def _refuse_what_needs_a_restart(old: Config, new: Config) -> None:

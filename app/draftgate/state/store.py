@@ -7,10 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import orjson
 from filelock import FileLock
+from pydantic import ValidationError
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,8 @@ ENTRIES_KEPT = 400  # in each section; those unused for longest go first
 
 Section = Literal["profiles", "models", "binaries"]
 Sections = dict[str, dict[str, dict[str, Any]]]
+
+T = TypeVar("T")
 
 
 class Store:
@@ -77,6 +80,16 @@ class Store:
 
     def get(self, section: Section, key: str, field: str) -> Any:
         return self._sections[section].get(key, {}).get(field)
+
+    def read(self, section: Section, key: str, field: str, parse: Callable[[Any], T]) -> T | None:
+        """None where nothing is stored, or `parse` raises ValueError for what is."""
+        data = self.get(section, key, field)
+        try:
+            return None if data is None else parse(data)
+        except ValueError as error:
+            is_pydantic = isinstance(error, ValidationError)  # whose message takes many lines
+            self.set_aside(f"its {field} field is not readable" if is_pydantic else str(error))
+            return None
 
     def put(self, section: Section, key: str, **fields: Any) -> None:
         entries = self._sections[section]

@@ -18,7 +18,6 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from draftgate import __version__
-from draftgate.policy.gain import Gain
 from draftgate.policy.types import SMALLEST_BAND, Observation, Reason, Situation, Turn, band_of
 from draftgate.telemetry.requests import REREAD_CAUSES, Reread
 
@@ -34,6 +33,15 @@ SECONDS_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300
 
 # A `_created` twin would double every series and nothing reads it.
 disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+@dataclass(frozen=True, slots=True)
+class Gain:
+    """Seconds of the requests that have entered a verdict since the gateway started."""
+
+    served: float = 0.0
+    reference: float = 0.0  # on the user's command
+    to_off: float | None = 1.0  # the winner's speed-up over `off`; None where the command is `off`
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +64,7 @@ class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         self._profiles: dict[str, tuple[str, ...]] = {}
+        self._gains: dict[str, Gain] = {}  # as far as they have been counted
         ProcessCollector(registry=self._registry)
         Info("draftgate_build", "The gateway's version.", registry=self._registry).info(
             {"version": __version__}
@@ -85,7 +94,7 @@ class Metrics:
         )
         self._served = counter("served_seconds", "Time of the requests in the gain.", "model")
         self._reference = counter(
-            "reference_seconds", "Estimate of served_seconds on one profile.", "model", "against"
+            "reference_seconds", "Their time on another config.", "model", "against"
         )
         self._prompt = counter("prompt_tokens", "Prompt tokens read.", *profile, "source")
         self._prefill = counter("prefill_seconds", "Time spent computing prompts.", *profile)
@@ -179,13 +188,14 @@ class Metrics:
             _add(self._compared, band, seen.decode_seconds)
             _add(self._baseline, band, (seen.generated - 1) / baseline)
 
-    def compared(self, model: str, share: Gain) -> None:
-        served = share.command.served
-        if served:
-            _add(self._served, (model,), served)
-            _add(self._reference, (model, "command"), share.command.reference)
-            # Both ratios share one divisor, so an `off` that was never timed counts as level.
-            _add(self._reference, (model, "off"), share.off.reference or served)
+    def compared(self, model: str, gain: Gain) -> None:
+        before, self._gains[model] = self._gains.get(model, Gain()), gain
+        if gain.served < before.served:  # the command has changed, and a new verdict has begun
+            before = Gain()
+        served, reference = gain.served - before.served, gain.reference - before.reference
+        _add(self._served, (model,), served)
+        _add(self._reference, (model, "command"), reference)
+        _add(self._reference, (model, "off"), served * gain.to_off if gain.to_off else reference)
 
     def reread(self, model: str, reread: Reread) -> None:
         labels = (model, reread.cause)

@@ -63,7 +63,7 @@ def test_without_idle_time_nothing_is_searched():
     scenario = RIG.varied(idle_after=None)
     policy = Policy(scenario, 0)
     run = serve(scenario, ONE_DAY, traffic(scenario, ONE_DAY, 0), policy)
-    assert (policy.idle.visits, run.held_up) == (0, {})
+    assert (policy.idle.passes, run.held_up) == (0, {})
     assert {profile for profile, _ in run.starts.values()} <= {"n3", "off"}
 
 

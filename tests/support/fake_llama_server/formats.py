@@ -3,6 +3,7 @@
 A format turns a generation into `whole()`, or into frames: `progress()`, `token()`, `last()`.
 """
 
+import math
 import os
 import time
 
@@ -213,12 +214,26 @@ class Native(Format):
     def last(self):
         return [data(self.whole() | {"content": ""})]
 
+    def _tokens_and_probabilities(self):
+        """A word in capitals is nearly as likely as the word."""
+        pieces, is_ik = self.generation.pieces, self.settings.era == "ik"
+        ranks = [{piece.upper(): -0.8, piece: -0.7} for piece in pieces]
+        if is_ik:
+            ranks = [[{"tok_str": p, "prob": math.exp(n)} for p, n in r.items()] for r in ranks]
+        else:
+            ranks = [[{"id": token_id(p), "logprob": n} for p, n in r.items()] for r in ranks]
+        places = [{"probs" if is_ik else "top_logprobs": each} for each in ranks]
+        tokens = list(map(token_id, pieces)) if self.body.get("return_tokens") else []
+        return ({} if is_ik else {"tokens": tokens}) | (
+            {"completion_probabilities": places} if self.body.get("n_probs") else {}
+        )
+
     def whole(self):
         run = self.generation
         return {
             "index": 0,
             "content": run.text(),
-            "tokens": [],
+            **self._tokens_and_probabilities(),
             "id_slot": run.slot_id,
             "stop": True,
             "model": self.model,

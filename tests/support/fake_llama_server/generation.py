@@ -33,7 +33,7 @@ class Generation:
         self.parts = {"reasoning": [], "text": [], "tool": []}
         self.cached = self.read = self.generated = self.slot_id = 0
         self.prompt_ms = self.predicted_ms = self.drafted = self.accepted = 0.0
-        self.finish = None
+        self.finish, self.pieces = None, []
         self._follow_up = prompt.count(ASSISTANT) > 1
         self._fault = self._find_fault()
         self._due = 0.0
@@ -78,6 +78,7 @@ class Generation:
             await self._step()
             self.server.slots.check_room(slot)
             slot.decoded = self.generated
+            self.pieces.append(piece)
             if kind == "end":
                 self.finish = "tool_calls" if self.parts["tool"] else "stop"
                 break
@@ -127,9 +128,11 @@ class Generation:
 
     def _answer(self):
         settings = self.settings
-        last = re.search(rf"(?:^|[\s>]){re.escape(settings.word)}(\d+) ?$", self.prompt[-64:])
+        last = re.search(
+            rf"(?:^|[\s>]){re.escape(settings.word)}(\d+) ?$", self.prompt[-64:].lower()
+        )
         first = int(last[1]) + 1 if last else 0
-        thought = self.partial == "" and re.search(r"[\s>]r(\d+)$", self.prompt[-64:])
+        thought = not self.partial and re.search(r"[\s>]r(\d+)$", self.prompt[-64:])
         for number in range(
             int(thought[1]) + 1 if thought else 0, 0 if last else settings.reasoning
         ):
@@ -137,14 +140,22 @@ class Generation:
         endless = self.body.get("ignore_eos")
         for number in itertools.count(first) if endless else range(first, settings.tokens):
             space = "" if number == first and (thought or self.prompt[-1:].isspace()) else " "
-            yield "text", f"{space}{settings.word}{number}"
+            yield "text", space + self._word(number)
         name, _, arguments = settings.call.partition(":")
         if name and f'"name":"{name}"' in self.prompt and "<|tool|>" not in self.prompt:
             yield from (("tool", piece) for piece in re.findall(".{1,8}", arguments))
         elif settings.tool or self.body.get("tool_choice") in ("required", {"type": "any"}):
-            for piece in _TOOL_ARGUMENTS:
+            is_broken = settings.breaks_calls and self.draft_length and "messages" in self.body
+            for piece in _TOOL_ARGUMENTS[: 2 if is_broken else None]:
                 yield "tool", piece
         yield "end", ""
+
+    def _word(self, number):
+        settings, word = self.settings, f"{self.settings.word}{number}"
+        if self.draft_length and 0 < settings.slashes_from <= number:
+            return "////"
+        is_tie = self.draft_length and settings.near_ties and not number % settings.near_ties
+        return word.upper() if is_tie else word
 
     async def _step(self):
         self.generated += 1

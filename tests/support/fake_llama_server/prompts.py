@@ -10,18 +10,28 @@ ASSISTANT = "<|assistant|>\n"
 THINKING, THOUGHT = "<|think|>", "<|thought|>"
 _TOKEN = re.compile(r"<\|\w+\|>| ?[^\s<]{1,24}|\s|<")
 _pieces = {}
+_SHORT = 2**31
 
 tokenize = _TOKEN.findall
 
 
 def token_id(piece):
-    number = zlib.crc32(piece.encode(errors="replace")) >> 1
+    """A short piece can be read from its id, so that another process knows it too."""
+    if len(encoded := piece.encode(errors="replace")) < 7:
+        return _SHORT + int.from_bytes(encoded, "little")
+    number = zlib.crc32(encoded) >> 1
     _pieces[number] = piece
     return number
 
 
 def detokenize(ids):
-    return "".join(_pieces.get(number, f" t{number}") for number in ids)
+    return "".join(map(_piece, ids))
+
+
+def _piece(number):
+    if number < _SHORT:
+        return _pieces.get(number, f" t{number}")
+    return (number - _SHORT).to_bytes(6, "little").rstrip(b"\0").decode()
 
 
 def text_of(content):

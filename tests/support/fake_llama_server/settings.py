@@ -40,6 +40,9 @@ class Settings:
     hybrid: bool = False  # a restored slot is read again anyway
     spoils_restored: bool = False  # a restored slot is used, and changes the answer
     drafts_unasked: bool = False  # as with ngram-mod on by default
+    near_ties: int = 0  # every so many words, the drafter picks a word that is as likely
+    slashes_from: int = 0  # from this word on, the drafter writes nonsense
+    breaks_calls: bool = False  # the drafter leaves a chat's tool call unclosed
     usual_port: int = 8080
     no_continuation: bool = False  # a trailing assistant message gets 400
     strict_template: bool = False  # a system or developer message that is not first gets 500

@@ -137,7 +137,7 @@ def _add_seed(
     policy = Policy(scenario, seed)
     result.policy.append(run(policy))
     result.advice.append(policy.router.advice())
-    result.visits.append(policy.idle.visits)
+    result.visits.append(policy.idle.passes)
     second_day = [request for request in requests if request.day == 1]
     names = {name: name for name in scenario.listed}
     if scenario.head:

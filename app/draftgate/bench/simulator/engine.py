@@ -26,6 +26,7 @@ class Run:
     swaps: int = 0
     moves: int = 0
     idle_work: float = 0.0  # seconds
+    ended: float = 0.0  # on the virtual clock
     starts: dict[int, tuple[str, Reason]] = field(default_factory=dict)
     latencies: dict[int, float] = field(default_factory=dict)
     decoding: dict[int, float] = field(default_factory=dict)  # seconds
@@ -75,7 +76,7 @@ class _Engine:
                 continue
             self._dispatch()
         self._run.seconds += sum(self._run.latencies.values())
-        self._run.swaps = self._machine.swaps
+        self._run.swaps, self._run.ended = self._machine.swaps, self._now
         return self._run
 
     def _next_due(self) -> float:

@@ -56,8 +56,9 @@ class Machine:
         self._dropped: dict[int, int] = {}  # tokens that idle work took from each conversation
         self._emptied = False  # idle work left a process unloaded
         self._running: Counter[str] = Counter()
-        self._episodes: list[Episode] = []  # those under way
+        self._episodes: list[Episode] = []  # of the machine, under way
         self.profiles = list(order)  # that requests can be sent to
+        self.winner: str | None = None  # once replays have chosen
         self.ahead: Counter[str] = Counter()  # requests passed over for want of a slot, by backend
         self.queued = 0
         self.streams = 0
@@ -73,16 +74,18 @@ class Machine:
         if self.scenario.time_sliced and (own := self._running[self._backend(profile)]):
             streams, shares = own, sum(map(bool, self._running.values()))
         speed = self.speeds.table(profile).speed(
-            situation.context + generated, situation.turn > 0, request.code, streams, request.index
+            situation.context + generated, situation.turn > 0, request.code, streams, self.served
         )
-        for episode in self._episodes:
-            speed *= episode.speed if episode.profile in (None, profile) else 1.0
+        for episode in self.scenario.episodes:
+            # Hard text is as hard when it is replayed, while a slow machine has recovered.
+            is_hard = episode.profile == profile and episode.covers(request.index)
+            speed *= episode.speed if is_hard or episode in self._episodes else 1.0
         return shares * (1 + self.scenario.slowing * (situation.context - 2048) / 100_000) / speed
 
     def prefill_pace(self, profile: str, streams: int) -> float:
         speed = self.speeds.table(profile).prefill or self.scenario.prefill
         for episode in self._episodes:
-            speed *= episode.speed if episode.profile is None else 1.0
+            speed *= episode.speed
         return streams / speed
 
     def reading_seconds(self, profile: str, tokens: int, draw: float) -> float:
@@ -96,10 +99,20 @@ class Machine:
         edges = [row.above - request.situation.context for row in rows]
         return min([request.answer, *(edge for edge in edges if edge > generated)])
 
+    def decode_seconds(self, profile: str, request: Request, streams: int) -> float:
+        """Of its whole answer, before its luck."""
+        total, generated = 0.0, 0
+        while generated < request.answer:
+            change = self.next_change(profile, request, generated)
+            pace = self.pace(profile, request, generated, streams)
+            total, generated = total + (change - generated) * pace, change
+        return total
+
     def receive(self, request: Request) -> None:
         """A cache is of use only as far as the new prompt agrees with it."""
         self.served, key = request.index, request.situation.conversation
-        self._episodes = [e for e in self.scenario.episodes if e.covers(request.index)]
+        episodes = self.scenario.episodes
+        self._episodes = [e for e in episodes if e.profile is None and e.covers(request.index)]
         agrees = request.situation.context - request.fresh
         for caches in self._caches.values():
             if key in caches:
@@ -140,7 +153,7 @@ class Machine:
             option.evicts, option.batch = self._evicts(backend), BATCH
             options.append(option)
         others = self._held(now, key) if any(option.evicts for option in options) else []
-        return Snapshot(now, options, self.streams - bool(own), self.queued, others)
+        return Snapshot(now, options, self.streams - bool(own), self.queued, others, self.winner)
 
     def _held(self, now: float, own: int) -> list[HeldCache]:
         """A swap saves what the slots hold, where hand-off works; older caches are lost."""

@@ -109,7 +109,7 @@ class Head(_Strict):
 
 
 class Episode(_Strict):
-    """A stretch of requests in which the whole machine, or one profile's decode, is slower."""
+    """A stretch of requests in which the machine is slower, or whose text slows one profile."""
 
     start: int = Field(ge=0)
     requests: int = Field(ge=1)
@@ -171,6 +171,8 @@ class Scenario(_Strict):
     episodes: Annotated[tuple[Episode, ...], BeforeValidator(_listed), Field(max_length=64)] = ()
     slots: Streams | None = None  # of each process; by default, enough
     idle_after: Annotated[Seconds | None, Never] = 120.0
+    slow_spells: Share = 0.0  # of idle minutes, in which the machine runs at half speed
+    stalls: Share = 0.0  # of replays, which stop for 15 s
     processes: int | None = Field(default=None, ge=1)  # that fit at once; by default, all
     toggle: Switch = False  # one process serves every profile
     load: Seconds = 8.0

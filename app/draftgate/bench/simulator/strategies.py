@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from itertools import product
 from random import Random
 
 from draftgate.bench.simulator.attempt import Attempt
-from draftgate.bench.simulator.head import name_of
-from draftgate.bench.simulator.idle import IdleWork
-from draftgate.bench.simulator.machine import Machine
+from draftgate.bench.simulator.idle import IdleWork, profile_of
+from draftgate.bench.simulator.machine import Machine, Start
 from draftgate.bench.simulator.scenario import OFF, Scenario
 from draftgate.bench.simulator.workload import DRAFT_NOISE, OFF_NOISE, Request
-from draftgate.policy.gain import Part, Tally
 from draftgate.policy.router import Router
-from draftgate.policy.types import Content, Decision, Observation, Profile, Reason, Situation
+from draftgate.policy.types import Content, Decision, Observation, Reason, Situation
+from draftgate.search.billing import Part
 
 HAND_RULE_CONTEXT = 4096
 PROBE_PROMPT, PROBE_ANSWER = 512, 32
@@ -67,12 +65,8 @@ class Ideal(Strategy):
 
     def choose(self, request: Request, machine: Machine, now: float) -> Decision:
         def seconds(profile: str) -> float:
-            total, generated = request.fresh * machine.prefill_pace(profile, machine.clients), 0
-            while generated < request.answer:
-                change = machine.next_change(profile, request, generated)
-                pace = machine.pace(profile, request, generated, machine.clients)
-                total, generated = total + (change - generated) * pace, change
-            return total
+            reading = request.fresh * machine.prefill_pace(profile, machine.clients)
+            return reading + machine.decode_seconds(profile, request, machine.clients)
 
         return Decision(min(self.order, key=seconds), Reason.BEST)
 
@@ -84,27 +78,17 @@ class Policy(Strategy):
 
     def __init__(self, scenario: Scenario, seed: int) -> None:
         super().__init__(scenario.listed)
-        self._scenario, self._random = scenario, Random(f"start {seed}")
-        self.router = self._router_of(self.order)
-        self.idle = IdleWork(scenario, seed)
-        self.gain = Tally()  # as the gateway would show it
-        self._attempts: dict[int, list[tuple[Part, float]]] = {}  # of each request, with its waits
-
-    def _router_of(self, names: list[str]) -> Router:
-        tables = [self._scenario.profiles.get(name) for name in names]
-        return Router(
-            [
-                Profile(name, name == OFF, table.max_context, table.turns)
-                if table
-                else Profile(name)
-                for name, table in zip(names, tables, strict=True)
-            ]
-        )
+        self._random = Random(f"start {seed}")
+        self.router = Router([profile_of(scenario, name) for name in self.order])
+        self.idle = IdleWork(scenario, self.router, seed)
+        self._attempts: dict[int, list[tuple[Part, Start]]] = {}  # of each request
 
     def prepare(self, machine: Machine) -> float:
         scenario = machine.scenario
         self.router.observe_load(self.order[0], scenario.load)
+        self.machine = machine
         if scenario.tuned:
+            self.idle.tune(machine)
             for profile, (depth, code, streams) in product(self.order, _tune_grid(scenario)):
                 self._measure(machine, profile, (depth, TUNE_ANSWER), code, streams)
         elif scenario.probe:
@@ -148,42 +132,17 @@ class Policy(Strategy):
     def end(self, attempt: Attempt, now: float) -> None:
         seen = attempt.observation()
         self.router.observe(attempt.request.situation, attempt.decision, seen, now)
-        self.idle.saw(attempt.request, attempt.decision.profile, seen)
-        self._count_the_gain(attempt, seen)
-
-    def _count_the_gain(self, attempt: Attempt, seen: Observation) -> None:
-        request, start = attempt.request, attempt.start
+        request, start, profile = attempt.request, attempt.start, attempt.decision.profile
         lost = max(0, request.situation.context - request.fresh - start.cached)
-        part = Part(attempt.decision.profile, seen, lost)
-        waited = start.load + start.saving + start.handoff
-        self._attempts.setdefault(request.index, []).append((part, waited))
+        part = Part(self.idle.candidate(profile), profile == self.order[0], seen, lost)
+        self._attempts.setdefault(request.index, []).append((part, start))
         if attempt.done:
-            parts, waits = zip(*self._attempts.pop(request.index), strict=True)
-            self.gain.add(self.router.compared(self.order[0], request.situation, parts, sum(waits)))
+            self.idle.saw(request, *zip(*self._attempts.pop(request.index), strict=True))
 
     def rest(self, machine: Machine, now: float, until: float) -> float:
         before = self.idle.seconds
-        self.idle.use(machine, now, until, partial(self.router.reading_seconds, self.order[0]))
-        if self.idle.seconds > before:
-            self._take_findings(machine)
+        self.idle.use(machine, now, until)
         return self.idle.seconds - before
-
-    def _take_findings(self, machine: Machine) -> None:
-        search = self.idle.search
-        names = [name_of(candidate) for candidate in search.routable()]
-        if names != machine.profiles:  # as the pool does it
-            before, self.router = self.router, self._router_of(names)
-            self.router.restore_traffic(before.export_traffic())
-            for name in names:
-                if name in machine.profiles:
-                    self.router.restore_profile(name, before.export_profile(name))
-            machine.profiles = names
-        machine.stop_all_but(*names)
-        for name, situation, seen in self.idle.replayed:
-            if name in names:
-                self.router.seed(name, situation, seen)
-        self.idle.replayed.clear()
-        self.router.prefer(name_of(search.proven) if search.proven else None)
 
 
 def _tune_grid(scenario: Scenario) -> Iterator[tuple[int, bool, int]]:

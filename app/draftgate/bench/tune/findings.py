@@ -49,6 +49,9 @@ def _advice(search: dict[str, Any], settings: ModelConfig | None) -> Iterator[st
     if winner == command:
         yield f"Your command ({command}) stays, at 1.00×: nothing is faster by more than the noise."
     elif found["ratio"]:
-        yield f"{winner} is {found['ratio']:.2f}× as fast as your command ({command})."
+        yield (
+            f"{winner} is {found['ratio']:.2f}× as fast as your command ({command}), within "
+            f"{found['low']:.2f} to {found['high']:.2f} on {found['requests']} requests."
+        )
     else:
-        yield f"{winner} is the fastest. Your command ({command}) could not be measured."
+        yield f"{winner} won an earlier search, and has yet to be measured again."

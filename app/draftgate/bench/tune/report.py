@@ -47,8 +47,8 @@ class Report:
     def method(self) -> str:
         if any(model.search for model in self.models):
             return (
-                "Each config answered the same requests in turn, and the first again at the end, "
-                "against drift. Speeds are of whole requests, prefill included."
+                "Each config answered the same requests twice, between two runs of your command. "
+                "Speeds are of whole requests, prefill included."
             )
         return (
             f"Tokens a second for each stream: the median of {self.settings.runs} runs of "

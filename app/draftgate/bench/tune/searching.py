@@ -20,8 +20,7 @@ from draftgate.bench.tune.report import Report, describe_hardware
 from draftgate.bench.tune.session import until_stopped
 from draftgate.config.schema import Config, ModelConfig
 from draftgate.errors import DraftgateError
-from draftgate.idle.on_demand import LONGEST_SEARCH, Order, Outcome, errand_for, outcome_of
-from draftgate.idle.session import Errand
+from draftgate.idle.on_demand import LONGEST_SEARCH, Outcome, TuneRequest, TuneRun, tune_run_for
 from draftgate.idle.worker import IdleWork
 from draftgate.memory import read_devices
 from draftgate.pool.backends.workspace import Workspace
@@ -49,14 +48,14 @@ class Served:
 
 
 def search(config: Config, settings: Settings, tokens: int | None, progress: Progress) -> Report:
-    order, gateways = _order(settings, tokens), running_gateways(config.state_dir)
+    request, gateways = _request(settings, tokens), running_gateways(config.state_dir)
     if gateways:
         _refuse_no_seed(settings, gateways[0].url)
         interrupted = False
-        outcomes = _search_in_one_of(gateways, _orders_for(config, order), progress)
+        outcomes = _search_in_one_of(gateways, _requests_for(config, request), progress)
     else:
         outcomes, interrupted = asyncio.run(
-            _search_here(config, order, progress, seed=settings.seed)
+            _search_here(config, request, progress, seed=settings.seed)
         )
     return _report(outcomes, config.models, settings, interrupted=interrupted)
 
@@ -65,13 +64,15 @@ def search_served(
     served: Served, settings: Settings, tokens: int | None, progress: Progress
 ) -> Report:
     _refuse_no_seed(settings, served.url)
-    orders = [replace(_order(settings, tokens), model=name) for name in served.models]
-    outcomes = _search_through(served.url, served.key, orders, progress)
+    requests = [replace(_request(settings, tokens), model=name) for name in served.models]
+    outcomes = _search_through(served.url, served.key, requests, progress)
     return _report(outcomes, {}, settings, interrupted=False)
 
 
-def _order(settings: Settings, tokens: int | None) -> Order:
-    return Order(budget=min(settings.budget, LONGEST_SEARCH), tokens=tokens, fresh=settings.fresh)
+def _request(settings: Settings, tokens: int | None) -> TuneRequest:
+    return TuneRequest(
+        budget=min(settings.budget, LONGEST_SEARCH), tokens=tokens, fresh=settings.fresh
+    )
 
 
 def _refuse_no_seed(settings: Settings, url: str) -> None:
@@ -95,7 +96,7 @@ def _report(
 
 
 async def _search_here(
-    config: Config, order: Order, progress: Progress, *, seed: bool
+    config: Config, request: TuneRequest, progress: Progress, *, seed: bool
 ) -> tuple[list[Outcome], bool]:
     """The outcomes so far, and whether it was interrupted."""
     async with Workspace.open(_searching(config), "tune") as workspace:
@@ -104,20 +105,20 @@ async def _search_here(
         pool = Pool(workspace, Metrics())
         idle = IdleWork(pool, Replayed.of_chat)
         await pool.start()
-        errands: list[Errand] = []
+        runs: list[TuneRun] = []
 
         async def each_model() -> None:
-            end = time.monotonic() + order.budget
+            end = time.monotonic() + request.budget
             progress.doing("loading")
             await pool.wait_for_first_loads()
             names = [name for name, model in pool.models.items() if model.searcher]
             for done, name in enumerate(names):
                 share = (end - time.monotonic()) / (len(names) - done)
                 progress.doing(name)
-                errands.append(
-                    errand_for(pool, replace(order, model=name, budget=share), progress.say)
+                runs.append(
+                    tune_run_for(pool, replace(request, model=name, budget=share), progress.say)
                 )
-                await idle.search_now(errands[-1])
+                await idle.search_now(runs[-1])
 
         running = [asyncio.create_task(part.run()) for part in (pool, idle)]
         try:
@@ -127,7 +128,7 @@ async def _search_here(
                 task.cancel()
             await asyncio.wait(running)
         await pool.save()
-        return list(map(outcome_of, errands)), interrupted
+        return [run.outcome() for run in runs], interrupted
 
 
 def _searching(config: Config) -> Config:
@@ -141,11 +142,11 @@ def _searching(config: Config) -> Config:
     return config.model_copy(update={"models": models, "idle_after": None})
 
 
-def _orders_for(config: Config, order: Order) -> list[Order]:
+def _requests_for(config: Config, request: TuneRequest) -> list[TuneRequest]:
     """By what the models run, since a command that is typed again may name them otherwise."""
     plans = make_plans(config, read_devices())[0].values()
     firsts = (next(plan for plan in each.values() if plan.launch) for each in plans)
-    return [replace(order, key=p.key) for p in firsts if p.launch and p.launch.generates]
+    return [replace(request, key=p.key) for p in firsts if p.launch and p.launch.generates]
 
 
 class _NotThisGateway(DraftgateError):
@@ -153,27 +154,27 @@ class _NotThisGateway(DraftgateError):
 
 
 def _search_in_one_of(
-    gateways: Sequence[RunningGateway], orders: Sequence[Order], progress: Progress
+    gateways: Sequence[RunningGateway], requests: Sequence[TuneRequest], progress: Progress
 ) -> list[Outcome]:
     for gateway in gateways[:-1]:
         with suppress(_NotThisGateway):
-            return _search_through(gateway.url, gateway.key, orders, progress)
-    return _search_through(gateways[-1].url, gateways[-1].key, orders, progress)
+            return _search_through(gateway.url, gateway.key, requests, progress)
+    return _search_through(gateways[-1].url, gateways[-1].key, requests, progress)
 
 
 def _search_through(
-    url: str, key: str | None, orders: Sequence[Order], progress: Progress
+    url: str, key: str | None, requests: Sequence[TuneRequest], progress: Progress
 ) -> list[Outcome]:
     headers = {"authorization": f"Bearer {key}"} if key else {}
     outcomes, refusals = [], []
     try:
         with httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False) as client:
-            for order in orders:
-                share = replace(order, budget=order.budget / len(orders))
+            for request in requests:
+                share = replace(request, budget=request.budget / len(requests))
                 try:
                     outcomes.append(_follow(client, share, progress))
                 except _NotThisGateway as refusal:
-                    if order.key:
+                    if request.key:
                         raise
                     refusals.append(refusal)  # an attached or an embedding model
     except (httpx.HTTPError, ValueError):
@@ -185,8 +186,8 @@ def _search_through(
     return outcomes
 
 
-def _follow(client: httpx.Client, order: Order, progress: Progress) -> Outcome:
-    with client.stream("POST", PATH, content=orjson.dumps(order)) as reply:
+def _follow(client: httpx.Client, request: TuneRequest, progress: Progress) -> Outcome:
+    with client.stream("POST", PATH, content=orjson.dumps(request)) as reply:
         if reply.status_code == httpx.codes.UNAUTHORIZED:
             raise _NotThisGateway("the gateway asks for its key. Set DRAFTGATE_API_KEYS.")
         if reply.is_success:

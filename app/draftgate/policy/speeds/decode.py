@@ -2,14 +2,12 @@
 
 import math
 from collections import Counter
-from copy import copy
-from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from draftgate.policy import stored
 from draftgate.policy.speeds import features as f
 from draftgate.policy.speeds.regression import Features
-from draftgate.policy.speeds.structure import Sample, Structure, explain
+from draftgate.policy.speeds.structure import Sample, explain
 
 KEPT_SAMPLES = 72
 LONGEST_REFIT_INTERVAL = 64
@@ -18,11 +16,6 @@ STREAK = 4.5  # the same, for a fading sum of them
 STREAK_KEPT = 0.8
 ODD_RUN_WEIGHT = 0.3  # in predictions, until the next run tells whether it was alone
 REVISION = 0.4  # in log speed
-EPISODE = 12  # runs; the earlier fit is one to two of these old
-SETBACK = 0.25  # in log time; less may be noise
-RECOVERY = 3  # runs as fast as before a setback, that show it to have passed
-LONG_RUN = 256  # runs
-SHALLOW = 1024  # tokens
 UNUSED = 0.0  # a column that the stored format has, and nothing reads
 # A refit takes milliseconds, so a backend that surprises all the time cannot have one each time.
 REFITS_SAVED = 12.0
@@ -33,14 +26,6 @@ RUN_NOISE = {False: 0.25**2, True: 0.12**2}
 SHORT_RUN = {False: 40, True: 14}
 REPEAT_NOISE = 1 / 3  # more, for each earlier run of its conversation, which shares its text
 LEAST_NOISE = 0.04**2
-
-_Kind = tuple[int, bool, int]
-
-
-class _Copy(NamedTuple):
-    samples: list[Sample]
-    structure: Structure
-    noise: float
 
 
 class DecodeModel:
@@ -53,12 +38,6 @@ class DecodeModel:
         self._structure = explain([], [], baseline)
         self._doubt = 0.0  # by how much the latest run was odd: the next tells whether it was alone
         self._streak = 0.0
-        self._long_run: dict[_Kind, tuple[int, float]] = {}  # runs, and their plain mean
-        # The fit as it was a while ago, and the one that will take its place.
-        self._earlier: _Copy | None = None
-        self._latest: _Copy | None = None
-        self._until_copy = EPISODE
-        self._recovered: list[Sample] = []
         self._until_refit = 0
         self._refits = REFITS_SAVED
 
@@ -87,11 +66,6 @@ class DecodeModel:
         depths = sorted(sample.point.depth for sample in self.samples)
         return min([fall for fall in falls if depths[1] < fall < depths[-2]], default=None)
 
-    def long_run(self, point: f.Point) -> float | None:
-        """Log seconds per token in such situations, with no drift erasing the past."""
-        found = self._long_run.get(_kind(point))
-        return found[1] if found else None
-
     def typical(self, point: f.Point, features: Features | None = None) -> float:
         """Log seconds per token. `features` spares encoding the point again."""
         return self._structure.value(point, features or f.encode(point))
@@ -110,19 +84,7 @@ class DecodeModel:
         return value + ODD_RUN_WEIGHT * self._doubt, min(1.0, variance + unsure)
 
     def add(self, sample: Sample) -> None:
-        if setback := self.setback(sample.point):
-            as_before = sample.value < self.typical(sample.point) - setback / 2
-            self._recovered = [*self._recovered, replace(sample)] if as_before else []
-        if len(self._recovered) < RECOVERY:
-            self._add(sample)
-            return
-        recovered = self._recovered
-        self.go_back()
-        for run in recovered:
-            self._add(run)
-
-    def _add(self, sample: Sample) -> None:
-        self._keep(sample)
+        self.samples.append(sample)
         structure = self._structure
         features = structure.encode(sample.point)
         expected, variance = structure.fit.predict(features)
@@ -146,40 +108,8 @@ class DecodeModel:
             damping = max(1.0, (error / SURPRISE) ** 4)
             structure.fit.add(features, sample.value, self._weighed(sample) * damping)
         self._moved += abs(self.typical(sample.point) - expected)
-        self._until_copy -= 1
-        if not self._until_copy:
-            self._earlier, self._latest = self._latest, self._copy()
-            self._until_copy = EPISODE
         if self._moved > REVISION:
             self.revision, self._moved = self.revision + 1, 0.0
-
-    def setback(self, point: f.Point) -> float:
-        """How much slower, in the log, its latest runs have made it seem. That may pass."""
-        if self._earlier is None:
-            return 0.0
-        features = f.encode(point)
-        slower = self.typical(point, features) - self._earlier.structure.value(point, features)
-        return slower if slower > SETBACK else 0.0
-
-    def go_back(self) -> None:
-        """Forget the latest runs, as an episode."""
-        if self._earlier:
-            self.samples = [replace(sample) for sample in self._earlier.samples]
-            self._latest, self._until_copy = self._earlier, EPISODE
-            self.revision, self._doubt, self._recovered = self.revision + 1, 0.0, []
-            self.noise = self._earlier.noise
-            self._refit()
-
-    def _copy(self) -> _Copy:
-        structure = Structure(copy(self._structure.fit), self._structure.cliffs)
-        structure.fit.mean = list(structure.fit.mean)
-        return _Copy([replace(sample) for sample in self.samples], structure, self.noise)
-
-    def _keep(self, sample: Sample) -> None:
-        self.samples.append(sample)
-        runs, mean = self._long_run.get(kind := _kind(sample.point), (0, 0.0))
-        runs = min(runs + 1, LONG_RUN)
-        self._long_run[kind] = runs, mean + (sample.value - mean) / runs
 
     def _noise_of(self, sample: Sample) -> float:
         return self.noise + self.token_noise / sample.tokens + sample.extra_variance
@@ -244,11 +174,7 @@ class DecodeModel:
         self.samples = [s for index, s in enumerate(self.samples) if index not in dropped]
 
     def export(self, now: int) -> dict[str, Any]:
-        return {
-            "noise": [[self.noise]],
-            "decode": _rows(self.samples, now),
-            "earlier": _rows(self._earlier.samples if self._earlier else [], now),
-        }
+        return {"noise": [[self.noise]], "decode": _rows(self.samples, now)}
 
     @classmethod
     def restore(cls, data: Any, baseline: bool, now: int) -> Self:
@@ -256,14 +182,7 @@ class DecodeModel:
         for (noise,) in stored.rows(data, "noise", 1, limit=1):
             stored.require(LEAST_NOISE <= noise <= 1e4, "noise")
             model.noise = noise
-        # Older releases stored no earlier fit.
-        if "earlier" in data and (earlier := _samples(data, "earlier", now)):
-            model.samples = earlier
-            model._explain(drift=False)
-            model._earlier = model._latest = model._copy()
-            model.samples, model._structure = [], explain([], [], baseline)
-        for sample in _samples(data, "decode", now):
-            model._keep(sample)
+        model.samples = _samples(data, now)
         if model.samples:
             model._refit()
         return model
@@ -276,20 +195,15 @@ def _rows(samples: list[Sample], now: int) -> list[list[float]]:
     ]
 
 
-def _samples(data: Any, key: str, now: int) -> list[Sample]:
+def _samples(data: Any, now: int) -> list[Sample]:
     samples = []
-    for row in stored.rows(data, key, 14, limit=KEPT_SAMPLES + LONGEST_REFIT_INTERVAL):
+    for row in stored.rows(data, "decode", 14, limit=KEPT_SAMPLES + LONGEST_REFIT_INTERVAL):
         value, tokens, age, repeats, extra_variance = row[9:]
         sound = tokens >= 1 and min(age, repeats, extra_variance) >= 0 and abs(value) < 99
-        stored.require(sound, key)
+        stored.require(sound, "decode")
         point = _stored_point(row[:8])
         samples.append(Sample(point, value, tokens, now - int(age), repeats, extra_variance))
     return sorted(samples, key=lambda sample: sample.tick)
-
-
-def _kind(point: f.Point) -> _Kind:
-    """Situations that are alike: each band of depth is four times the last."""
-    return int(max(point.depth, SHALLOW)).bit_length() // 2, point.follow_up, point.content
 
 
 def _stored_point(row: list[float]) -> f.Point:

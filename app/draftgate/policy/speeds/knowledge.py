@@ -10,13 +10,12 @@ from draftgate.policy.speeds.prefill import PrefillModel
 from draftgate.policy.speeds.slowdowns import Slowdowns
 from draftgate.policy.speeds.table import Table
 from draftgate.policy.speeds.traffic import Traffic
-from draftgate.policy.types import Profile, Situation
+from draftgate.policy.types import Profile, Situation, Snapshot
 
 USUAL_LOAD = 10.0
 USUAL_HANDOFF = 0.02  # low, so that one is tried and measured even where requests are very quick
 HANDOFF_TOKENS = 2000  # take as long to move as the hand-off's fixed part
 NEWEST = 0.3  # the weight of the latest load or hand-off
-WORTH_KEPT = 0.995  # at each request
 CONTENT_INDEX = {content: index for index, content in enumerate(f.CONTENTS)}
 
 
@@ -29,7 +28,6 @@ class Record:
     table: Table = field(default_factory=Table)
     served: bool = False  # measured by more than a probe
     load_seconds: float | None = None
-    worth: float = 0.0  # fading sum of the seconds that it saves over the next best
 
 
 class Knowledge:
@@ -39,7 +37,17 @@ class Knowledge:
         self.traffic = Traffic()
         self.slowdowns = Slowdowns()
         self.handoff_scale: float | None = None
-        self.preferred: str | None = None  # the search's winner
+
+    def add_profile(self, profile: Profile) -> None:
+        self.records[profile.name] = Record(profile, DecodeModel(profile.baseline))
+        before, self.prefill = self.prefill, PrefillModel(list(self.records))
+        for name in self.records:
+            for row in before.export(name):
+                self.prefill.add(name, *row)
+
+    def winner(self, snapshot: Snapshot) -> str:
+        """Until replays have chosen one, it is the user's command."""
+        return snapshot.winner or next(iter(self.records))
 
     def point(
         self,
@@ -84,12 +92,3 @@ class Knowledge:
         scale = seconds / (1 + tokens / HANDOFF_TOKENS)
         before = scale if self.handoff_scale is None else self.handoff_scale
         self.handoff_scale = before + NEWEST * (min(scale, 4 * before + 1e-3) - before)
-
-    def count_worth(self, seconds: list[tuple[float, Record]]) -> None:
-        """`seconds` is what one request would take on each profile that could have run it."""
-        seconds.sort(key=lambda pair: pair[0])
-        least, best = seconds[0]
-        for record in self.records.values():
-            record.worth *= WORTH_KEPT
-        runner_up = seconds[1][0] if len(seconds) > 1 else 2 * least
-        best.worth += min(runner_up - least, least, 3600.0)

@@ -20,18 +20,18 @@ def from_attempt(
     record: Record,
     situation: Situation,
     seen: Observation,
-    notes: Choice | None,
+    choice: Choice | None,
 ) -> bool:
     """Returns whether it told anything of decode speed."""
     name = record.profile.name
     conversation = knowledge.traffic.conversation(situation.conversation)
-    answer = seen.generated + (notes.generated if notes else 0)
+    answer = seen.generated + (choice.generated if choice else 0)
     if conversation:
         conversation.answer = answer
-        conversation.moved_to = notes.chosen.option.backend if notes and seen.handed_off else None
-    if notes and (stalled := notes.stalled) and not (seen.teaches and seen.generated):
-        read, load = patience.most_read(stalled), notes.snapshot.running + 1
-        cached = max(0, notes.quotes.context - stalled.to_prefill)
+        conversation.moved_to = choice.chosen.option.backend if choice and seen.handed_off else None
+    if choice and (stalled := choice.stalled) and not (seen.teaches and seen.generated):
+        read, load = patience.most_read(stalled), choice.snapshot.running + 1
+        cached = max(0, choice.quotes.context - stalled.to_prefill)
         knowledge.prefill.add_bound(name, read, cached, load, stalled.prefill_seconds)
         return False
     if not seen.teaches:
@@ -39,8 +39,8 @@ def from_attempt(
     if seen.finished and seen.generated:
         knowledge.traffic.add_answer(situation.content, answer)
     record.table.add(situation, seen)
-    point = _point(knowledge, situation, seen, notes)
-    sample = _sample(point, seen, knowledge.traffic.tick, notes.rival_pace if notes else math.inf)
+    point = _point(knowledge, situation, seen, choice)
+    sample = _sample(point, seen, knowledge.traffic.tick, choice.rival_pace if choice else math.inf)
     slowdowns, slower, spread = knowledge.slowdowns, 0.0, math.sqrt(record.decode.noise)
     alone = point.load == 1  # others' batches make a prefill slow too
     if sample and record.served and alone:
@@ -63,11 +63,9 @@ def from_attempt(
 def from_test(
     knowledge: Knowledge, record: Record, situation: Situation, seen: Observation, probe: bool
 ) -> None:
-    """A run that the gateway asked for itself. It says nothing of the traffic."""
+    """A run that the gateway asked for itself. It is no part of the traffic, or of its table."""
     if not seen.teaches:
         return
-    if not probe:
-        record.table.add(situation, seen)
     point = _point(knowledge, situation, seen, None)
     knowledge.prefill.add(
         record.profile.name,
@@ -85,12 +83,12 @@ def from_test(
 
 
 def _point(
-    knowledge: Knowledge, situation: Situation, seen: Observation, notes: Choice | None
+    knowledge: Knowledge, situation: Situation, seen: Observation, choice: Choice | None
 ) -> Point:
     context, apart = situation.context, 0.0
-    if notes:
-        context, others = notes.quotes.context, notes.snapshot.running
-        apart = max(0.0, 1 - notes.chosen.option.running / others) if others else 0.0
+    if choice:
+        context, others = choice.quotes.context, choice.snapshot.running
+        apart = max(0.0, 1 - choice.chosen.option.running / others) if others else 0.0
     counted = seen.prompt_tokens + seen.cached_tokens  # exact, unless the prefill was cut short
     depth = (counted if 2 * counted > context else context) + _extra_depth(seen)
     return knowledge.point(situation, depth, seen.concurrency, apart, seen.handed_off)

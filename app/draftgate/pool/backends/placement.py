@@ -113,7 +113,7 @@ class Placement:
             launch = backend.plan.launch
             # With -c unset the first load decides the context, so it must be the user's own.
             decides = model.defaults is None and not (launch and launch.args.has("-c"))
-            decides = decides and not (model.preferred and model.allocation)
+            decides = decides and not (model.winner and model.allocation)
             return (
                 not backend.life.deaths,
                 model in served,

@@ -3,13 +3,12 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from draftgate.config.schema import ModelConfig
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.args.plain_command import plain_command
 from draftgate.engine.client.server import Facts
-from draftgate.policy.gain import Gain
 from draftgate.policy.prompts.conversations import REMEMBERED, Conversations
 from draftgate.policy.router import Router
 from draftgate.pool.backends.allocation import Allocation
@@ -20,6 +19,7 @@ from draftgate.pool.cache.trust import Trust
 from draftgate.pool.models.plan import ProfilePlan
 from draftgate.pool.models.preview import Preview
 from draftgate.pool.models.searcher import Searcher
+from draftgate.search.audit import Audit
 
 Switch = Literal["toggle", "handoff", "reread", "swap"]
 
@@ -41,11 +41,10 @@ class ServedModel:
         self.backends: dict[str, Backend] = {}  # one for each profile, named after it
         self.hosts: dict[str, list[Host]] = {}
         self.searcher: Searcher | None = None
-        self.preferred: str | None = None  # the search's winner
-        self.pinned_only: set[str] = set()  # derived profiles that are not routed to
         self.conversations = Conversations()
         self.rereads = Rereads()
-        self.gain = Gain()
+        self.audit = Audit()
+        self.earlier_gain: dict[str, Any] | None = None  # as an earlier release estimated it
         self.trust = Trust()
         self.defaults: LlamaArgs | None = None  # what the first load resolved
         self.allocation: Allocation | None = None
@@ -57,6 +56,8 @@ class ServedModel:
         self.last_asked = 0.0  # by a request; a load counts as a use too
         self.wanted = config.preload  # until its ttl runs out, or it is unloaded
         self.is_cold = False  # it is loading from nothing, as the bare command would have to
+        self.is_in_idle_work = False  # which has taken a backend or its caches, for now
+        self._lost_to_idle_work: set[int] = set()  # conversations, until their next turn
         self._sleeps_after: float | None = None
         self.waiting = 0
         self.unsaved = False
@@ -84,10 +85,27 @@ class ServedModel:
         return next(iter(self.plans))
 
     @property
+    def winner(self) -> str | None:
+        """The profile that replays have chosen, once there have been any."""
+        searcher = self.searcher
+        if not (searcher and searcher.planner.has_measured):
+            return None
+        name = searcher.name_of(searcher.planner.winner)
+        return name if name in self.plans else None
+
+    @property
     def best_profile(self) -> str:
-        return max(
-            (name for name in self.plans if name not in self.pinned_only), key=self.router.worth
-        )
+        return self.winner or self.command
+
+    @property
+    def pinned_only(self) -> set[str]:
+        """The derived profiles that are not routed to."""
+        return {name for name, plan in self.plans.items() if plan.parent} - {self.winner}
+
+    @property
+    def can_audit(self) -> bool:
+        """An attached server is sent no replays."""
+        return bool(self.searcher and self.searcher.catalogue.parent.name == self.command)
 
     def plain_command(self, profile: str) -> str | None:
         """None for an attached server."""
@@ -104,6 +122,7 @@ class ServedModel:
         return plain_command(replace(plan.launch, args=args))
 
     def note_use(self, now: float) -> None:
+        self.is_in_idle_work &= self.wanted
         self.last_used, self.wanted, self._sleeps_after = now, True, None
         self.last_asked = now
         self._see_if_cold()
@@ -117,14 +136,27 @@ class ServedModel:
         return not self.wanted and self._sleeps_after is not None and not self.config.ttl
 
     def note_start(self) -> None:
-        self.is_cold = False
+        """Something is ready to serve."""
+        self.is_cold = self.is_in_idle_work = False
+
+    def note_idle_work(self) -> None:
+        self.is_cold, self.is_in_idle_work = False, True
+        self._lost_to_idle_work = set(self._last_ran)
+
+    def meets_idle_work(self, conversation: int) -> bool:
+        """Whether idle work is to blame for what this turn waits. Ask once for each request."""
+        was_lost = conversation in self._lost_to_idle_work
+        self._lost_to_idle_work.discard(conversation)
+        return was_lost or self.is_in_idle_work
 
     def has_served(self, conversation: int) -> bool:
         """Since it was last cold, so that the bare command would still know of it."""
         return conversation in self._last_ran
 
     def _see_if_cold(self) -> None:
-        if not any(b.holds_memory or b.attached for b in self.backends.values()):
+        """It is not while the gateway changes one process for another."""
+        is_changing = self.is_in_idle_work or self.waiting
+        if not (is_changing or any(b.holds_memory or b.attached for b in self.backends.values())):
             self.is_cold = True
             self._last_ran.clear()
 
@@ -135,20 +167,10 @@ class ServedModel:
 
     def defaults_for(self, backend: Backend) -> LlamaArgs:
         """The search's winner may load first, and then gets what the command had the last time."""
-        stands_in = backend.name == self.preferred != next(iter(self.plans), None)
+        stands_in = backend.name == self.winner != next(iter(self.plans), None)
         if self.defaults is None and self.allocation and (stands_in or backend.plan.parent):
             return self.allocation.defaults
         return self.defaults or LlamaArgs()
-
-    def favour_the_winner(self) -> None:
-        self.pinned_only = {name for name, plan in self.plans.items() if plan.parent}
-        self.preferred = None
-        if self.searcher:
-            search, name_of = self.searcher.search, self.searcher.catalogue.name_of
-            self.pinned_only.discard(winner := name_of(search.winner))
-            self.preferred = winner if search.proven and winner in self.plans else None
-        self.router.prefer(self.preferred)
-        self.assign_hosts()
 
     def describe(self, facts: Facts) -> None:
         self.build = facts.build
@@ -161,7 +183,7 @@ class ServedModel:
                 backend.host(())
         self.plans, self.backends = plans, backends
         self._see_if_cold()
-        self.favour_the_winner()
+        self.assign_hosts()
 
     def assign_hosts(self) -> None:
         """A backend with the toggle takes over the profiles that it can stand in for."""
@@ -169,10 +191,8 @@ class ServedModel:
         hosts: dict[str, list[Host]] = {}
 
         def rank(backend: Backend) -> tuple[bool, bool]:
-            """The bench comes last, so that it hosts nothing that is routed to."""
-            if backend.name in self.pinned_only:
-                return True, backend.state is not State.READY
-            return False, backend.plan.baseline
+            """What is not routed to comes last, so that it hosts nothing that is."""
+            return backend.name in self.pinned_only, backend.plan.baseline
 
         in_order = sorted(self.backends.values(), key=rank)
         for name, own in ((backend.name, backend) for backend in in_order):
@@ -186,10 +206,16 @@ class ServedModel:
             hosted = (p for p, each in self.hosts.items() for h in each if h.backend is backend)
             backend.host(tuple(hosted))
 
+    def priority(self, profile: str) -> float:
+        """For a place in memory: the winner, then `off` as the way out, then the user's order."""
+        if profile in self.pinned_only or profile not in self.plans:
+            return 0.0
+        if profile == self.best_profile:
+            return 2.0
+        return 1.0 if self.plans[profile].baseline else 0.5 ** (2 + list(self.plans).index(profile))
+
     def worth(self, backend: Backend) -> float:
-        return sum(
-            self.router.worth(name) for name in backend.profiles if name not in self.pinned_only
-        )
+        return sum(map(self.priority, backend.profiles))
 
     def profile_like(self, backend: Backend) -> str:
         """The profile whose speeds stand for a backend's, which a reload may have retired."""

@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from functools import partial
 
-from draftgate.policy.gain import Gain
 from draftgate.policy.router import Router
+from draftgate.pool.models.catalogue import Catalogue
 from draftgate.pool.models.model import ServedModel
 from draftgate.pool.models.plan import ProfilePlan, digest
+from draftgate.pool.models.searcher import Searcher
+from draftgate.search.audit import Audit
+from draftgate.state.search import EstimatedGain, EstimatedSearch, GainState, SearchState
 from draftgate.state.store import Store
 
 
@@ -15,17 +18,14 @@ def restore_router(
 ) -> Router:
     """A router that knows what was stored for these very profiles. Changed ones start afresh."""
     router = Router([plan.profile for plan in plans.values()], explore=explore)
-    parts = [(router.restore_traffic, store.get("models", digest(model), "traffic"))]
-    for name, plan in plans.items():
-        restore = partial(router.restore_profile, name)
-        parts.append((restore, store.get("profiles", plan.key, "speeds")))
-    for restore_part, data in parts:
-        try:
-            if data is not None:
-                restore_part(data)
-        except ValueError as error:
-            store.set_aside(str(error))
+    store.read("models", digest(model), "traffic", router.restore_traffic)
+    for plan in plans.values():
+        restore_speeds(store, router, plan)
     return router
+
+
+def restore_speeds(store: Store, router: Router, plan: ProfilePlan) -> None:
+    store.read("profiles", plan.key, "speeds", partial(router.restore_profile, plan.name))
 
 
 def store_router(
@@ -36,26 +36,41 @@ def store_router(
         store.put("profiles", plan.key, speeds=router.export_profile(name))
 
 
-def restore_gain(store: Store, plans: Mapping[str, ProfilePlan]) -> Gain:
-    data = store.get("models", _gain_key(plans), "gain")
-    try:
-        return Gain() if data is None else Gain.restore(data)
-    except ValueError as error:
-        store.set_aside(str(error))
-        return Gain()
+def restore_audit(store: Store, model: ServedModel, plans: Mapping[str, ProfilePlan]) -> None:
+    """Pending requests are kept for as long as the user's command is the same."""
+    if (key := _gain_key(plans)) != _gain_key(model.plans):
+        model.audit = Audit(store.read("models", key, "audit", GainState.model_validate))
+        earlier = store.read("models", key, "gain", EstimatedGain.model_validate)
+        model.earlier_gain = earlier.describe() if earlier else None
+
+
+def restore_searcher(store: Store, catalogue: Catalogue) -> Searcher:
+    def measured(data: object) -> Searcher:
+        return Searcher(catalogue, SearchState.model_validate(data))
+
+    def estimated(data: object) -> Searcher:
+        return Searcher(
+            catalogue, EstimatedSearch.model_validate(data).migrated(catalogue.typed.key)
+        )
+
+    found = store.read("models", catalogue.key, "replays", measured)
+    found = found or store.read("models", catalogue.key, "search", estimated)
+    return found or Searcher(catalogue, None)
 
 
 def store_model(store: Store, model: ServedModel) -> None:
     store_router(store, model.name, model.plans, model.router)
     store.put("models", handoff_key(model.plans), handoff=model.trust.state)
-    if model.gain.command.requests:
-        store.put("models", _gain_key(model.plans), gain=model.gain.export())
+    if model.audit.totals != GainState():
+        store.put("models", _gain_key(model.plans), audit=model.audit.totals.model_dump())
     if model.allocation:
         store.put("models", allocation_key(model.plans), room=model.allocation.to_json())
-    if model.searcher and (stamps := model.searcher.catalogue.first_stamps):
-        store.put("models", model.searcher.catalogue.key, drafters=stamps)
-    if model.searcher and model.searcher.search.proven:
-        store.put("models", model.searcher.catalogue.key, search=model.searcher.search.export())
+    searcher = model.searcher
+    if searcher and (stamps := searcher.catalogue.first_stamps):
+        store.put("models", searcher.catalogue.key, drafters=stamps)
+    if searcher and (searcher.planner.has_measured or searcher.planner.dropped):
+        found = searcher.planner.export().model_dump(mode="json")
+        store.put("models", searcher.catalogue.key, replays=found)
 
 
 def handoff_key(plans: Mapping[str, ProfilePlan]) -> str:

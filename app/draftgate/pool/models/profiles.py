@@ -22,8 +22,10 @@ from draftgate.pool.models.model import ServedModel
 from draftgate.pool.models.persistence import (
     allocation_key,
     handoff_key,
-    restore_gain,
+    restore_audit,
     restore_router,
+    restore_searcher,
+    restore_speeds,
     store_model,
 )
 from draftgate.pool.models.plan import ProfilePlan
@@ -99,7 +101,8 @@ class Profiles:
             if backend.plan.config.memory != plans[name].config.memory:
                 backend.note_footprint(profile_set.footprints[name])
             backend.replan(plans[name])
-        model.searcher, model.gain = profile_set.searcher, restore_gain(store, plans)
+        model.searcher = profile_set.searcher
+        restore_audit(store, model, plans)
         self._install(model, plans, kept, profile_set.footprints)
 
     async def list_derived(self, model: ServedModel) -> None:
@@ -119,14 +122,14 @@ class Profiles:
             profile_set = await asyncio.to_thread(prepare)
             if model.searcher is searcher and listed == set(model.plans):
                 self._relist(model, profile_set)
-        model.favour_the_winner()
+        model.assign_hosts()
 
     async def look_again(self, model: ServedModel) -> None:
         """Give the model a new catalogue, if its drafters' files are no longer the same."""
         old = model.searcher
         if old is None or not await asyncio.to_thread(old.catalogue.is_outdated):
             return
-        store_model(self._workspace.store, model)  # for the new search to start from
+        store_model(self._workspace.store, model)  # which files it had, for the new catalogue
         profile_set = await asyncio.to_thread(
             self.prepare, self._workspace.config, old.catalogue.own, None
         )
@@ -138,13 +141,18 @@ class Profiles:
             self._relist(model, profile_set)
 
     def _relist(self, model: ServedModel, profile_set: ProfileSet) -> None:
-        store, explore = self._workspace.store, self._workspace.config.explore
+        store, plans = self._workspace.store, profile_set.plans
         store_model(store, model)
-        model.router = restore_router(store, model.name, profile_set.plans, explore=explore)
         # A name stays the same when its drafter's file is replaced.
-        keys = {(name, plan.key) for name, plan in profile_set.plans.items()}
-        kept = {name: b for name, b in model.backends.items() if (name, b.plan.key) in keys}
-        self._install(model, profile_set.plans, kept, profile_set.footprints)
+        listed = {name: b for name, b in model.backends.items() if name in plans}
+        kept = {name: b for name, b in listed.items() if b.plan.key == plans[name].key}
+        if kept != listed:
+            explore = self._workspace.config.explore
+            model.router = restore_router(store, model.name, plans, explore=explore)
+        for plan in plans.values():
+            if model.router.add_profile(plan.profile):
+                restore_speeds(store, model.router, plan)
+        self._install(model, plans, kept, profile_set.footprints)
         self._scheduler.reroute(self._placement.backends)
 
     def _install(
@@ -168,11 +176,7 @@ class Profiles:
             return None
         derives, store = config.models[first.model].search, self._workspace.store
         catalogue = Catalogue(config, own, self._workspace.devices, derives=derives, store=store)
-        try:
-            return Searcher(catalogue, store.get("models", catalogue.key, "search"))
-        except ValueError as error:
-            store.set_aside(str(error))
-            return Searcher(catalogue, None)
+        return restore_searcher(store, catalogue)
 
     def _new_backend(self, model: ServedModel, plan: ProfilePlan, footprint: Footprint) -> Backend:
         known = self._workspace.store.get("binaries", plan.binary_key, "toggle") is True

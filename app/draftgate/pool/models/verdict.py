@@ -1,111 +1,115 @@
 """What the gateway has gained over the user's own command, and that in one sentence."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from draftgate.policy.gain import Gain
 from draftgate.pool.models.model import ServedModel
+from draftgate.search import OFF
+from draftgate.state.search import GainState
 
-ENOUGH_REQUESTS = 10
-LEVEL = 0.03  # closer to 1 than this is neither a gain nor a loss
+LEVEL = 0.01  # a ratio closer to 1 than this is no difference, however sure it is
+
+Interval = tuple[float, float, float]  # a ratio, with the ends of its 95% interval
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    gain: Gain
     command: str
-    is_off: bool  # the command has no speculation
-    in_use: str  # the profile that is worth most
-    tried: int  # profiles that have been measured, the command included
-    replayed: Mapping[str, tuple[float | None, float | None]]  # the search's ratios: command, off
-    collapses_past: float | None
+    totals: GainState
+    pending: int
+    found: Interval | None
+    winner: str
+    to_off: float | None = None  # the winner's speed-up over `off`, in replays
+    can_audit: bool = True
+    has_idle_work: bool = True
+    earlier: dict[str, Any] | None = None  # what an earlier release had estimated
 
     @classmethod
-    def of(cls, model: ServedModel) -> Self:
-        command, router, replayed = model.command, model.router, {}
-        if searcher := model.searcher:
-            replayed = {
-                searcher.catalogue.name_of(found.candidate): (found.over_typed, found.over_off)
-                for found in searcher.search.findings()
-            }
+    def of(cls, model: ServedModel, *, has_idle_work: bool = True) -> Self:
+        audit = model.audit
         return cls(
-            model.gain,
-            command,
-            model.plans[command].baseline,
+            model.command,
+            audit.totals,
+            audit.pending,
+            audit.ratio() if audit.totals.has_compared else None,
             model.best_profile,
-            len({command, *replayed, *filter(router.knows, model.plans)}),
-            replayed,
-            router.collapses_past(command),
+            speed_up_over_off(model),
+            model.can_audit,
+            has_idle_work,
+            model.earlier_gain,
         )
 
-    @property
-    def ratio(self) -> float | None:
-        """A command that has been compared with nothing is no evidence of anything."""
-        return self.gain.command.ratio if self.tried > 1 else None
-
     def describe(self) -> dict[str, Any]:
-        tally, ratio, to_off = self.gain.command, self.ratio, self.gain.off.ratio
+        totals = self.totals
+        ratio, low, high = (round(n, 3) for n in self.found) if self.found else (None,) * 3
         return {
             "against": self.command,
-            "ratio": ratio and round(ratio, 3),
-            "seconds_saved": round(tally.reference - tally.served, 1) if ratio else 0.0,
-            "ratio_to_off": ratio and to_off and round(to_off, 3),
-            "requests": tally.requests,
-            "estimated_requests": tally.estimated,
+            "ratio": ratio,
+            "low": low,
+            "high": high,
+            "seconds_saved": round(self._saved, 1) if self.found else 0.0,
+            "waited_seconds": round(totals.waited, 1),
+            "requests": totals.requests,
+            "audited_requests": totals.audited,
+            "estimated_requests": totals.estimated,
+            "pending_requests": self.pending,
+            "ratio_to_off": self.to_off and round(self.to_off, 3),
             "verdict": self.sentence(),
+            **({"earlier_estimate": self.earlier} if self.earlier else {}),
         }
 
     def sentence(self) -> str:
-        tally, ratio = self.gain.command, self.ratio
-        if ratio is None:
-            return self._before_traffic()
-        over = f"over {tally.requests:,} request{'s' * (tally.requests != 1)}"
-        caveat = ", too few to be sure" * (tally.requests < ENOUGH_REQUESTS)
-        if abs(ratio - 1) < LEVEL and self.in_use == self.command:
-            to_off = self._to_off(self.gain.off.ratio, "about ")
-            is_best = (self.gain.off.ratio or 1) > 1 - LEVEL
-            standing = (
-                f"is already the best of {self.tried} tried" if is_best else "is kept for now"
-            )
-            return f"Your command {standing}{to_off}, {over}{caveat}."
-        change = (
-            f"{_duration(abs(tally.reference - tally.served))} {'lost' if ratio < 1 else 'saved'}"
-        )
-        figure = f"{_times(ratio)} your command"
-        by_estimate = ", by estimate" * bool(tally.estimated)
-        return f"{figure}: {change} {over}{by_estimate}{caveat}. {self._cause(ratio)}".rstrip()
+        totals = self.totals
+        waits = f" Requests have waited {_duration(totals.waited)} for the gateway."
+        waits *= totals.waited >= 0.05
+        if self.found is None:
+            return f"No verdict yet: {self._what_is_missing()}.{waits}"
+        ratio, low, high = self.found
+        figure = f"{_times(ratio)} your command ({low:.2f} to {high:.2f})"
+        if totals.audited:
+            basis = f"measured on {totals.audited:,} of your {_requests(totals.requests)}"
+        else:
+            basis = f"over {_requests(totals.requests)} that it served itself"
+        if low <= 1 <= high or abs(ratio - 1) < LEVEL:
+            return f"There is no clear difference: {figure}, {basis}.{waits}"
+        change = f"{_duration(abs(self._saved))} {'saved' if ratio > 1 else 'lost'}"
+        return f"{figure}, {basis}: {change}.{waits * (ratio < 1)}"
 
-    def _before_traffic(self) -> str:
-        over_command, over_off = self.replayed.get(self.in_use, (None, None))
-        if over_command is None:
-            return "No verdict yet: too little has been measured."
-        if self.in_use == self.command:
-            to_off = self._to_off(over_off, "")
-            return f"Your command is the best of {self.tried} tried{to_off}, in replays so far."
-        return (
-            f"{self.in_use} was {_times(over_command)} your command in replays. No request has run."
-        )
+    @property
+    def _saved(self) -> float:
+        return self.totals.reference - self.totals.served - self.totals.waited
 
-    def _to_off(self, ratio: float | None, about: str) -> str:
-        if not ratio or self.is_off:
-            return ""
-        return ", level with off" if abs(ratio - 1) < LEVEL else f", {about}{_times(ratio)} off"
+    def _what_is_missing(self) -> str:
+        if not self.can_audit:
+            return "only a command that draftgate launches can be compared with"
+        if not (self.pending or self.totals.requests):
+            serves = f"{self.winner} has won in replays, and " * (self.winner != self.command)
+            return f"{serves}no request has run. Send some, then {self._how}"
+        if self.pending:
+            verb = "waits" if self.pending == 1 else "wait"
+            return f"{_requests(self.pending)} {verb} for an audit. To get one, {self._how}"
+        return f"nothing has been compared with your command. To get that, {self._how}"
 
-    def _cause(self, ratio: float) -> str:
-        if ratio < 1:
-            return "Trials and swaps have cost more than they have gained so far."
-        if self.collapses_past and not self.is_off:
-            return f"Your drafter collapses past {_tokens(self.collapses_past)} tokens."
-        return "" if self.in_use == self.command else f"{self.in_use} is faster on your traffic."
+    @property
+    def _how(self) -> str:
+        return f"{'leave the gateway idle or ' * self.has_idle_work}run `draftgate tune`"
+
+
+def speed_up_over_off(model: ServedModel) -> float | None:
+    """The winner's, where the two were replayed side by side."""
+    searcher = model.searcher
+    if searcher is None or searcher.planner.winner == OFF:
+        return None
+    found = searcher.speed_up(searcher.planner.winner, OFF)
+    return found[0] if found else None
+
+
+def _requests(count: int) -> str:
+    return f"{count:,} request{'s' * (count != 1)}"
 
 
 def _times(ratio: float) -> str:
-    return f"{ratio:.{1 if ratio >= 1.15 else 2}f}×"
-
-
-def _tokens(count: float) -> str:
-    return f"{count / 1024:.0f}k" if count >= 1024 else f"{round(count, -2):.0f}"
+    return f"{ratio:.{1 if ratio >= 1.5 else 2}f}×"
 
 
 def _duration(seconds: float) -> str:

@@ -1,8 +1,11 @@
-"""One request's time, beside what the user's own command and `off` would have taken."""
+"""Enter a request that has ended in its model's audit, and offer it to the search."""
 
-from draftgate.policy.gain import Gain, Part, Tally
+from dataclasses import replace
+
 from draftgate.policy.types import Observation
+from draftgate.pool.models.searcher import Replayable
 from draftgate.pool.queue.lease import Lease, Ticket
+from draftgate.search.billing import Part, divide
 
 
 class Bill:
@@ -13,22 +16,28 @@ class Bill:
 
     def add(self, lease: Lease, seen: Observation) -> None:
         """Call before the attempt is recorded in its backend's caches."""
-        self._parts.append(Part(lease.profile, seen, self._lost(lease, seen)))
-
-    def settle(self) -> Gain:
-        """Adds the request to its model's gain, and returns its share."""
         model = self._ticket.model
-        if not (self._parts and model.plans):
-            return Gain()
-        off = next((name for name, plan in model.plans.items() if plan.baseline), None)
-        share = Gain(self._against(model.command), self._against(off) if off else Tally())
-        model.gain.add(share)
-        model.unsaved = True
-        return share
+        on = model.searcher.catalogue.candidate_of(lease.profile) if model.searcher else None
+        is_command = bool(model.plans) and lease.profile == model.command
+        on = on if is_command or model.can_audit else None
+        self._parts.append(Part(on, is_command, seen, self._lost(lease, seen)))
 
-    def _against(self, profile: str) -> Tally:
-        ticket = self._ticket
-        return ticket.model.router.compared(profile, ticket.situation, self._parts, ticket.held_up)
+    def settle(self, request: Replayable) -> None:
+        ticket, parts = self._ticket, self._parts
+        model, searcher, situation = ticket.model, ticket.model.searcher, ticket.situation
+        if not any(part.seen.generated or part.seen.prompt_tokens for part in parts):
+            return
+        # One that was cut short may be what brought its backend down.
+        is_sound = parts[-1].seen.finished and not ticket.suspect
+        is_kept = searcher and is_sound and searcher.may_replay(request, situation)
+        served = divide(request if is_kept else None, replace(situation), parts)
+        if situation.pin is None:  # a pin was the client's choice, and says nothing of the gateway
+            model.audit.add(served, by_idle_work=ticket.met_idle_work)
+        if searcher:
+            searcher.planner.saw(
+                served.request, searcher.planner.winner if situation.pin else served.on
+            )
+        model.unsaved = True
 
     def _lost(self, lease: Lease, seen: Observation) -> int:
         """What a process evicted by itself, the bare command would have evicted too."""

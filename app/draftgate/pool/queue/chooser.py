@@ -110,15 +110,15 @@ class Chooser:
         now: float,
         prefer: Backend | None = None,
     ) -> dict[str, _Offer]:
-        model, match = ticket.model, ticket.prefix
-        routed = [b for b in model.backends.values() if b.name not in model.pinned_only]
+        model, match, pinned_only = ticket.model, ticket.prefix, ticket.model.pinned_only
+        routed = [b for b in model.backends.values() if b.name not in pinned_only]
         any_open = any(backend.is_open_to(ticket.number) for backend in routed)
         for backend in model.backends.values():
             backend.note_time(now)
         any_awake = any(b.is_open_to(ticket.number) and not b.is_asleep(now) for b in routed)
         offers: dict[str, _Offer] = {}
         for profile, hosts in model.hosts.items():
-            if profile in model.pinned_only and profile != ticket.situation.pin:
+            if profile in pinned_only and profile != ticket.situation.pin:
                 continue
             host = hosts[0] if len(hosts) == 1 else self._best_host(ticket, hosts, prefer, now)
             backend = host.backend
@@ -190,7 +190,7 @@ class Chooser:
             if backend.label in at_risk
             for cache in self._held(backend, ticket, now)
         ]
-        return Snapshot(now, options, running, waiting, held)
+        return Snapshot(now, options, running, waiting, held, ticket.model.winner)
 
     def _held(self, backend: Backend, ticket: Ticket, now: float) -> list[HeldCache]:
         saves = ticket.model.trust.believed and self._handoffs.is_possible(backend)
@@ -222,7 +222,7 @@ def _unmeasured(ticket: Ticket, options: list[Option]) -> Decision:
     if resident:
         best = max(resident, key=lambda option: plans[option.profile].baseline)
     else:  # what it loads will go on to serve the routed requests
-        best = max(options, key=lambda option: ticket.model.router.worth(option.profile))
+        best = max(options, key=lambda option: ticket.model.priority(option.profile))
     return Decision(best.profile, Reason.PINNED if situation.pin else Reason.REQUIRED)
 
 

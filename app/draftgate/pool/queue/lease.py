@@ -75,7 +75,13 @@ class Ticket:
     alone: bool = False  # shares a KV cache with no other request
     found_cold: bool = False  # nothing of the model was loaded when it arrived
     returns: bool = False  # to a conversation that the bare command would have a cache of
-    held_up: float = 0.0  # seconds of loads and hand-offs that the bare command has no need of
+    met_idle_work: bool = False  # which is then to blame for what it waits
+    interrupted: bool = False  # it ended idle work, whose last task may still hold a slot
+
+    def bill_wait(self, seconds: float) -> None:
+        """For a load or a hand-off that the bare command has no need of."""
+        if seconds > 0 and (self.situation.pin is None or self.interrupted):
+            self.model.audit.add_wait(seconds, by_idle_work=self.met_idle_work)
 
     @property
     def prefix(self) -> Match | None:

@@ -42,6 +42,7 @@ class Scheduler:
         self._handoffs = handoffs
         self._last_active = 0.0
         self._holds_idle_work = False
+        self._delay = 0.0  # seconds billed to the request that left the queue last
         self._load = 0.0  # requests running, integrated over time
         self._load_at = 0.0
 
@@ -56,17 +57,17 @@ class Scheduler:
             ticket.model.note_use(now)
             ticket.found_cold = ticket.model.is_cold or not self.is_open
             ticket.returns = ticket.model.has_served(ticket.situation.conversation)
+            ticket.interrupted = ticket.model.is_in_idle_work
+            ticket.met_idle_work = ticket.model.meets_idle_work(ticket.situation.conversation)
             ticket.number = self.last_number = self.last_number + 1
         route = self._choose(ticket, None, now) if is_new and self.is_open else None
         if route and self._may_start(ticket, route, now):
-            lease = self._grant(ticket, route, now)
+            lease, self._delay = self._grant(ticket, route, now), 0.0
         elif is_new and len(self.queue) >= self.max_queue and (self.queue or self.running):
             message = f"{len(self.queue)} requests are waiting. Try again, or raise max_queue."
             raise RequestError(429, "queue_full", message, retry_after=5)
         else:
-            lease = await self._wait(ticket, route)
-            if not (is_new and ticket.found_cold):
-                ticket.held_up += max(0.0, (lease.backend.life.ready_since or now) - now)
+            lease = await self._wait_and_bill(ticket, route, is_new and ticket.found_cold)
         try:
             await self._prepare(lease)
         except BaseException:
@@ -131,7 +132,7 @@ class Scheduler:
             lease.paused_source = source
             if not await self._handoffs.save(ticket.model, source, entry):
                 source.caches.forget(entry.thread)  # or the next lease would wait for it again
-            ticket.held_up += self._clock() - now
+            ticket.bill_wait(self._clock() - now)
 
     def concurrency(self, lease: Lease, now: float) -> float:
         """The mean number of requests that ran on the box during a lease."""
@@ -207,6 +208,23 @@ class Scheduler:
         returning = any(other.state is State.STARTING or other.is_troubled(now) for other in others)
         return not (is_last and returning and now < ticket.wary_until)
 
+    async def _wait_and_bill(self, ticket: Ticket, route: Route | None, is_cold: bool) -> Lease:
+        """Bills the part of the wait that the bare command's own queue would not have had."""
+        arrived, is_first, lease = self._clock(), not (self.queue or self.leases), None
+        try:
+            lease = await self._wait(ticket, route)
+            return lease
+        finally:
+            waited = self._clock() - arrived
+            if lease and not is_first:
+                # Behind a request that was delayed, it is delayed as much.
+                loading = (lease.backend.life.ready_since or arrived) - arrived
+                waited = max(loading, min(waited, self._delay))
+            self._delay = (
+                0.0 if is_cold or not (lease or is_first or ticket.interrupted) else waited
+            )
+            ticket.bill_wait(self._delay)
+
     async def _wait(self, ticket: Ticket, route: Route | None) -> Lease:
         granted = ticket.granted = asyncio.Future[Lease]()
         self.queue.append(ticket)
@@ -274,7 +292,7 @@ class Scheduler:
             await self._handoffs.deliver(transfer, lease)
             lease.task = lease.backend.caches.begin_task()
             lease.progressed = self._clock()
-            ticket.held_up += lease.progressed - began
+            ticket.bill_wait(lease.progressed - began)
         if ticket.prefix:
             self._handoffs.files.discard(ticket.prefix.thread)  # about to be out of date
         if ticket.match:

@@ -4,20 +4,20 @@ import { html } from "./dom.js";
 import { plural, seconds, times } from "./format.js";
 import { chip } from "./profiles.js";
 
-const LEVEL = 0.03;
+const LEVEL = 0.01;
 const REREADS = {
   swap: "after a swap",
   evicted: "after an eviction",
   prefix_changed: "as the client changed the prefix",
 };
 
-function headline({ ratio, verdict }) {
-  const isLevel = ratio == null || Math.abs(ratio - 1) < LEVEL;
+function headline({ ratio, low, high, verdict }) {
+  const isLevel = ratio == null || (low <= 1 && 1 <= high) || Math.abs(ratio - 1) < LEVEL;
   return html("p", { class: `verdict ${isLevel ? "" : ratio > 1 ? "gained" : "lost"}` }, verdict);
 }
 
 function search(model) {
-  const { measured, measuring, upcoming, dropped } = model.search;
+  const { measured, measuring, upcoming, dropped, next_attempt: next } = model.search;
   const line = (label, items) =>
     items.length > 0 && html("li", {}, html("span", { class: "quiet" }, label), items);
   const item = (name, text = "") => html("span", {}, chip(model, name), text);
@@ -28,6 +28,7 @@ function search(model) {
     line("Replayed, against your command:", ratios.map((m) => item(m.profile, times(m.ratio)))),
     line("Measuring now:", measuring ? [item(measuring)] : []),
     line("To try when idle:", upcoming.map((name) => item(name))),
+    next && !measuring && line("Next idle work:", [`in ${seconds(next.seconds)}, as ${next.why}.`]),
     dropped.map(({ profile, reason }) => line("Dropped:", [item(profile, `as ${reason}.`)])),
   );
 }

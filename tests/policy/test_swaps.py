@@ -1,4 +1,4 @@
-"""One process and no idle time: what was left gets another look, and episodes decide nothing."""
+"""One process and no idle time: a collapse pushes the winner out, and it comes back."""
 
 from itertools import groupby, pairwise
 
@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftgate.policy.router import Router
 from draftgate.policy.types import HeldCache, Reason
-from tests.support.routing import PROFILES, ask, one_process, run_at, tuned
+from tests.support.routing import ask, one_process, run_at, tuned
 
 OTHER = {"draft": "off", "off": "draft"}
 
@@ -17,14 +16,15 @@ def steady(draft):
     return lambda profile, *_: 41 if profile == "off" else draft
 
 
-def serve(router, requests, speed, *, load=8.0, held=(), machine=lambda _: 1.0, depth=200):
+def serve(router, requests, speed, *, load=8.0, held=(), machine=lambda _: 1.0, winner=None):
     """Starts on the drafter. `speed` takes the profile and the request's number."""
     router.observe_load("draft", load)
     resident, decisions = "draft", []
     for number in range(requests):
-        situation, pace = ask(depth), machine(number)
+        situation, pace = ask(), machine(number)
         caches = [HeldCache(0, resident, tokens, 2, 5.0, False) for tokens in held]
         snapshot = one_process(resident, OTHER[resident], held=caches, handoff=False)
+        snapshot.winner = winner
         decisions.append(decision := router.decide(situation, snapshot))
         router.begin(situation, decision, 0.0)
         resident = decision.profile
@@ -37,31 +37,37 @@ def profiles(decisions):
     return [decision.profile for decision in decisions]
 
 
-def looks(decisions):
-    return [n for n, decision in enumerate(decisions) if decision.reason is Reason.EXPLORE]
+def returns(decisions):
+    pairs = enumerate(pairwise(profiles(decisions)))
+    return [number for number, pair in pairs if pair == ("off", "draft")]
 
 
-def test_off_is_timed_soon_where_it_never_was():
-    decisions = serve(Router(PROFILES), 30, steady(10))
-    assert set(profiles(decisions[10:])) == {"off"}
+@pytest.mark.parametrize("draft", [10, 45, 70])
+def test_no_process_is_loaded_for_a_trial(draft):
+    decisions = serve(tuned(steady(draft)), 200, steady(draft))
+    assert Reason.EXPLORE not in {decision.reason for decision in decisions}
+    assert draft < 41 or set(profiles(decisions)) == {"draft"}
 
 
-def test_a_look_waits_longer_the_more_caches_it_would_destroy():
+def test_a_collapse_is_borne_longer_the_more_caches_a_swap_would_destroy():
     first = [
-        looks(serve(Router(PROFILES), 80, steady(70), held=held))[0] for held in ([], [20_000])
+        profiles(serve(tuned(steady(20)), 80, steady(20), held=held)).index("off")
+        for held in ([], [20_000])
     ]
     assert first[1] > 2 * first[0]
 
 
-def test_no_look_is_taken_where_trials_are_off():
-    assert set(profiles(serve(Router(PROFILES, explore=False), 80, steady(70)))) == {"draft"}
-
-
-def test_a_loser_is_looked_at_again_at_growing_intervals():
-    at = looks(serve(tuned(steady(20)), 600, steady(20), load=0.5))
+def test_what_a_collapse_pushed_out_comes_back_after_a_wait_that_doubles():
+    at = returns(serve(tuned(steady(20)), 600, steady(20), load=2.0))
     waits = [later - earlier for earlier, later in pairwise(at)]
-    assert len(waits) >= 2
-    assert all(later > 2 * earlier for earlier, later in pairwise(waits))
+    assert len(waits) >= 3
+    assert all(1.6 * earlier < later < 2.2 * earlier for earlier, later in pairwise(waits))
+
+
+def test_live_speeds_crown_nothing():
+    """The drafter is faster, but replays have chosen `off`."""
+    chosen = profiles(serve(tuned(steady(70)), 200, steady(70), winner="off"))
+    assert set(chosen) == {"off"}
 
 
 def test_a_drafter_that_was_left_in_a_hard_stretch_comes_back():
@@ -71,12 +77,6 @@ def test_a_drafter_that_was_left_in_a_hard_stretch_comes_back():
     chosen = profiles(serve(tuned(steady(70)), 150, speed))
     assert "off" in chosen[50:60]
     assert chosen[100:].count("draft") > 45
-
-
-def test_a_drafter_that_lost_on_deep_prompts_gets_a_look_on_shallow_ones():
-    router = tuned(steady(30), depths=(16_000,))
-    assert "draft" not in profiles(serve(router, 60, steady(30), depth=16_000))[-10:]
-    assert set(profiles(serve(router, 250, steady(70))[-20:])) == {"draft"}
 
 
 def test_a_throttled_machine_is_not_taken_for_a_slow_drafter():
@@ -93,12 +93,10 @@ def test_a_slowdown_that_lasts_is_learned_in_the_end():
     assert after == pytest.approx(2 * before, rel=0.2)
 
 
-def test_the_searchs_winner_is_left_only_for_a_clear_loss():
-    for speed, profile in ((39, "draft"), (25, "off")):
-        router = tuned(steady(speed))
-        router.prefer("draft")
-        decisions = serve(router, 60, steady(speed), load=1.0)
-        assert decisions[-1].profile == profile
+@pytest.mark.parametrize(("speed", "left"), [(40, False), (25, True)])
+def test_the_winner_is_left_only_for_a_clear_loss(speed, left):
+    decisions = serve(tuned(steady(speed)), 60, steady(speed), load=1.0, winner="draft")
+    assert ("off" in profiles(decisions)) == left
 
 
 @settings(max_examples=12)
@@ -117,6 +115,7 @@ def test_no_short_episode_decides_for_good(draft, start, length, factor, on_all)
         return 41 if profile == "off" else draft * (1.0 if on_all else slowing(number))
 
     machine = slowing if on_all else lambda _: 1.0
-    chosen = profiles(serve(tuned(steady(draft)), 220, speed, machine=machine))
-    assert chosen[-50:].count("draft" if draft > 41 else "off") >= 44
+    better = "draft" if draft > 41 else "off"
+    chosen = profiles(serve(tuned(steady(draft)), 220, speed, machine=machine, winner=better))
+    assert set(chosen[-50:]) == {better}
     assert len(list(groupby(chosen))) <= 9
