@@ -25,16 +25,16 @@ def test_run_measures_the_head_and_a_turn_after_the_swaps_finds_its_cache(tmp_pa
     command = [real.llama_server(), "-m", real.tiny_model("hybrid-mtp"), "-c", 4096, "-t", 1]
     env = {"DRAFTGATE_IDLE_AFTER": "1", "DRAFTGATE_MEMORY": "1MiB"}
     with gateways.run(tmp_path, *command, "--jinja", "--temp", 0, env=env) as gateway:
-        talk, first = user(text(1, 1200)), gateway.profiles()["off"]["pid"]
-        for turn in range(4):
-            reply = gateway.chat(talk, max_tokens=32, **NO_THINKING).raise_for_status().json()
+        talk, first = user(text(1, 600)), gateway.profiles()["off"]["pid"]
+        for turn in range(6):
+            reply = gateway.chat(talk, max_tokens=16, **NO_THINKING).raise_for_status().json()
             talk += [reply["choices"][0]["message"], *user(text(turn, 20))]
 
         search = wait_for_the_end(gateway, timeout=240)
         measured = {each["profile"] for each in search["measured"]}
         assert {"off", "ngram", "mtp-n3"} <= measured
         assert len([name for name in measured if re.fullmatch(r"mtp-n\d+", name)]) > 1
-        assert any(row["acceptance"] for row in gateway.profiles()["mtp-n3"]["speeds"])
+        assert all(row["requests"] for row in search["measured"] if row["profile"] != "off")
         assert gateway.profiles()[search["winner"]]["pid"] not in (None, first)
         usage = gateway.chat(talk, max_tokens=8, **NO_THINKING).json()["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] > 0.9 * usage["prompt_tokens"]

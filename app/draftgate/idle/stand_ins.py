@@ -13,7 +13,7 @@ from draftgate.search.requests import Request
 
 # A stand-in is as large as can be read, and answered with speculation off, in about these seconds.
 READING_SECONDS, SHALLOWEST, DEEPEST = 2.0, 256, 8192  # and tokens
-ANSWER_SECONDS, SHORTEST, LONGEST = 2.0, 32, 256  # and tokens
+ANSWER_SECONDS, SHORTEST, LONGEST = 1.5, 32, 256  # and tokens
 
 AsRequest = Callable[[dict[str, Any]], Replayable]
 

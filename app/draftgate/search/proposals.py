@@ -16,7 +16,7 @@ P_MIN_HARMS = 1.1  # times as slow as without, after which no higher one is trie
 def openers(given: Sequence[Candidate], sources: Mapping[str, Source]) -> list[Candidate]:
     """The user's own, and one of each source from which its other lengths follow."""
     found = list(given)
-    for source in sources.values():
+    for source in sorted(sources.values(), key=lambda source: source.ngram):  # these gain least
         length = source.default_length
         if source.predictable:
             length = max(length or 0, TELLING_LENGTH)

@@ -164,7 +164,6 @@ class Catalogue:
         return Candidate(plan.key)
 
     def _add_found(self) -> None:
-        """N-grams come first, so that a drafter is still loaded when its lengths are tried."""
         own = [plan.launch.args for plan in self.own.values() if plan.launch]
         has_mod = any(a.draft_kinds() == [NGRAM_MOD] or a.has("--spec-default") for a in own)
         for kind in [NGRAM] if has_mod else [NGRAM, NGRAM_MOD]:
