@@ -46,7 +46,8 @@ def test_it_works_through_a_running_gateway(tmp_path):
         assert gateway.url in errors
         result = json.loads(output)["models"]["m"]
         assert result["best_profile"] == gateway.model()["search"]["winner"] == "mine"
-        assert "Your command (mine) stays" in result["advice"][-1]
+        assert "Your command (mine) stays" in result["advice"][-2]
+        assert "`draftgate drafters`" in result["advice"][-1]
         assert {cell["profile"] for cell in result["cells"]} == {"mine", "off"}
 
         other = [setup.binary, "-m", headed_model(tmp_path), "-c", 2048]

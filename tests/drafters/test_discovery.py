@@ -19,6 +19,7 @@ from draftgate.engine.args.translation import translate
 from draftgate.engine.process.binary import Program, inspect_binary
 from draftgate.memory import read_devices
 from draftgate.pool.models.catalogue import Catalogue
+from draftgate.pool.models.persistence import restore_searcher
 from draftgate.pool.models.plan import digest, make_plans
 from draftgate.search import Candidate
 from draftgate.state.store import Store
@@ -189,6 +190,22 @@ def test_a_sources_key_is_the_last_releases_until_its_file_changes(tmp_path, cat
     (tmp_path / "away").rename(file)
     drafter.unlink()
     assert second.is_outdated()
+
+
+def test_a_crash_is_remembered_until_the_file_changes(tmp_path, catalogue):
+    def restarted():
+        return restore_searcher(store, catalogue("-m", "m.gguf", store=store))
+
+    model(tmp_path / "m.gguf")
+    drafter, store = dspark(tmp_path / "d.gguf"), Store(tmp_path)
+    first = restarted()
+    [crashing] = [c for c in first.planner.upcoming() if c.source.startswith("draft-")]
+    first.drop(crashing, "it crashes", 0.0, is_broken=True)
+    found = first.planner.export().model_dump(mode="json")
+    store.put("models", first.catalogue.key, replays=found, drafters=first.catalogue.first_stamps)
+    assert not [c for c in restarted().planner.upcoming() if c.source.startswith("draft-")]
+    dspark(drafter, rows=32)
+    assert [c for c in restarted().planner.upcoming() if c.source.startswith("draft-")]
 
 
 @given(st.binary(min_size=1, max_size=12).filter(lambda name: b"\0" not in name))

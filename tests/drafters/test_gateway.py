@@ -77,9 +77,11 @@ def test_only_the_right_drafters_load_and_nothing_connects_until_one_is_fetched(
             assert set(hosts) == {"127.0.0.1"} and len(set(ports)) > 2
             assert set(ports) <= {*backends, urlsplit(gateway.url).port}
 
+            crashes = loaded(binary).count(broken.name)
             fetch = [sys.executable, "-m", "draftgate", "drafters", "--fetch"]
             done = subprocess.run(fetch, env=os.environ | env, capture_output=True, cwd=tmp_path)
             assert b"The gateway will measure it" in done.stderr, done
             wait_until(lambda: "dspark" in tried(gateway, "measured"), 60, gateway.output)
             odd.unlink()
             wait_until(lambda: "caf" not in json.dumps(gateway.model()), 60, gateway.model)
+            assert loaded(binary).count(broken.name) == crashes

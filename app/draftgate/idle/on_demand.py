@@ -32,6 +32,7 @@ class Outcome:
     replays: list[tuple[str, Situation, Observation]]
     complete: bool
     command: str | None  # the winner's
+    advice: list[str] = field(default_factory=list)  # on getting a drafter
 
 
 @dataclass(slots=True)
@@ -52,7 +53,8 @@ class TuneRun:
             raise RequestError(500, "internal_error", message)
         command = model.plain_command(model.best_profile) if self.replays else None
         is_complete = not searcher.was_cut_short
-        return Outcome(model.name, searcher.describe(), self.replays, is_complete, command)
+        advice = searcher.catalogue.found.advice()
+        return Outcome(model.name, searcher.describe(), self.replays, is_complete, command, advice)
 
 
 def tune_run_for(pool: Pool, request: TuneRequest, say: Callable[[str], None]) -> TuneRun:

@@ -58,6 +58,7 @@ class IdleWork:
 
     async def search_now(self, tune: TuneRun) -> None:
         """Returns once the search has ended or its time is up. Requests still come first."""
+        await self._pool.profiles.look_again(tune.model)  # a drafter may just have been fetched
         model, searcher = tune.model, tune.model.searcher
         if self._tune or searcher is None:
             raise RequestError(409, "search_running", "Another tune is running. Wait for it.")
@@ -74,7 +75,7 @@ class IdleWork:
         finally:
             self._tune = None
             self.interrupt()
-            searcher.planner.max_tokens = None
+            (model.searcher or searcher).planner.max_tokens = None
 
     async def _work_if_due(self, model: ServedModel) -> None:
         pool, now = self._pool, time.monotonic()

@@ -30,7 +30,7 @@ def search_result(outcome: Outcome, settings: ModelConfig | None) -> ModelResult
         OFF if OFF in runs else search["command"],
         profiles,
         [cell for name, own in runs.items() for cell in make_cells(name, own)],
-        list(_advice(search, settings)),
+        [*_advice(search, settings), *outcome.advice],
         [f"{each['profile']} was dropped, as {each['reason']}." for each in search["dropped"]],
         search["winner"],
         outcome.command,

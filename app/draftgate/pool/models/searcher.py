@@ -63,6 +63,7 @@ class Searcher:
     def take_over(self, old: "Searcher") -> None:
         """Go on with a search of the same command whose drafters have changed."""
         self.planner.take_over(old.planner)
+        self.was_cut_short, self._deaths = old.was_cut_short, old._deaths
 
     def begin_tune(self, max_tokens: int | None, *, fresh: bool) -> None:
         self.planner.max_tokens, self.has_stand_ins = max_tokens, False
