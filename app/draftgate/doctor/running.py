@@ -19,5 +19,7 @@ def check_status(status: dict[str, Any]) -> Iterator[Finding]:
             if count := state["restarts"]:
                 cause = f"It has died {count} time{'s' * (count > 1)}, last as: {state['error']}."
                 yield warning("backend-died", cause, fix).at(f"{name}@{backend}")
+        on_drafters = (model.get("drafters") or {}).get("advice", ())  # doctor finds these itself
         for advice in model["advice"]:
-            yield note("advice", advice, "None is needed.").at(name)
+            if advice not in on_drafters:
+                yield note("advice", advice, "None is needed.").at(name)
