@@ -1,7 +1,5 @@
 """No stop of a backend costs a long conversation its cache."""
 
-import os
-import signal
 import time
 
 import pytest
@@ -10,7 +8,7 @@ from draftgate.engine.client.prompt_cache import PromptCache
 from draftgate.engine.client.timings import timings_at_the_end
 from draftgate.policy.prompts.conversations import Conversations
 from draftgate.policy.prompts.prompt import Message, Prompt
-from draftgate.policy.types import Situation
+from draftgate.policy.types import Observation, Situation
 from draftgate.pool.cache.caches import RECALL_BYTES, Cached, Caches, Recall
 from draftgate.pool.cache.open_conversations import (
     MOST_BYTES,
@@ -20,14 +18,17 @@ from draftgate.pool.cache.open_conversations import (
     OpenConversations,
     has_room,
 )
+from draftgate.pool.cache.warmer import RECENT, Warmer
+from draftgate.pool.queue.outcome import settle_the_cache
 from tests.support.fake_llama import fake_binary, fake_model
 from tests.support.gateway import serve, user, wait_until
+from tests.support.paper_pool import PaperPool
 from tests.support.scenes import Scene, filler, next_turn
-from tests.support.searches import searching, wait_for_the_end
+from tests.support.searches import searching
+from tests.support.stops import OFF_AND_HEAD, after_warming, kill, share_read, slot_files, stops
 
 LONG = 20_000
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-BROUGHT_BACK = "brought back the caches"
 
 
 def conversation(thread, tokens, used=0.0, size=1):
@@ -73,6 +74,31 @@ def test_a_small_cache_has_room_only_beside_the_large_one(limit, fits):
     assert has_room(caches, small, [large, small]) == fits
 
 
+@pytest.mark.parametrize(
+    ("tokens", "size", "age", "waits"),
+    [
+        (LONG, MOST_BYTES + 1, 0, True),
+        (LONG, MOST_BYTES, 0, False),
+        (LONG, MOST_BYTES + 1, RECENT + 1, False),
+        (260, MOST_BYTES + 1, 0, False),
+    ],
+)
+async def test_idle_work_waits_only_for_a_large_recent_cache_that_cannot_be_read_again(
+    tokens, size, age, waits
+):
+    pool, ended = PaperPool(), time.monotonic() - age
+    pool.load("off")
+    lease, warmer = await (await pool.ask("off", tokens)), Warmer(None, pool.scheduler, None)
+    seen = Observation(tokens, 0, tokens / 1000, generated=8, decode_seconds=1, finished=True)
+    pool.model.router.seed("draft", lease.ticket.situation, seen)
+    settle_the_cache(lease, lease.ticket.match, seen, None, ended)
+    warmer.note(lease, seen, Recall("", bytes, size), ended)
+    assert warmer.seconds_at_risk(pool.model) == pytest.approx(tokens / 1000, rel=0.5)
+    assert bool(warmer.why_not_drop(pool.model)) == waits
+    lease.backend.lose_caches()
+    assert warmer.why_not_drop(pool.model) is None
+
+
 def test_timings_are_found_at_the_end_of_any_part_of_a_reply():
     quoted = rb'{"content":"\"timings\":{\"predicted_n\":9}",'
     reply = quoted + b'"timings":{"predicted_n":2,"by_depth":[{"a":1}],"prompt_n":5},"more":{}}'
@@ -103,22 +129,6 @@ class Talks:
         return [share_read(reply) for reply in (plain, pictured, native)]
 
 
-def share_read(reply):
-    seen = timings_at_the_end(reply.raise_for_status().content)
-    return seen.prompt_tokens / (seen.prompt_tokens + seen.cached_tokens)
-
-
-def after_warming(gateway, stop):
-    before = gateway.output().count(BROUGHT_BACK)
-    stop()
-    wait_until(lambda: gateway.output().count(BROUGHT_BACK) > before, what=gateway.output)
-
-
-def kill(gateway):
-    [pid] = {profile["pid"] for profile in gateway.profiles().values()} - {None}
-    os.kill(pid, signal.SIGKILL)
-
-
 def lone(tmp_path, *flags, args="", **settings):
     """One profile, and no search."""
     binary = fake_binary(tmp_path, *flags, era="current")
@@ -127,31 +137,15 @@ def lone(tmp_path, *flags, args="", **settings):
     return Scene(config | settings, binary)
 
 
-def slot_files(gateway):
-    return list(gateway.state_dir.glob("private-*/slots/*"))
-
-
 def test_caches_that_no_file_can_hold_outlast_a_search_a_tune_a_kill_and_a_reload(tmp_path):
     setup = searching(tmp_path, "--fake-hybrid", era="current", idle_after="never")
     setup.model["args"][3] = "32768"
+    setup.model.update(search=False, profiles=OFF_AND_HEAD)
     with serve(tmp_path, setup.config) as gateway:
         talks = Talks(gateway)
         assert talks.go_on() == pytest.approx([1, 1, 1], abs=0.01)
 
-        def search():
-            gateway.reload(setup.config | {"idle_after": 0.05})
-            wait_for_the_end(gateway)
-            gateway.reload(setup.config)
-
-        def tune():
-            order = {"budget": 1.5, "fresh": True}
-            gateway.http.post("/draftgate/search", json=order).raise_for_status()
-
-        def reload():
-            setup.model["args"] += ["--temp", "0.5"]
-            gateway.reload(setup.config)
-
-        for stop in (search, tune, lambda: kill(gateway), reload):
+        for stop in stops(gateway, setup.config):
             loads = len(setup.launches())
             after_warming(gateway, stop)
             assert len(setup.launches()) > loads

@@ -1,4 +1,4 @@
-"""A prompt on llama-server's own completion route. It is only passed on, and its cache is kept."""
+"""A prompt on llama-server's own completion routes. It is only passed on, and its cache kept."""
 
 import time
 from dataclasses import dataclass
@@ -6,11 +6,13 @@ from typing import Any
 
 from draftgate.api.call import Call, read_call
 from draftgate.api.client import Client
+from draftgate.api.wire.codec import stable
 from draftgate.api.wire.completions import Completions
 from draftgate.engine.client import routes
 from draftgate.engine.client.timings import timings_at_the_end
 from draftgate.errors import RequestError
 from draftgate.policy.prompts.conversations import Match
+from draftgate.policy.prompts.prompt import Message, Prompt
 from draftgate.pool.models.model import ServedModel
 from draftgate.pool.pool import Pool
 from draftgate.pool.queue.lease import Lease
@@ -22,6 +24,20 @@ TAIL = 8192  # bytes; the timings are the last field of a stream's last event
 class _Native(Completions):
     path = routes.COMPLETE[0]
     limits = Completions.limits[::-1]  # a recall sets the last, which every build knows here
+
+
+class _Infill(_Native):
+    path = routes.INFILL
+
+    def read_prompt(self, body: dict[str, Any]) -> Prompt:
+        """An editor changes the text at its cursor with each request, and other files seldom."""
+        prompt = super().read_prompt({"prompt": body.get("input_extra") or ""})
+        at_the_cursor = [body.get(name) for name in ("input_prefix", "prompt", "input_suffix")]
+        prompt.messages.append(Message("user", stable(at_the_cursor)))
+        return prompt
+
+
+_CODECS = dict.fromkeys(routes.COMPLETE, _Native()) | {routes.INFILL: _Infill()}
 
 
 @dataclass(slots=True)
@@ -50,10 +66,10 @@ def native_prompt(
     model: ServedModel, client: Client, body: dict[str, Any] | bytes
 ) -> NativePrompt | None:
     """None for any other request, and for one that leaves no single cache."""
-    if client.path not in routes.COMPLETE or not isinstance(body, dict):
+    if client.path not in _CODECS or not isinstance(body, dict):
         return None
     try:
-        call, prompt = read_call(_Native(), dict(body), client.headers)
+        call, prompt = read_call(_CODECS[client.path], dict(body), client.headers)
     except RequestError:  # the backend answers that in its own words
         return None
     if call.choices > 1 or not call.uses_cache:

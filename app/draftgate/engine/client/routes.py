@@ -8,9 +8,9 @@ import re
 PROPS, SLOTS, ADAPTERS = "/props", "/slots", "/lora-adapters"
 CONTROL = "/v1/chat/completions/control"
 TAKE_A_FORM = frozenset({"/v1/audio/transcriptions", "/audio/transcriptions"})
-COMPLETE = ("/completion", "/completions")
+COMPLETE, INFILL = ("/completion", "/completions"), "/infill"
 NEED_A_SLOT = TAKE_A_FORM | {
-    *("/v1/embeddings", "/embeddings", "/embedding", *COMPLETE, "/infill"),
+    *("/v1/embeddings", "/embeddings", "/embedding", *COMPLETE, INFILL),
     *("/v1/rerank", "/v1/reranking", "/rerank", "/reranking"),
 }
 # These need no slot either. Each has the name of the API whose prompt it takes.
