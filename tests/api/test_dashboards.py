@@ -118,16 +118,6 @@ def test_polling_holds_off_neither_idle_work_nor_the_ttl(tmp_path):
         assert (statuses(served), len(launches(binary))) == ({"m": "unloaded"}, before)
 
 
-def test_polling_lets_a_server_fall_asleep(tmp_path):
-    binary = fake_binary(tmp_path, era="current")
-    model = {"args": f"-m {fake_model(tmp_path)} --sleep-idle-seconds 1"}
-    config = {"llama_server": binary, "probe": False, "explore": False, "models": {"m": model}}
-    with gateway.serve(tmp_path, config) as served:
-        polling(served, lambda: served.http.get("/props").json()["is_sleeping"])
-        wait_until(lambda: statuses(served) == {"m": "sleeping"})
-        assert not received(binary, "/slots")
-
-
 _KEYS = st.sampled_from(["prompt", "generated", "params", "stop", "grammar", "next_token", "new"])
 _SLOTS = st.recursive(
     st.just("my-prompt") | st.integers(),

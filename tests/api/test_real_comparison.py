@@ -174,6 +174,7 @@ def test_a_router(tmp_path):
     eyes = write_projector(tmp_path / "eyes.gguf")
     (tmp_path / "p.ini").write_text(
         f"[heron]\nmodel = {weights}\nmmproj = {eyes}\nalias = grey\ntags = b,a\n"
+        f"[owl]\nmodel = {weights}\nsleep-idle-seconds = 1\n"
     )
     args = ["--models-preset", tmp_path / "p.ini", "--models-max", 1, *SMALL]
     with side_by_side(tmp_path, *args, env={"LLAMA_CACHE": str(tmp_path / "hub")}) as pair:
@@ -193,6 +194,14 @@ def test_a_router(tmp_path):
         pair.compare("POST", "/models/load", {"model": "heron"})
         for path in ("/models", "/props?model=grey&autoload=false", "/slots?model=heron"):
             assert pair.compare("GET", path).status_code == 200
+
+        def is_asleep_though_polled():
+            pair.served.http.get("/slots?model=owl").raise_for_status()
+            return pair.served.http.get("/props?model=owl").json()["is_sleeping"]
+
+        pair.compare("POST", "/tokenize", {"model": "owl", "content": "Hi"})
+        wait_until(is_asleep_though_polled)
+        pair.wait_for("owl", "sleeping")
 
         reply = pair.compare("POST", "/v1/chat/completions", CHAT | {"model": cached})
         assert reply.json()["model"] == cached
