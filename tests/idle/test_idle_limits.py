@@ -73,11 +73,13 @@ def test_it_holds_off_neither_a_ttl_nor_the_servers_sleep(tmp_path, rest):
     args = "--sleep-idle-seconds 2" * (rest == "sleep")
     setup = searching(tmp_path, "--fake-time-scale", 1000, probe=False, args=args)
     setup.model.update({"ttl": 2} if rest == "ttl" else {})
-    with serve(tmp_path, setup.config):
+    with serve(tmp_path, setup.config) as gateway:
         wait_for_a_replay(setup)
         wait_until(lambda: not setup.alive())
         let_it_try()
         assert len(setup.launches()) == 1
+        [listed] = gateway.http.get("/v1/models").json()["data"]
+        assert listed["status"]["value"] == ("sleeping" if rest == "sleep" else "unloaded")
 
 
 def test_it_keeps_off_a_busy_gpu_and_not_off_one_whose_memory_is_held(tmp_path):
