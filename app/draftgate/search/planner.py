@@ -56,7 +56,7 @@ class Planner:
         self._stand_ins, self._changes = Recent(), Changes()
         self._on_stand_ins = False
         self._kinds: set[Kind] = set()
-        self._is_in_doubt = False  # live requests speak against the winner
+        self._is_in_doubt = False  # the winner may have become slower than the command
         self._outdated: set[Candidate] = set()  # measured before the traffic seemed to change
         self._largest_audit = 0.0  # of this idle spell, in live seconds
         self._round: Round | None = None
@@ -96,7 +96,7 @@ class Planner:
             changes.add(request, on_winner=on == self.winner)
             in_doubt = changes.has_left_the_winner() or changes.has_new_pace()
             if not changes.is_resting and (in_doubt or changes.has_new_kinds(self._kinds)):
-                self._is_in_doubt |= in_doubt
+                self._is_in_doubt |= in_doubt and self.winner != self.command
                 self._outdated = set(self.standings.comparisons)
                 self.live.keep_latest(2 * LATEST)
                 changes.rest()

@@ -1,7 +1,7 @@
 """The comparisons so far: who leads, who is confirmed, and whether the winner still holds."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from draftgate.search.candidates import OFF, Candidate
 from draftgate.search.lengths import Curve
@@ -24,15 +24,23 @@ class Standings:
         self.command = self.winner = command
         self.comparisons: dict[Candidate, list[Comparison]] = {}  # oldest first
         self.reading = 0.0  # prompt tokens that the traffic reads for each token generated
+        self._gaps: dict[Hashable, Gap | None] = {}  # planning asks for the same ones many times
 
     def add(self, candidate: Candidate, comparison: Comparison) -> None:
         self.comparisons[candidate] = [*self.comparisons.get(candidate, ()), comparison][-KEPT:]
+        self._gaps.clear()
 
     def forget_the_losers(self) -> None:
         self.comparisons = {c: own for c, own in self.comparisons.items() if c == self.winner}
 
     def gap(self, one: Candidate, other: Candidate, *, held_out: bool = False) -> Gap | None:
         """From the rounds in which both ran; with `held_out`, only those that chose neither."""
+        counts = len(self.comparisons.get(one, ())), len(self.comparisons.get(other, ()))
+        if (key := (one, other, held_out, counts, self.reading)) not in self._gaps:
+            self._gaps[key] = self._gap(one, other, held_out)
+        return self._gaps[key]
+
+    def _gap(self, one: Candidate, other: Candidate, held_out: bool) -> Gap | None:
         if one == self.command:
             found = None if other == one else self.gap(other, one, held_out=held_out)
             return found and found.reversed()
