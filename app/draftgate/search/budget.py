@@ -45,7 +45,9 @@ def wait_for(totals: GainState, idle_after: float, at_risk: float, *, urgent: bo
             "serving, or after a long pause",
         )
     waits = 1 + at_risk / SECONDS_A_WAIT
-    waits = min(waits, MOST_WAITS) if urgent or at_risk <= budget else waits**2
+    # Work that can wait leaves half of the budget to work that cannot.
+    is_affordable = at_risk + SHARE * totals.busy / 2 <= budget
+    waits = min(waits, MOST_WAITS) if urgent or is_affordable else waits**2
     why = f"a request that came back during idle work would wait about {at_risk:.1f} s"
     why = why if waits >= 1.5 else ONLY_A_PAUSE
     return Wait(min(longest, idle_after * waits), why)

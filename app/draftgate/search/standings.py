@@ -16,7 +16,7 @@ LIKELY = 0.75  # the lead over an earlier winner that does
 CHANGED = 3.0  # between a comparison and those before it, to show that the traffic has changed
 # By how much one conversation may favour a config, in the log of decode time.
 TEXT_NOISE = 0.15  # over one with another drafter
-LENGTH_NOISE = 0.1  # over the same drafter, for each factor of e between their draft lengths
+LENGTH_NOISE = 0.2  # over the same drafter, for each factor of e between their draft lengths
 
 
 class Standings:
