@@ -55,6 +55,7 @@ PURE_MODULES = {
     *("bisect", "collections", "dataclasses", "enum", "functools", "hashlib", "itertools", "math"),
     *("operator", "random", "re", "statistics", "typing"),
     *("draftgate.policy", "draftgate.search", "draftgate.state.base", "draftgate.state.search"),
+    "draftgate.state.speeds",
 }
 
 

@@ -19,8 +19,8 @@ from draftgate.engine.args.translation import translate
 from draftgate.engine.process.binary import Program, inspect_binary
 from draftgate.memory import read_devices
 from draftgate.pool.models.catalogue import Catalogue
-from draftgate.pool.models.persistence import restore_searcher
 from draftgate.pool.models.plan import digest, make_plans
+from draftgate.pool.models.stored import restore_searcher
 from draftgate.search import Candidate
 from draftgate.state.store import Store
 from tests.support.drafters import WORDS, based_on, dflash, dflash2, dspark, gguf, model, snapshot

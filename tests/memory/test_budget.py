@@ -76,5 +76,5 @@ def test_what_ran_out_of_memory_never_loads_beside_the_same_backends_again(faile
     "damage", [{"private": []}, {"private": {"host": -1}}, {"shared": {"a": "1"}}, {"source": "x"}]
 )
 def test_a_damaged_footprint_is_refused(damage):
-    with pytest.raises(ValueError, match="damaged"):
+    with pytest.raises(ValueError, match="FootprintState"):
         Footprint.from_json(Footprint({"host": 1}).to_json() | damage)

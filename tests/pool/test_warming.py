@@ -153,7 +153,7 @@ def test_caches_that_no_file_can_hold_outlast_a_search_a_tune_a_kill_and_a_reloa
         assert not slot_files(gateway)
 
 
-def test_saved_slots_outlast_an_unload_a_reload_and_another_model_and_end_with_the_gateway(
+def test_stored_slots_outlast_an_unload_a_reload_and_another_model_and_end_with_the_gateway(
     tmp_path,
 ):
     setup = lone(tmp_path, "--fake-prefill-speed", 2000, "--fake-time-scale", 0, memory="1MiB")

@@ -1,4 +1,4 @@
-"""Files that releases have written open whole. tests/policy/test_saved.py has the first one's."""
+"""Files that releases have written open whole. tests/policy/test_stored.py has the first one's."""
 
 import json
 from pathlib import Path

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from draftgate.engine.process.devices import REMOTE
 from draftgate.errors import ConfigError
+from draftgate.state.memory import FootprintState
 
 HOST = "host"
 MIB = 2**20
@@ -45,17 +46,8 @@ class Footprint:
     @classmethod
     def from_json(cls, data: Any) -> "Footprint":
         """Raises ValueError on damage."""
-        match data:
-            case {
-                "private": dict(private),
-                "shared": dict(shared),
-                "source": "estimated" | "stated" | "measured",
-                "gpus": list(gpus),
-            } if all(
-                type(size) is int and size >= 0 for size in (*private.values(), *shared.values())
-            ) and all(isinstance(name, str) for name in (*private, *shared, *gpus)):
-                return cls(private, shared, data["source"], tuple(gpus))
-        raise ValueError("a stored memory footprint is damaged")
+        state = FootprintState.model_validate(data)
+        return cls(state.private, state.shared, state.source, tuple(state.gpus))
 
 
 def total(footprints: Iterable[Footprint]) -> dict[str, int]:

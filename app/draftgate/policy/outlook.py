@@ -11,8 +11,9 @@ from typing import NamedTuple
 from draftgate.policy import rules
 from draftgate.policy.speeds.features import CONTENTS, Point, encode
 from draftgate.policy.speeds.knowledge import Knowledge
-from draftgate.policy.speeds.traffic import BANDS, Stage
+from draftgate.policy.speeds.traffic import Stage
 from draftgate.policy.types import SMALLEST_BAND, Option
+from draftgate.state.speeds import BANDS
 
 KEPT_PLANS = 32
 PLAN_LIFE = 128  # requests

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from draftgate.policy import saved
+from draftgate.policy import stored
 from draftgate.policy.choice import Choice, choice_of
 from draftgate.policy.exploration import Explorer
 from draftgate.policy.pricing import Pricing, Quote, Quotes
@@ -176,19 +176,19 @@ class Router:
         ]
 
     def export_profile(self, name: str) -> dict[str, Any]:
-        return saved.export_profile(self._knowledge, name)
+        return stored.export_profile(self._knowledge, name)
 
     def restore_profile(self, name: str, data: Any) -> None:
         """Raises ValueError, and changes nothing, if the data is damaged."""
-        saved.restore_profile(self._knowledge, name, data)
+        stored.restore_profile(self._knowledge, name, data)
         self._pricing.outlook.forget()
 
     def export_traffic(self) -> dict[str, Any]:
-        return saved.export_traffic(self._knowledge)
+        return stored.export_traffic(self._knowledge)
 
     def restore_traffic(self, data: Any) -> None:
         """Raises ValueError, and changes nothing, if the data is damaged."""
-        saved.restore_traffic(self._knowledge, data)
+        stored.restore_traffic(self._knowledge, data)
         self._pricing.outlook.forget()
 
 

@@ -1,34 +1,48 @@
-"""Checks on stored state, which may have been damaged or edited."""
+"""What the policy has learned, to and from the models of `state`."""
 
-import math
 from typing import Any
 
-LARGEST = 1e15
+from draftgate.policy.speeds.decode import DecodeModel
+from draftgate.policy.speeds.knowledge import Knowledge, Record
+from draftgate.policy.speeds.table import Table
+from draftgate.policy.speeds.traffic import Traffic
+from draftgate.state.speeds import ProfileState, TrafficState
 
 
-def rows(data: Any, key: str, width: int, limit: int = 20_000) -> list[list[float]]:
-    """`data[key]` as rows of `width` finite numbers. Raises ValueError for anything else."""
-    found = data.get(key) if isinstance(data, dict) else None
-    if not isinstance(found, list) or len(found) > limit:
-        raise ValueError(f"{key!r} is missing or is not a list of at most {limit} rows")
-    for row in found:
-        if not isinstance(row, list) or len(row) != width or not all(map(_is_number, row)):
-            raise ValueError(f"{key!r} holds a row that is not {width} finite numbers")
-    return found
+def export_profile(knowledge: Knowledge, name: str) -> dict[str, Any]:
+    record = knowledge.records[name]
+    return {
+        **record.decode.export(knowledge.traffic.tick),
+        "table": record.table.export(),
+        "prefill": knowledge.prefill.export(name),
+        "load": _optional(record.load_seconds),
+        "use": [[int(record.served), 0.0]],
+    }
 
 
-def mapping(data: Any, key: str, limit: int = 1000) -> dict[str, Any]:
-    """`data[key]` as a mapping. Raises ValueError for anything else."""
-    found = data.get(key) if isinstance(data, dict) else None
-    if not isinstance(found, dict) or len(found) > limit:
-        raise ValueError(f"{key!r} is missing or is not a mapping of at most {limit} entries")
-    return found
+def restore_profile(knowledge: Knowledge, name: str, data: Any) -> None:
+    state, profile = ProfileState.model_validate(data), knowledge.records[name].profile
+    decode = DecodeModel.restore(state, profile.baseline, knowledge.traffic.tick)
+    record = Record(profile, decode, Table.restore(state), load_seconds=_first(state.load))
+    record.served = any(served and decode.samples for served, _ in state.use)
+    knowledge.records[name] = record
+    for row in state.prefill:
+        knowledge.prefill.add(name, *row)
 
 
-def require(holds: bool, key: str) -> None:
-    if not holds:
-        raise ValueError(f"{key!r} holds a value out of range")
+def export_traffic(knowledge: Knowledge) -> dict[str, Any]:
+    return {**knowledge.traffic.export(), "handoff": _optional(knowledge.handoff_scale)}
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < LARGEST and math.isfinite(value)
+def restore_traffic(knowledge: Knowledge, data: Any) -> None:
+    state = TrafficState.model_validate(data)
+    knowledge.traffic = Traffic.restore(state, knowledge.traffic.tick)
+    knowledge.handoff_scale = _first(state.handoff)
+
+
+def _optional(seconds: float | None) -> list[list[float]]:
+    return [] if seconds is None else [[seconds]]
+
+
+def _first(rows: list[tuple[float]]) -> float | None:
+    return rows[0][0] if rows else None

@@ -26,10 +26,10 @@ from draftgate.pool.health.suspects import Suspects
 from draftgate.pool.health.watchdog import Watchdog
 from draftgate.pool.models.fallback import Fallback
 from draftgate.pool.models.model import ServedModel
-from draftgate.pool.models.persistence import restore_router, store_model
 from draftgate.pool.models.plan import Plans, ProfilePlan, make_plans
 from draftgate.pool.models.preview import preview_of
 from draftgate.pool.models.profiles import Profiles, ProfileSet
+from draftgate.pool.models.stored import restore_router, store_model
 from draftgate.pool.models.upgrades import Upgrades
 from draftgate.pool.queue.chooser import Chooser
 from draftgate.pool.queue.scheduler import Scheduler

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from draftgate.bench.tune.cells import is_trusted
 from draftgate.bench.tune.sweep import Subject
 from draftgate.policy.types import Situation
-from draftgate.pool.models.persistence import restore_router, store_router
+from draftgate.pool.models.stored import restore_router, store_router
 from draftgate.state.store import Store
 
 

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from typing import Any, Self
 
-from draftgate.policy import stored
 from draftgate.policy.speeds import features as f
 from draftgate.policy.speeds.regression import Features
 from draftgate.policy.speeds.structure import Sample, explain
+from draftgate.state.speeds import DecodeRow, ProfileState
 
 KEPT_SAMPLES = 72
 LONGEST_REFIT_INTERVAL = 64
@@ -177,12 +177,11 @@ class DecodeModel:
         return {"noise": [[self.noise]], "decode": _rows(self.samples, now)}
 
     @classmethod
-    def restore(cls, data: Any, baseline: bool, now: int) -> Self:
+    def restore(cls, state: ProfileState, baseline: bool, now: int) -> Self:
         model = cls(baseline)
-        for (noise,) in stored.rows(data, "noise", 1, limit=1):
-            stored.require(LEAST_NOISE <= noise <= 1e4, "noise")
+        for (noise,) in state.noise:
             model.noise = noise
-        model.samples = _samples(data, now)
+        model.samples = sorted((_sample(row, now) for row in state.decode), key=lambda s: s.tick)
         if model.samples:
             model._refit()
         return model
@@ -195,19 +194,6 @@ def _rows(samples: list[Sample], now: int) -> list[list[float]]:
     ]
 
 
-def _samples(data: Any, now: int) -> list[Sample]:
-    samples = []
-    for row in stored.rows(data, "decode", 14, limit=KEPT_SAMPLES + LONGEST_REFIT_INTERVAL):
-        value, tokens, age, repeats, extra_variance = row[9:]
-        sound = tokens >= 1 and min(age, repeats, extra_variance) >= 0 and abs(value) < 99
-        stored.require(sound, "decode")
-        point = _stored_point(row[:8])
-        samples.append(Sample(point, value, tokens, now - int(age), repeats, extra_variance))
-    return sorted(samples, key=lambda sample: sample.tick)
-
-
-def _stored_point(row: list[float]) -> f.Point:
-    depth, follow_up, content, heat, images, load, apart, moved = row
-    sound = min(depth, load) >= 1 and 0 <= apart <= 1 and heat == f.temperature_of(heat)
-    stored.require(sound and content in range(len(f.CONTENTS)), "decode")
-    return f.Point(depth, follow_up > 0, int(content), heat, images > 0, load, apart, moved > 0)
+def _sample(row: DecodeRow, now: int) -> Sample:
+    point, tick = f.Point(*row[:8]), now - int(row.age)
+    return Sample(point, row.log_pace, row.tokens, tick, row.repeats, row.extra_variance)

@@ -8,9 +8,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from operator import mul
-from typing import Any
 
-from draftgate.policy import stored
 from draftgate.policy.speeds.regression import Features, Fit
 from draftgate.policy.types import Observation
 
@@ -110,14 +108,6 @@ class PrefillModel:
 
     def export(self, profile: str) -> list[list[float]]:
         return list(self._samples.get(profile, ()))
-
-    @staticmethod
-    def checked(data: Any) -> list[list[float]]:
-        """Stored rows, each the arguments of one `add`."""
-        rows = stored.rows(data, "prefill", 4, limit=KEPT_SAMPLES)
-        for tokens, cached, load, seconds in rows:
-            stored.require(min(tokens, load) >= 1 and cached >= 0 and seconds > 1e-9, "prefill")
-        return rows
 
 
 def _is_timed(tokens: float, seconds: float) -> bool:

@@ -1,10 +1,10 @@
 """What was measured on one profile, by context band and turn: the table that users see."""
 
 from dataclasses import astuple, dataclass
-from typing import Any, Self
+from typing import Self
 
-from draftgate.policy import stored
 from draftgate.policy.types import Observation, Situation, SpeedRow, band_of
+from draftgate.state.speeds import ProfileState
 
 FEWEST_READ = 32  # prompt tokens; fewer measure overhead, not speed
 KEPT = 0.9  # share of a row's sums that outlives each new request
@@ -55,11 +55,7 @@ class Table:
         return [[band, int(turn), *astuple(cell)] for (band, turn), cell in self._cells.items()]
 
     @classmethod
-    def restore(cls, data: Any) -> Self:
+    def restore(cls, state: ProfileState) -> Self:
         table = cls()
-        for band, turn, requests, *sums in stored.rows(data, "table", 9):
-            cell = Totals(int(requests), *sums)
-            sound = band == band_of(int(band)) and min(sums) >= 0 and cell.decode_seconds > 0
-            stored.require(sound and requests >= 1 and cell.steps > 0, "table")
-            table._cells[int(band), bool(turn)] = cell
+        table._cells = {(band_of(row.band), row.follow_up): Totals(*row[2:]) for row in state.table}
         return table

@@ -4,12 +4,11 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from draftgate.policy import stored
 from draftgate.policy.speeds.features import CONTENTS
 from draftgate.policy.types import SMALLEST_BAND, Content, HeldCache, Situation
+from draftgate.state.speeds import BANDS, TrafficState
 
 REMEMBERED = 4096
-BANDS = 12  # of context, each twice as deep as the one before
 USUAL_ANSWER = 300.0
 # Until it has been counted: the chance of another turn, for contexts up to each size.
 GOES_ON = ((2048, 0.5), (8192, 0.7))
@@ -164,22 +163,16 @@ class Traffic:
         }
 
     @classmethod
-    def restore(cls, data: Any, tick: int) -> Self:
+    def restore(cls, state: TrafficState, tick: int) -> Self:
         traffic = cls()
         traffic.tick = tick
-        for (gap,) in stored.rows(data, "gap", 1, limit=1):
-            stored.require(1 <= gap <= 64, "gap")
+        for (gap,) in state.gap:
             traffic.gap = gap
-        answers = stored.rows(data, "answers", 2, limit=len(CONTENTS))
-        for content, (count, total) in zip(CONTENTS, answers, strict=False):
-            stored.require(min(count, total) >= 0, "answers")
-            traffic._answers[content] = count, total
+        traffic._answers |= dict(zip(CONTENTS, state.answers, strict=False))
         traffic._average_answers()
-        for band, tokens in stored.rows(data, "growth", 2, limit=BANDS):
-            stored.require(band in range(BANDS) and tokens >= 0, "growth")
-            traffic._growth[int(band)] = tokens
-        for tools, follow_up, band, visits, *next_ in stored.rows(data, "stages", 4 + BANDS):
-            stored.require(band in range(BANDS) and min(visits, *next_) >= 0, "stages")
+        traffic._growth |= dict(state.growth)
+        for tools, follow_up, band, visits, *next_ in state.stages:
+            band = min(band, BANDS - 1)
             onward = {b: count for b, count in enumerate(next_) if count and b >= band}
             traffic._counts[tools > 0, follow_up > 0, int(band)] = _Counts(visits, onward)
             traffic.deepest = max(traffic.deepest, int(band), *onward)

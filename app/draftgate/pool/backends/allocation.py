@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -11,6 +11,7 @@ from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.client.server import Server
 from draftgate.engine.process.buffers import LoadedModel, on_devices
 from draftgate.memory.footprint import MIB
+from draftgate.state.memory import AllocationState, DeviceUse
 
 # Free memory is never quite the same twice, so `--fit` may move a little without harm:
 MORE_ON_CPU = 0.05  # of the weights that were on the CPU already, which set the pace
@@ -19,12 +20,6 @@ LESS_CONTEXT = 0.05
 FREE_NOISE = 128 * MIB  # a desktop's use of its GPU varies by this much
 # Seconds. A neighbour that has held its memory for a day is taken to be there for good.
 LAPSES_AFTER = 24 * 3600.0
-
-
-class DeviceUse(NamedTuple):
-    weights: int  # bytes of the target's
-    total: int  # bytes of every buffer, a drafter's included
-    free: int  # bytes before the load, or 0 where the log does not say
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,15 +104,8 @@ class Allocation:
 
     @classmethod
     def from_json(cls, data: Any) -> Self | None:
-        """The first release stored only the first four values."""
-        is_old = isinstance(data, list) and len(data) == 4
         try:
-            words, *rest = _STORED.validate_python([*data, {}, 0, 0, None] if is_old else data)
+            state = TypeAdapter(AllocationState).validate_python(data)
         except ValidationError:
             return None
-        return cls(LlamaArgs(words).only("-c", "-fa"), *rest)
-
-
-_STORED: TypeAdapter[Any] = TypeAdapter(
-    tuple[list[str], int, int, int, dict[str, DeviceUse], int, int, float | None]
-)
+        return cls(LlamaArgs(state.defaults).only("-c", "-fa"), *state[1:])

@@ -77,7 +77,7 @@ class Placement:
 
     def _most_wanted_first(self, others: list[Backend], target: Backend | None) -> list[Backend]:
         # A model loses a spare profile before another loses its only one.
-        mainstays = {
+        most_used = {
             self.models[b]: b
             for b in sorted(others, key=lambda b: (not b.retired, b.last_used, self._worth(b)))
         }
@@ -87,7 +87,7 @@ class Placement:
             return (
                 not backend.retired and backend.cutoff is None,
                 target is None or model is not self.models[target],
-                mainstays[model] is backend,
+                most_used[model] is backend,
                 model.last_used,
                 model.worth(backend),
             )

@@ -19,7 +19,9 @@ from draftgate.pool.cache.trust import Trust
 from draftgate.pool.health.watchdog import Watchdog
 from draftgate.pool.models.catalogue import Catalogue
 from draftgate.pool.models.model import ServedModel
-from draftgate.pool.models.persistence import (
+from draftgate.pool.models.plan import ProfilePlan
+from draftgate.pool.models.searcher import Searcher
+from draftgate.pool.models.stored import (
     allocation_key,
     handoff_key,
     restore_audit,
@@ -28,8 +30,6 @@ from draftgate.pool.models.persistence import (
     restore_speeds,
     store_model,
 )
-from draftgate.pool.models.plan import ProfilePlan
-from draftgate.pool.models.searcher import Searcher
 from draftgate.pool.queue.scheduler import Scheduler
 from draftgate.telemetry.metrics import Metrics
 
@@ -186,11 +186,11 @@ class Profiles:
             self._watchdog.attach(backend, model)
         return backend
 
-    def _changed(self, backend: Backend, setback: bool) -> None:
+    def _changed(self, backend: Backend, has_failed: bool) -> None:
         self._watchdog.watch(backend)
-        if setback:  # before those who wait for it are refused
+        if has_failed:  # before those who wait for it are refused
             self.on_failure(backend)
-        self._scheduler.backend_changed(backend, setback)
+        self._scheduler.backend_changed(backend, has_failed)
 
     def _footprint(self, plan: ProfilePlan) -> Footprint:
         launch, workspace = plan.launch, self._workspace

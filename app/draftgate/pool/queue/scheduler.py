@@ -143,7 +143,7 @@ class Scheduler:
         self.is_open, self._last_active = True, self._clock()
         self.dispatch()
 
-    def backend_changed(self, backend: Backend, setback: bool) -> None:
+    def backend_changed(self, backend: Backend, has_failed: bool) -> None:
         """All that follows for the queue. A backend calls this itself."""
         placement = self._chooser.placement
         if model := placement.models.get(backend):
@@ -151,7 +151,7 @@ class Scheduler:
                 placement.incoming = None
             model.assign_hosts()
             left = [other for other in model.backends.values() if other.retired]
-            self.reroute([*left, backend] if setback else left)
+            self.reroute([*left, backend] if has_failed else left)
 
     def reroute(self, backends: list[Backend]) -> None:
         """Choose afresh for everything that waits for these."""

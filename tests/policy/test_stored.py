@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from draftgate.policy.router import Router
 from draftgate.policy.types import Reason
-from draftgate.pool.models.persistence import restore_router
+from draftgate.pool.models.stored import restore_router
 from draftgate.state.store import Store
 from tests.support.routing import PROFILES, Box, ask, cliff, pool
 
@@ -90,7 +90,7 @@ def test_a_router_that_has_learned_nothing_can_be_restored():
 @pytest.mark.parametrize("data", [None, [], "text", {}, {"decode": 3}])
 @pytest.mark.parametrize("part", ["draft", "traffic"])
 def test_the_wrong_shape_is_refused(part, data):
-    with pytest.raises(ValueError, match="missing"):
+    with pytest.raises(ValueError, match=r"required|valid dictionary"):
         restore(Router(PROFILES), part, data)
 
 
