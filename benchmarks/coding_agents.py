@@ -180,12 +180,15 @@ def on_a_real_server(agent, folder):
         return {"continued": was_continued(gateway), f"all {generated} words": words == generated}
 
 
-def on_a_strict_template(agent, folder, template, pieces=None):
+def on_a_strict_template(agent, folder, template):
     """Each turn is two requests: one that gets a tool call, and one with its result."""
     name, arguments = CALLS[agent]
     call = json.dumps({"name": name, "arguments": arguments})
-    model = reciting_model.write(folder / "m.gguf", pieces or ["<tool_call>", call, "</tool_call>"])
-    args = ["-m", model, "-t", "1", "-c", "65536", "-np", "1", "--jinja"]
+    if "<parameter=" in template.read_text():  # as Qwen3.5 writes a call
+        given = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in arguments.items())
+        call = f"\n<function={name}>\n{given}</function>\n"
+    model = reciting_model.write(folder / "m.gguf", ["<tool_call>", call, "</tool_call>"])
+    args = ["-m", model, "-t", "1", "-c", "65536", "-np", "1", "--jinja", "--reasoning", "off"]
     served = {"args": [*args, "--chat-template-file", template]}
     config = {"llama_server": real.llama_server(), "models": {"m": served}, "probe": False}
     with serve(folder, config) as gateway:

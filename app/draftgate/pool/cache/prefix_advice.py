@@ -20,9 +20,10 @@ _CLIENTS = {
     "cline": "Cline",
     "roocode": "Roo Code",
 }
+_NO_REMINDER = "CLAUDE_CODE_TOTAL_TOKENS_REMINDER=off"
 _REMEDIES = (
-    _Remedy("Claude Code", ("system",), "set CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS=1"),
-    _Remedy("Claude Code", ("system message", "user"), "set CLAUDE_CODE_TOTAL_TOKENS_REMINDER=off"),
+    _Remedy("Claude Code", ("system",), f"set CLAUDE_CODE_ATTRIBUTION_HEADER=0 and {_NO_REMINDER}"),
+    _Remedy("Claude Code", ("system message", "user"), f"set {_NO_REMINDER}"),
     _Remedy("OpenCode", ("tool",), 'set "compaction": {"prune": false}'),
     _Remedy("Open WebUI", ("system",), "turn off Memory"),
     _Remedy("Open WebUI", ("user",), "set RAG_SYSTEM_CONTEXT=true if files are sent whole"),

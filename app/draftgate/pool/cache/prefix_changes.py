@@ -28,7 +28,7 @@ class _Total:
     def __str__(self) -> str:
         reads = f"{self.count} re-read{'s' * (self.count > 1)}"
         cause = f"{self.latest.where}{_WHOSE[self.latest.reasoning]}"
-        return f"{reads} of {self.tokens:,} tokens in {self.seconds:.1f} s: {cause}."
+        return f"{reads} cost {self.tokens:,} tokens and {self.seconds:.1f} s: {cause}."
 
 
 class PrefixChanges:
