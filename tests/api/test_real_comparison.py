@@ -14,6 +14,7 @@ import httpx
 import pytest
 
 from tests.support import gateway, real
+from tests.support.apis import is_added
 from tests.support.gateway import user, wait_until
 from tests.support.gguf_files import write_projector
 from tests.support.hub_cache import put_in_cache
@@ -75,6 +76,7 @@ def seen(reply):
     body = reply.json() if "json" in kind else {}
     if "event-stream" in kind:
         body = [json.loads(data) for data in re.findall(r"^data: (\{.*)", reply.text, re.MULTILINE)]
+        body = [event for event in body if not is_added(event)]
     for name in {"data", "models"} & set(body if isinstance(body, dict) else ()):
         body[name] = {entry.get("id", entry.get("name")): entry for entry in body[name]}
     return found | fields(body)

@@ -59,7 +59,7 @@ def comparable(response):
     """
     kind = response.headers["content-type"].partition(";")[0]
     if kind == "text/event-stream" and response.text.startswith("event: response."):
-        kept = [event for event in events(response.text) if not _is_added(event)]
+        kept = [event for event in events(response.text) if not is_added(event)]
         return response.status_code, kind, _blanked(_as_the_server_tells_it(kept))
     if kind == "application/json" and '"object":"response"' in response.text.replace(" ", ""):
         return response.status_code, kind, _blanked(_as_the_server_tells_it(response.json()))
@@ -80,7 +80,7 @@ _ADDED = {
 _UNCUT = {"incomplete": "completed", "response.incomplete": "response.completed"}
 
 
-def _is_added(event):
+def is_added(event):
     kinds = ("response.reasoning_text.done", "response.function_call_arguments.done")
     return event.get("type") in kinds or event.get("part", {}).get("type") == "reasoning_text"
 
