@@ -35,6 +35,19 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'draftgate_backend_degraded{model="m", backend="on-cpu"}', values: 0 1x5 0x5}
+      - {series: 'draftgate_backend_degraded{model="m", backend="back-soon"}', values: 0 0 0 1 0x8}
+    alert_rule_test:
+      - alertname: DraftgateBackendDegraded
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, backend: on-cpu}
+            exp_annotations:
+              summary: on-cpu of m lacks a device or memory. The status page says which.
+      - {alertname: DraftgateBackendDegraded, eval_time: 8m}
+
+  - interval: 1m
+    input_series:
       - {series: 'draftgate_backend_restarts_total{model="m", backend="loop"}', values: 0x15 1 2 3x30}
       - {series: 'draftgate_backend_restarts_total{model="m", backend="twice"}', values: 0x15 1 2x30}
       - {series: 'draftgate_backend_restarts_total{model="m", backend="once-bad"}', values: 9x45}

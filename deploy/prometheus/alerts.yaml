@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: "{{ $labels.backend }} of {{ $labels.model }} has failed. The status page has its error."
 
+      - alert: DraftgateBackendDegraded
+        expr: draftgate_backend_degraded == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} of {{ $labels.model }} lacks a device or memory. The status page says which."
+
       - alert: DraftgateCrashLoop
         expr: increase(draftgate_backend_restarts_total[15m]) >= 3
         labels: {severity: warning}

@@ -102,6 +102,15 @@ def with_listed(devices: Devices, launches: Iterable[Launch]) -> Devices:
     return devices
 
 
+def read_free(devices: Devices, launch: Launch, labels: Sequence[str]) -> dict[str, int]:
+    """Bytes by llama.cpp's label. NVML is asked first, as a CUDA process takes memory itself."""
+    now = {gpu.index: gpu.free if gpu.total else read_host()[1] for gpu in read_gpus()}
+    free = {f"CUDA{n}": now.get(gpu.index) for n, gpu in enumerate(devices.visible(launch.env))}
+    if all(free.get(label) is not None for label in labels):
+        return {label: free[label] or 0 for label in labels}
+    return {device.label: device.free for device in list_devices(launch.program, launch.env)}
+
+
 def device_fingerprint(devices: Devices, env: Mapping[str, str]) -> str:
     """Changes when a child's hardware does, so that speeds measured on other hardware lapse.
 

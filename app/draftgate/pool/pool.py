@@ -16,6 +16,7 @@ from draftgate.pool.backends.life import State
 from draftgate.pool.backends.loader import Loader
 from draftgate.pool.backends.placement import Placement
 from draftgate.pool.backends.probing import Prober
+from draftgate.pool.backends.recovery import Recovery
 from draftgate.pool.backends.residency import Residency
 from draftgate.pool.backends.workspace import Workspace
 from draftgate.pool.cache.handoff import Handoffs
@@ -67,6 +68,7 @@ class Pool:
         self.next_attempt: Callable[[ServedModel], object] = lambda _: None  # of idle work
         self._saving = asyncio.Lock()
         self._reloading = asyncio.Lock()
+        self._recovery = Recovery(workspace, self.placement, self.scheduler, self.reload)
         self.upgrades = Upgrades(workspace, self.placement, self.scheduler, self.reload)
 
     @property
@@ -113,6 +115,7 @@ class Pool:
                 group.create_task(self.warmer.run())
                 group.create_task(QuietWarming(self.warmer, self.placement, self.scheduler).run())
                 group.create_task(self.upgrades.run())
+                group.create_task(self._recovery.run())
                 group.create_task(self._look_for_drafters())
         finally:
             self.watchdog.close()

@@ -39,6 +39,7 @@ async def read_gauges(pool: Pool) -> Gauges:
         in_flight=Counter((x.ticket.model.name, x.profile) for x in leases if not x.ticket.light),
         up={key: backend.state is State.READY for key, backend in named.items()},
         failed={key: _is_down_by_fault(backend) for key, backend in named.items()},
+        degraded={key: bool(backend.degraded) for key, backend in named.items()},
         memory={
             (*key, device): size
             for key, backend in named.items()
@@ -142,6 +143,7 @@ def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
                 "state": _state(backend),
                 "pid": backend.pid,
                 "error": backend.drafting.fault or backend.life.last_error,
+                "degraded": backend.degraded,
                 "restarts": backend.life.restarts,
                 "slots": backend.slots,
                 "running": backend.running,
@@ -175,6 +177,12 @@ def _search_advice(pool: Pool, model: ServedModel) -> list[str]:
     return searcher.advice()
 
 
+def _warning(backend: Backend) -> str | None:
+    if backend.server and backend.degraded:
+        return f"degraded, so nothing is measured: {backend.degraded}"
+    return backend.server.warning if backend.server else None
+
+
 def _profile(model: ServedModel, name: str) -> dict[str, Any]:
     plan, hosts = model.plans[name], [host.backend for host in model.hosts[name]]
     backend = max(hosts, key=lambda b: (b.state is State.READY, b.state is State.STARTING))
@@ -183,7 +191,7 @@ def _profile(model: ServedModel, name: str) -> dict[str, Any]:
         "state": _state(backend),
         "pid": backend.pid,
         "error": None if is_guest else backend.error,
-        "warning": backend.server.warning if backend.server else None,
+        "warning": _warning(backend),
         "backend": backend.name,
         "baseline": plan.baseline,
         "args": str(

@@ -52,6 +52,7 @@ class Gauges:
     in_flight: Mapping[tuple[str, str], int] = field(default_factory=dict)
     up: Mapping[tuple[str, str], bool] = field(default_factory=dict)
     failed: Mapping[tuple[str, str], bool] = field(default_factory=dict)
+    degraded: Mapping[tuple[str, str], bool] = field(default_factory=dict)
     memory: Mapping[tuple[str, str, str], int] = field(default_factory=dict)
     budget: Mapping[str, int] = field(default_factory=dict)
 
@@ -253,6 +254,9 @@ class _PoolCollector(Collector):
         yield _gauge("backend_up", "1 when loaded and ready.", backend, now.up.items())
         yield _gauge(
             "backend_failed", "1 when down by a fault, not by choice.", backend, now.failed.items()
+        )
+        yield _gauge(
+            "backend_degraded", "1 when it lacks a device or memory.", backend, now.degraded.items()
         )
         yield _gauge(
             "backend_memory_bytes", "Memory in use.", (*backend, "device"), now.memory.items()

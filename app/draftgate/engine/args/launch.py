@@ -22,6 +22,7 @@ _NOT_INHERITED = ("LLAMA_ARG_", "LLAMA_API_KEY", "LLAMA_LOG_", "DRAFTGATE_", "AI
 _VERBOSITY = ("-lv", "--verbose", "--log-disable")
 # llama-server acts on these while it parses them.
 _ACTED_ON = ("--log-file", "--rpc", *flags.SECRET)
+_NAME_DEVICES = ("--device", "--device-draft", "--override-tensor", "--override-tensor-draft")
 _ON_THE_CPU = LlamaArgs(
     [
         "-c",
@@ -89,6 +90,11 @@ class Launch:
     def generates(self) -> bool:
         return not self.args.has("--embeddings", "--reranking")
 
+    def is_like(self, other: "Launch") -> bool:
+        """Whether the two differ in nothing but their speculation."""
+        own, theirs = (each.args.non_speculative().as_dict() for each in (self, other))
+        return (self.program, self.env, own) == (other.program, other.env, theirs)
+
     def takes(self, flag: str) -> bool:
         return self.info.knows(flag) or flag in self.dialect.unlisted_flags
 
@@ -101,6 +107,8 @@ class Launch:
     def refusal(self) -> str | None:
         """What the binary has against the arguments, without a load. Blocks."""
         asked = self.args.without(*_ACTED_ON, *flags.KEPT_FROM_BACKENDS)
+        if self.args.has("--rpc"):  # its devices exist only once it has connected
+            asked = asked.without(*_NAME_DEVICES)
         return refusal(self.program, asked.tokens, self.env, self.cwd)
 
     def completed(self, alias: str, defaults: LlamaArgs, slot_folder: Path) -> LlamaArgs:

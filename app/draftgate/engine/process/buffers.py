@@ -87,6 +87,15 @@ def device_lines(lines: Iterable[str]) -> list[str]:
 
 def loaded_models(lines: Iterable[str]) -> list[LoadedModel]:
     """The target, then any drafter. The trial loads of `--fit` allocate no weights."""
+    return [model for model in _loads(lines) if model.weights.total()]
+
+
+def free_at_start(lines: Iterable[str]) -> dict[str, int]:
+    """Bytes by device. A load that failed tells these too."""
+    return next((model.free for model in _loads(lines) if model.free), {})
+
+
+def _loads(lines: Iterable[str]) -> list[LoadedModel]:
     lines = [line[:_LONGEST_LINE] for line in lines]
     peers = {d.label: f"{d.label}[{d.peer}]" for d in listed_devices(lines) if d.peer}
     models = [LoadedModel()]
@@ -125,7 +134,7 @@ def loaded_models(lines: Iterable[str]) -> list[LoadedModel]:
                     models[-1].working[context, printer, kind, buffer] = size
                 else:
                     models[-1].kv[buffer] += size
-    return [model for model in models if model.weights.total()]
+    return models
 
 
 def _loading(models: list[LoadedModel]) -> LoadedModel:

@@ -103,6 +103,10 @@ class ChildLog:
     def out_of_memory(self) -> bool:
         return _find(self._last_lines(), _OUT_OF_MEMORY) is not None
 
+    @property
+    def lost_a_peer(self) -> bool:
+        return _find(self._last_lines(), ("remote rpc server crashed",)) is not None
+
     def cause(self) -> str | None:
         """The line that says why the child ended."""
         lines = self._last_lines()

@@ -2,9 +2,12 @@
 
 import asyncio
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress
+
+import psutil
 
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.process.binary import Program, run_binary
@@ -16,6 +19,7 @@ CONNECT_TIMEOUT = 3
 REMOTE = "rpc:"
 
 _LISTED = re.compile(r"^ *(?:.*- )?(\w+) *: (.*) \((\d{1,9}) MiB, (\d{1,9}) MiB free\)\s*$")
+_INVALID = re.compile(r"invalid device: (\w+)")
 _UNREACHABLE = re.compile(r"Failed to connect to (\S+:\d{1,5})\s*$")
 
 
@@ -79,3 +83,21 @@ async def silent_peers(peers: Sequence[str]) -> list[str]:
 def unreachable_peers(lines: Iterable[str]) -> list[str]:
     """The RPC servers that a load went on without."""
     return list(dict.fromkeys(m[1] for line in lines if (m := _UNREACHABLE.search(line))))
+
+
+def absent_devices(lines: Sequence[str], known: Container[str]) -> list[str]:
+    """That a load's log complains of. A name that is not `known` may just be misspelt."""
+    refused = [m[1] for line in lines if (m := _INVALID.search(line)) and m[1] in known]
+    return [REMOTE + peer for peer in unreachable_peers(lines)] or refused
+
+
+def departed_peers(pid: int, peers: Sequence[str]) -> list[str]:
+    """Those that have closed their end. llama-server aborts only at its next request. Blocks."""
+    closed = set()
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        for member in (process, *process.children(recursive=True)):
+            links = member.net_connections("tcp")
+            closed |= {c.raddr for c in links if c.raddr and c.status == psutil.CONN_CLOSE_WAIT}
+    ports = {peer.rpartition(":")[2] for peer in peers}
+    return [f"{host}:{port}" for host, port in sorted(closed) if str(port) in ports]

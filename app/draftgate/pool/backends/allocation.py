@@ -56,6 +56,10 @@ class Allocation:
         """Bytes of the file that do not burden the CPU. An idle head may stay unloaded."""
         return sum(use.weights for use in self.devices.values()) + self.unused
 
+    @property
+    def free(self) -> dict[str, int]:
+        return {name: use.free for name, use in self.devices.items()}
+
     def missing_in(self, load: "Allocation") -> list[str]:
         """The devices that held weights, and that `load` did not find."""
         return [n for n, use in self.devices.items() if use.weights and n not in load.devices]
@@ -81,10 +85,12 @@ class Allocation:
             return f"it has {load.slots} slots, where {theirs} {self.slots}"
         return self.weights_lost_in(load, theirs)
 
-    def had_more_free_than(self, load: "Allocation") -> bool:
-        """Whether another program has taken memory since, so that `load` is not to blame."""
-        both = (name for name in self.devices if name in load.devices)
-        return any(0 < load.devices[n].free < self.devices[n].free - FREE_NOISE for n in both)
+    def is_less_than(self, other: "Allocation") -> bool:
+        return self.context < other.context or self.offloaded < other.offloaded
+
+    def more_free_than(self, later: Mapping[str, int]) -> dict[str, int]:
+        """What was free on each device where another program has taken memory since."""
+        return {n: was for n, was in self.free.items() if 0 < later.get(n, 0) < was - FREE_NOISE}
 
     def renewed_by(self, load: "Allocation") -> Self:
         """After a load that lost nothing: what is free now has been shown to be enough."""

@@ -8,8 +8,10 @@ from dataclasses import replace
 from draftgate.engine.client.server import Server
 from draftgate.engine.client.upstream import NoSocket, UpstreamError
 from draftgate.memory import Footprint
+from draftgate.pool.backends.allocation import Allocation
 from draftgate.pool.backends.drafting import DRAFTS_UNASKED, NOT_DRAFTING, Drafting
 from draftgate.pool.backends.life import SETBACKS, Event, Life, State
+from draftgate.pool.backends.shortage import Shortage
 from draftgate.pool.cache.caches import Caches
 from draftgate.pool.models.plan import ProfilePlan
 
@@ -31,7 +33,8 @@ class Backend:
         self.profiles: tuple[str, ...] = (plan.name,)  # that run here
         self._slot_lock = asyncio.Lock()
         self._listener = listener
-        self._degraded: str | None = None
+        self.first_load: Allocation | None = None  # the command's is its model's `allocation`
+        self.shortage: Shortage | None = None  # of its last load, or the cause of its death
 
         # Of the present process.
         self.server: Server | None = None
@@ -63,7 +66,7 @@ class Backend:
     @property
     def degraded(self) -> str | None:
         """A clause that says what it lacks of the command's first load, or which device is gone."""
-        return self._degraded
+        return self.shortage.cause if self.shortage else None
 
     @property
     def attached(self) -> bool:
@@ -119,6 +122,8 @@ class Backend:
 
     def on(self, event: Event, now: float, cause: str | None = None) -> None:
         self.life = self.life.after(event, now, cause, self._answers)
+        if event in (Event.STOPPED, Event.RESTED):
+            self.shortage = None
         if self.state in (State.STOPPED, State.FAILED):
             self.server, self.cutoff, self.responsive = None, None, True
             self.caches, self._answers = Caches(), 0
@@ -149,8 +154,11 @@ class Backend:
             self.responsive = responsive
             self._listener(self, not responsive)
 
-    def note_degraded(self, cause: str | None) -> None:
-        self._degraded = cause
+    def note_shortage(self, shortage: Shortage | None) -> None:
+        self.shortage = shortage
+
+    def note_first_load(self, load: Allocation) -> None:
+        self.first_load = self.first_load or load
 
     def note_footprint(self, footprint: Footprint) -> None:
         self.footprint = footprint

@@ -102,6 +102,8 @@ class Life:
         match event:
             case Event.LOADED:
                 return replace(life, error=None, failures=0, loads_alone=False, ready_since=now)
+            case Event.RESTED:  # it may come early, when a device is back
+                return replace(life, not_before=now)
             case Event.CROWDED_OUT:
                 return replace(life, loads_alone=True)
             case Event.NO_MEMORY | Event.REFUSED | Event.FAILED:

@@ -8,8 +8,8 @@ from draftgate.engine.args import loading
 from draftgate.engine.client.server import LoadError, Server
 from draftgate.engine.process.child import STOP_GRACE
 from draftgate.memory import after_out_of_memory, is_released, measure
-from draftgate.pool.backends.allocation import Allocation
 from draftgate.pool.backends.backend import Backend
+from draftgate.pool.backends.first_loads import FirstLoads
 from draftgate.pool.backends.life import Event, State
 from draftgate.pool.backends.placement import Placement
 from draftgate.pool.backends.probing import Prober
@@ -25,6 +25,7 @@ class Loader:
         self._workspace = workspace
         self._placement = placement
         self._prober = prober
+        self._first_loads = FirstLoads(workspace.store)
         self._departed: list[int] = []
 
     def needs_scouting(self, first: Backend) -> Backend | None:
@@ -62,14 +63,14 @@ class Loader:
         if server.child.ended.done():
             self._load_failed(backend, LoadError(server.child.describe_end(), killed=True), [])
             return
-        for profile in backend.profiles:
+        for profile in () if backend.degraded else backend.profiles:
             model.router.observe_load(profile, server.load_seconds)
         now, model.unsaved = time.monotonic(), True
         model.last_used = now if is_a_use else model.last_used
         backend.on(Event.LOADED, now)
         seconds, serves = now - began, ", ".join(backend.profiles)
         log.info("%s: ready after %.1f s, serving %s", backend.label, seconds, serves)
-        for fault in filter(None, (server.warning, backend.error)):
+        for fault in filter(None, (backend.degraded or server.warning, backend.error)):
             log.warning("%s: %s.", backend.label, fault)
 
     async def scout(self, backend: Backend) -> None:
@@ -85,7 +86,7 @@ class Loader:
         except LoadError as error:
             self._load_failed(backend, error, [])
             return
-        for profile in backend.profiles:
+        for profile in () if backend.degraded else backend.profiles:
             self._placement.models[backend].router.observe_load(profile, server.load_seconds)
         await self._prober.time_profiles(self._placement.models[backend], backend, server)
         await self.stop(backend, "now that its speed is known")
@@ -101,9 +102,15 @@ class Loader:
             backend.on(Event.FAILED, time.monotonic(), cause)
 
     async def _start(self, backend: Backend) -> Server:
-        defaults = self._placement.models[backend].defaults_for(backend)
-        server = await self._workspace.start(backend.plan, defaults)
+        model, first_loads = self._placement.models[backend], self._first_loads
+        try:
+            defaults = first_loads.defaults_for(model, backend)
+            server = await self._workspace.start(backend.plan, defaults)
+        except LoadError as error:
+            backend.note_shortage(first_loads.shortage_behind(model, backend, error))
+            raise
         backend.connect(server)
+        backend.note_shortage(first_loads.shortage_in(model, backend, server))
         return server
 
     async def _end_process(self, backend: Backend, grace: float = STOP_GRACE) -> None:
@@ -115,7 +122,7 @@ class Loader:
     async def measure(self, backend: Backend) -> None:
         """After its load, and now and then, as its prompt cache grows."""
         server = backend.server
-        if server and (child := server.child):
+        if server and (child := server.child) and not backend.degraded:
             known = backend.footprint
             found = await asyncio.to_thread(
                 measure, child.pid, child.log.startup, server.args, known
@@ -137,14 +144,15 @@ class Loader:
     async def _take_measure(
         self, backend: Backend, server: Server, neighbours: list[Backend]
     ) -> None:
-        model, child = self._placement.models[backend], server.child
-        assert child
-        first = model.allocation if backend.plan.parent else None
-        loss = first and first.lost_in(Allocation.of(server, first.defaults), "the command has")
+        model, shortage = self._placement.models[backend], backend.shortage
+        may_be_crowded = neighbours and not (shortage and shortage.missing)
+        # What the user wrote serves with whatever it got, as it would alone.
+        loss = backend.degraded if backend.plan.parent or may_be_crowded else None
         is_partial = any(target.is_partly_on_cpu for target in server.models[:1])
-        if neighbours and is_partial and loading.fits_layers(server.args):
+        if may_be_crowded and is_partial and loading.fits_layers(server.args):
             loss = "--fit left some of its layers on the CPU"
         if loss:
+            backend.note_shortage(shortage if shortage and shortage.has_outside_cause else None)
             await server.stop()
             self.note_departure(server)
             raise LoadError(loss, out_of_memory=True)
@@ -153,15 +161,15 @@ class Loader:
             stored = backend.footprint.to_json()
             self._workspace.store.put("profiles", backend.plan.key, footprint=stored)
         if model.backends.get(backend.name) is backend:  # a reload may have replaced it
-            if model.defaults is None:
-                model.defaults = model.defaults_for(backend) + server.resolved_defaults()
-                model.allocation = model.allocation if backend.plan.parent else None
-            if model.allocation is None and not backend.plan.parent:
-                model.allocation = Allocation.of(server, model.defaults)
+            self._first_loads.note(model, backend, server)
             model.describe(server.facts)
 
     def _load_failed(self, backend: Backend, error: LoadError, neighbours: list[Backend]) -> None:
         now, has_run = time.monotonic(), backend.life.ready_since is not None
+        if backend.shortage and not backend.shortage.wanted_free:  # a device or a peer has gone
+            backend.on(Event.FAILED, now, backend.degraded)
+            log.error("%s: failed to start: %s.", backend.label, backend.error)
+            return
         # The system's out-of-memory killer leaves no line.
         if neighbours and (
             error.out_of_memory or (error.killed and backend.life.deaths and not has_run)
@@ -169,6 +177,7 @@ class Loader:
             footprints = [neighbour.footprint for neighbour in neighbours]
             budget = self._placement.budget
             backend.note_footprint(after_out_of_memory(backend.footprint, footprints, budget))
+            backend.note_shortage(None)
             backend.on(Event.CROWDED_OUT, now, str(error))
             log.warning(
                 "%s: does not fit beside the others and will run alone: %s", backend.label, error

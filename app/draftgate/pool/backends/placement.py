@@ -15,6 +15,7 @@ class Placement:
         # Each backend's model. A retired backend stays until it has stopped.
         self.models: dict[Backend, ServedModel] = {}
         self.incoming: Backend | None = None  # loads once its victims have drained
+        self.reloading: set[Backend] = set()  # degraded, and stop once they have drained
         self.holds_back = False  # idle work decides what loads
 
     @property
@@ -43,6 +44,9 @@ class Placement:
         is_gone = not model.waiting and model not in map(self.models.get, self.holders())
         if is_gone and (self.models_max or not model.config.preload):
             model.note_unload()
+
+    def is_degraded(self, model: ServedModel) -> bool:
+        return any(b.degraded and b.state is State.READY for b in model.backends.values())
 
     def victims(self, target: Backend) -> list[Backend]:
         """The least that must stop for `target` to load. Alone, it is always tried."""

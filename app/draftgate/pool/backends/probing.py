@@ -36,7 +36,7 @@ class Prober:
             await self._handoff(model, backend, server)
 
     async def time_profiles(self, model: ServedModel, backend: Backend, server: Server) -> None:
-        for profile in backend.profiles:
+        for profile in () if backend.degraded else backend.profiles:
             if profile not in model.plans or model.router.knows(profile) or not self._is_quiet():
                 continue
             hosts = [host for host in model.hosts.get(profile, ()) if host.backend is backend]

@@ -77,11 +77,15 @@ class Residency:
 
     async def _step(self, now: float) -> bool:
         """Do the most pressing thing. False where there is nothing to do but wait."""
-        for backend in self._placement.backends:
+        placement = self._placement
+        placement.reloading = {b for b in placement.reloading if b.state is State.READY}
+        for backend, model in list(placement.models.items()):
             failed = backend.state is State.FAILED and not backend.attached
-            if failed and now >= backend.life.not_before:
+            # A derived profile would only fail again while the user's own lacks something.
+            is_vain = failed and backend.plan.parent and placement.is_degraded(model)
+            if failed and not is_vain and now >= backend.life.not_before:
                 backend.on(Event.RESTED, now)
-                self._scheduler.reroute(list(self._placement.models[backend].backends.values()))
+                self._scheduler.reroute(list(model.backends.values()))
             if backend.state is State.STOPPING:
                 await self._stop(backend, "as the search is done with it", grace=0)
                 return True
@@ -90,7 +94,7 @@ class Residency:
             return True
         target = self._placement.incoming = self._longest_awaited(now) or self._open_wish(now)
         victims = self._placement.victims(target) if target else []
-        self._close_only(victims + surplus)
+        self._close_only([*victims, *surplus, *placement.reloading])
         if target:
             if all(victim.is_drained for victim in victims):
                 await self._swap(target, victims)
@@ -126,6 +130,9 @@ class Residency:
                 continue
             if backend.retired:
                 await self._stop(backend, "as no profile needs it")
+                return True
+            if backend in self._placement.reloading:
+                await self._stop(backend, "to load it again with all that it had")
                 return True
             if backend in surplus:
                 await self._stop(backend, "as the backends have outgrown the memory budget")

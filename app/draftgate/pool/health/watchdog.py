@@ -10,8 +10,10 @@ from typing import Any
 
 from draftgate.engine.client.server import LoadError, Server
 from draftgate.engine.client.upstream import NoSocket
+from draftgate.engine.process.devices import departed_peers, peers_of, silent_peers
 from draftgate.pool.backends.backend import Backend
 from draftgate.pool.backends.life import Event, State
+from draftgate.pool.backends.shortage import Shortage
 from draftgate.pool.backends.workspace import Workspace
 from draftgate.pool.health.stalls import StallDetector
 from draftgate.pool.models.model import ServedModel
@@ -120,6 +122,8 @@ class Watchdog:
                 watch.verdict = await self._check(backend, server, watch)
             except NoSocket:  # it could not be asked, so its silence is the gateway's own
                 watch.answered, watch.stalls = time.monotonic(), self._detector(backend, server)
+            if down := await _peers_down(server, is_hung=bool(watch.verdict)):
+                watch.verdict = _cut_off(backend, server, Shortage.of_a_connection(down))
             if watch.verdict and backend.server is server:
                 backend.note_responsive(False)
                 self._tell_leases(backend, watch.verdict)
@@ -173,9 +177,27 @@ class Watchdog:
         death = verdict or Death("the server no longer answers", Fault.CRASH)
         if (child := server.child) and not verdict:
             death = Death(child.describe_end(), Fault.CRASH if child.crashed else Fault.KILLED)
+            if child.log.lost_a_peer:
+                death = _cut_off(backend, server, Shortage.of_a_connection(peers_of(server.args)))
         self._tell_leases(backend, death)
         self._on_departure(server)
         backend.on(Event.FAILED if backend.attached else Event.DIED, time.monotonic(), death.cause)
         if backend.life.state is State.STOPPED and not backend.retired:
             self._metrics.restarted(backend.plan.model, backend.name)
         log.error("%s: %s.", backend.label, backend.error)
+
+
+async def _peers_down(server: Server, *, is_hung: bool) -> list[str]:
+    """A box that loses power closes nothing, and so shows only as a hang."""
+    peers = peers_of(server.args)
+    if not (peers and server.child):
+        return []
+    departed = await asyncio.to_thread(departed_peers, server.child.pid, peers)
+    return departed or (await silent_peers(peers) if is_hung else [])
+
+
+def _cut_off(backend: Backend, server: Server, shortage: Shortage) -> Death:
+    """Neither the profile nor a request is to blame."""
+    if backend.server is server:
+        backend.note_shortage(shortage)
+    return Death(shortage.cause, Fault.KILLED)

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from draftgate.config.files import binary_of, check_files
@@ -27,6 +27,7 @@ class ProfilePlan:
     binary_key: str = ""
     fault: str | None = None  # why its binary cannot run
     parent: str | None = None  # the profile that the search derived it from
+    key_without_gpus: str = ""  # what `key` would be if this machine had lost them
 
     @property
     def label(self) -> str:
@@ -93,7 +94,10 @@ def make_plans(config: Config, devices: Devices) -> tuple[Plans, list[str]]:
             key = _key(launch, binary_key, devices)
             if any(key == other.key for other in plans[model].values()):
                 key = digest(key, name)
-            plans[model][name] = ProfilePlan(model, name, profile, launch, key, binary_key, fault)
+            without_gpus = _key(launch, binary_key, replace(devices, gpus=()))
+            plans[model][name] = ProfilePlan(
+                model, name, profile, launch, key, binary_key, fault, key_without_gpus=without_gpus
+            )
     return plans, list(dict.fromkeys(notices))
 
 

@@ -66,7 +66,7 @@ class Chooser:
         """Whether a running attempt, whose backend holds `held` tokens of it, should move."""
         ticket, source = lease.ticket, lease.backend
         worried = lease.router.is_worried(ticket.situation, lease.route.decision, progress)
-        if not worried or lease.router is not ticket.model.router:
+        if not worried or source.degraded or lease.router is not ticket.model.router:
             return None
         options = []
         for offer in self._offers(ticket, None, now, prefer=source).values():

@@ -17,6 +17,7 @@ def settle(lease: Lease, seen: Observation, recall: Recall | None, now: float) -
     before = lease.backend.caches.entries.get(match.parent or 0)
     inherited = bool(lease.restored or (before and before.handed_off))
     seen.handed_off = inherited and seen.cached_tokens > lease.restored // 2
+    seen.teaches &= not lease.backend.degraded
     if seen.drafted and lease.is_baseline:
         seen.teaches = False  # this is not the speed of `off`
         _distrust_the_toggle(lease)

@@ -1,0 +1,86 @@
+"""A load that gets less than the first one did, on a fake GPU whose free memory a test sets."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from tests.support.fake_llama import launches
+from tests.support.gateway import serve, wait_until
+from tests.support.scenes import route_of
+from tests.support.searches import searching
+
+NVML = """
+from pathlib import Path
+from types import SimpleNamespace as Record
+free = lambda: int(Path("free").read_text()) << 20
+class NVMLError(Exception): ...
+nvmlInit = nvmlShutdown = lambda: None
+nvmlDeviceGetCount = lambda: int(free() > 0)
+nvmlDeviceGetHandleByIndex = nvmlDeviceGetName = nvmlDeviceGetUUID = str
+nvmlDeviceGetPciInfo = lambda _: Record(busId="00000000:01:00.0")
+nvmlDeviceGetMemoryInfo = lambda _: Record(total=32 << 30, free=free())
+nvmlDeviceGetComputeRunningProcesses = lambda _: []
+nvmlDeviceGetUtilizationRates = lambda _: Record(gpu=0)
+"""
+
+
+@pytest.fixture
+def box(tmp_path):
+    """The model has 8000 MiB of weights, of which the fake's `--fit` offloads what is free."""
+    flags = ["--fake-device", "CUDA0", "--fake-memory", 8000, "--fake-free-file", tmp_path / "free"]
+    set_free(tmp_path, 30000)
+    return searching(tmp_path, *flags, probe=False)
+
+
+def set_free(folder, mib):
+    (folder / "free.new").write_text(str(mib))
+    (folder / "free.new").replace(folder / "free")
+
+
+def ready(gateway, unlike=None):
+    def find():
+        backends = gateway.model()["backends"].values()
+        return next((b for b in backends if b["state"] == "ready" and b["pid"] != unlike), None)
+
+    return wait_until(find, what=gateway.output)
+
+
+def requests_learned(gateway):
+    return sum(row["requests"] for p in gateway.profiles().values() for row in p["speeds"])
+
+
+def test_under_a_neighbour_it_serves_learns_nothing_and_waits_for_the_room(tmp_path, box):
+    box.model["search"] = False
+    with serve(tmp_path, box.config) as gateway:
+        pid = ready(gateway)["pid"]
+        set_free(tmp_path, 4000)
+        os.kill(pid, signal.SIGKILL)
+        cause = "it has 15 layers on the GPU, where its first load had 31"
+        assert (degraded := ready(gateway, unlike=pid))["degraded"] == cause
+        assert cause in gateway.profiles()["off"]["warning"]
+        assert route_of(gateway.chat("Hello"))[0] == "off"
+        assert (gateway.metric("backend_degraded"), requests_learned(gateway)) == (1, 0)
+        set_free(tmp_path, 100)  # what the degraded process leaves
+        time.sleep(0.5)
+        assert len(launches(box.binary)) == 2
+        set_free(tmp_path, 26000)
+        assert ready(gateway, unlike=degraded["pid"])["degraded"] is None
+        gateway.chat("Hello")
+        assert (gateway.metric("backend_degraded"), requests_learned(gateway)) == (0, 1)
+
+
+def test_a_gateway_that_starts_without_its_gpu_says_so_and_takes_it_back(tmp_path, box):
+    box.model["search"] = False
+    (tmp_path / "nvml").mkdir()
+    (tmp_path / "nvml" / "pynvml.py").write_text(NVML)
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "nvml"), os.getenv("PYTHONPATH", "")])}
+    with serve(tmp_path, box.config, env) as gateway:
+        gateway.chat("Hello")
+    set_free(tmp_path, 0)
+    with serve(tmp_path, box.config, env) as gateway:
+        assert (degraded := ready(gateway))["degraded"] == "the device CUDA0 has gone"
+        set_free(tmp_path, 30000)
+        assert ready(gateway, unlike=degraded["pid"])["degraded"] is None
+        wait_until(lambda: requests_learned(gateway) == 1)  # as it knew with the GPU

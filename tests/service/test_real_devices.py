@@ -1,0 +1,94 @@
+"""The user's command on a real device that is not the CPU."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support import real
+from tests.support.devices import Device, rpc_server, vulkan_variables
+from tests.support.gateway import serve, wait_until
+
+pytestmark = pytest.mark.real
+
+SMALL = ["-t", "1", "-np", "1", "-ub", "16", "-fa", "off", "--no-warmup"]
+
+
+@pytest.fixture(params=["vulkan", "rpc"])
+def device(request, tmp_path):
+    if request.param == "vulkan":
+        yield Device(tmp_path, real.conda_build(9222), vulkan_variables())
+    else:
+        with rpc_server() as peer:
+            yield Device(tmp_path, real.llama_server(), peer=peer)
+
+
+def config_for(device, *more, search=False):
+    """The model has 54 MiB of weights to offload, and 16 MiB of cache at its full context."""
+    args = ["-m", str(real.tiny_model("moe")), *SMALL, *device.args, *more]
+    settings = {"llama_server": str(device.binary), "probe": False, "idle_after": 0.2}
+    return settings | {"models": {"m": {"args": args, "search": search}}}
+
+
+def ready(gateway, unlike=None):
+    def backend():
+        found = gateway.model()["backends"]["off"]
+        return found["state"] == "ready" and found["pid"] != unlike and found
+
+    return wait_until(backend, 90, gateway.output)
+
+
+def load_again(gateway):
+    pid = ready(gateway)["pid"]
+    os.kill(pid, signal.SIGKILL)
+    return ready(gateway, unlike=pid)
+
+
+def last_load(gateway):
+    return (gateway.state_dir / "logs" / "m@off.log").read_text().rpartition("loaded meta data")[2]
+
+
+def wait_for_all_it_had(gateway):
+    wait_until(lambda: not ready(gateway)["degraded"], 60, gateway.output)
+
+
+def test_a_reload_with_less_memory_cuts_the_context_as_the_command_would(device, tmp_path):
+    with serve(tmp_path, config_for(device)) as gateway:
+        assert gateway.model()["context_length"] == 32768
+        device.leave(68)
+        backend = load_again(gateway)
+        assert gateway.model()["context_length"] < 30000
+        assert "tokens of context, where its first load had 32768" in backend["degraded"]
+        assert "model buffer size =    54." in last_load(gateway)
+        device.give_back()
+        wait_for_all_it_had(gateway)
+        assert gateway.model()["context_length"] == 32768
+
+
+def test_experts_that_fit_moves_are_seen_though_no_layer_moves(device, tmp_path):
+    with serve(tmp_path, config_for(device, "-c", "1024", "-ngl", "auto")) as gateway:
+        device.leave(40)
+        backend = load_again(gateway)
+        assert "offloaded 5/5 layers" in last_load(gateway)
+        assert f"weights on {device.name}, where its first load had 54 MiB" in backend["degraded"]
+
+
+def test_a_candidate_that_moves_experts_is_dropped(device, tmp_path):
+    device.leave(40, when="--spec-type")
+    with serve(tmp_path, config_for(device, "-c", "1024", search=True)) as gateway:
+        dropped = wait_until(lambda: gateway.model()["search"]["dropped"], 60, gateway.output)
+        assert dropped[0]["reason"].startswith("it does not fit")
+        assert f"weights on {device.name}, where the command has 54 MiB" in dropped[0]["reason"]
+
+
+def test_a_device_that_has_gone_is_named_and_used_again_when_it_returns(device, tmp_path):
+    with serve(tmp_path, config_for(device, "-c", "1024")) as gateway:
+        device.take_away()
+        assert device.name.removeprefix("rpc:") in load_again(gateway)["degraded"]
+        assert gateway.metric("backend_degraded") == 1
+        assert gateway.chat("Hello", max_tokens=40).status_code == 200
+        assert not any(row["requests"] for row in gateway.profiles()["off"]["speeds"])
+        device.give_back()
+        wait_for_all_it_had(gateway)
+        assert gateway.metric("backend_degraded") == 0
+        assert "model buffer size =    54." in last_load(gateway)
