@@ -1,4 +1,5 @@
 import os
+import socket
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -285,3 +286,19 @@ def test_a_head_and_a_drafter_that_the_command_leaves_unused(doctor, model, draf
     assert "--spec-type draft-mtp" in said
     used = doctor(binary, TARGET, head="--spec-type draft-mtp", file="-md d.gguf")
     assert used["unused-drafter"] == ""
+
+
+def test_a_driver_too_old_for_the_image_is_told_which_image_to_use(doctor, with_gpu, monkeypatch):
+    monkeypatch.setenv("CUDA_VERSION", "13.3.0")
+    old, new = (Machine(machines.RTX_5090, cuda=cuda) for cuda in ((13, 0), (13, 3)))
+    said = doctor(with_gpu, TARGET, machine=old, ngram=NGRAM)["old-driver"]
+    assert said.startswith("warning") and "llama.cpp:server-cuda." in said
+    assert not doctor(with_gpu, TARGET, machine=new, ngram=NGRAM)["old-driver"]
+
+
+def test_an_rpc_server_that_is_down_is_named_though_a_variable_names_it(doctor, with_gpu):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        peer = f"127.0.0.1:{closed.getsockname()[1]}"
+        report = doctor(with_gpu, TARGET, far={"args": NGRAM, "env": {"LLAMA_ARG_RPC": peer}})
+    assert peer in report["rpc-down"] and "no authentication" in report["rpc"]

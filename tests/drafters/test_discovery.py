@@ -216,3 +216,20 @@ def test_any_name_survives_json_and_a_shell(tmp_path, name):
     line = shell_join(["printf", "%s", str(path)])
     assert line.isprintable()
     assert subprocess.check_output(["bash", "-c", line]) == os.fsencode(path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "placed"),
+    [
+        ("", {"small-n3": None}),
+        ("-dev CUDA1", {"small-n3": "CUDA1"}),
+        ("--rpc box:1 -dev RPC0,CUDA1", {"small-n3": "RPC0,CUDA1", "small-local-n3": "CUDA1"}),
+        ("--rpc box:1", {"small-n3": None, "small-local-n3": "none"}),
+    ],
+)
+def test_a_drafter_keeps_to_the_commands_devices(tmp_path, catalogue, flags, placed):
+    gguf(tmp_path / "small.gguf")
+    found = catalogue("-m", str(model(tmp_path / "model.gguf")), *flags.split())
+    drafters = [Candidate(s.key, s.default_length) for s in found.sources if not s.ngram]
+    plans = map(found.plan_for, drafters)
+    assert {plan.name: plan.launch.args.value("-devd") for plan in plans} == placed

@@ -5,9 +5,19 @@ import pynvml
 import pytest
 from pynvml import NVMLError
 
-from draftgate.memory import Budget, Devices, device_fingerprint, read_devices
+from draftgate.engine.args.launch import Launch
+from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.process.binary import BinaryInfo, Program
+from draftgate.memory import (
+    Budget,
+    Devices,
+    Footprint,
+    device_fingerprint,
+    read_devices,
+    with_listed,
+)
 from draftgate.memory.host import read_host
-from tests.support.machines import GIB, MIB, TWO_CARDS
+from tests.support.machines import GIB, MIB, SERVER, TWO_CARDS
 
 NOT_SUPPORTED = NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
@@ -112,3 +122,45 @@ def test_a_containers_limit_is_honoured(tmp_path, monkeypatch, groups, folders, 
         for file, content in files.items():
             (folder / file).write_text(f"{content}\n")
     assert read_host(tmp_path) == tuple(size * GIB for size in expected)
+
+
+def listing(folder, *lines):
+    """A launch of a binary that lists these devices."""
+    binary = folder / "llama-server"
+    binary.write_text("\n".join(["#!/bin/sh", "cat <<END", "Available devices:", *lines, "END\n"]))
+    binary.chmod(0o755)
+    return Launch(Program(binary), LlamaArgs(), {}, folder, BinaryInfo({"--list-devices": ""}))
+
+
+def test_gpus_are_numbered_as_cuda_does_and_picked_by_uuid(tmp_path):
+    fastest_first = listing(
+        tmp_path,
+        "  CUDA0: RTX 6000 (98304 MiB, 98000 MiB free)",
+        "  CUDA1: RTX 4090 (24576 MiB, 24000 MiB free)",
+    )
+    devices = with_listed(TWO_CARDS, [fastest_first])
+    picks = {"0": ["gpu1"], "1,0": ["gpu0", "gpu1"], "GPU-00": ["gpu0"], "GPU-11ab,7,1": ["gpu1"]}
+    for written, names in picks.items():
+        assert [gpu.name for gpu in devices.visible({"CUDA_VISIBLE_DEVICES": written})] == names
+
+
+@pytest.mark.parametrize(
+    ("line", "is_integrated"),
+    [
+        ("ROCm0: AMD Radeon RX 7900 XTX", False),
+        ("Vulkan0: Intel(R) Arc(tm) A770 Graphics (DG2)", False),
+        ("Vulkan0: Radeon 8060S Graphics (RADV GFX1151)", True),
+        ("MTL0: Apple M4 Max", True),
+    ],
+)
+def test_a_gpu_that_only_the_binary_lists_has_a_budget(tmp_path, line, is_integrated):
+    lines = (f"  {line} (16384 MiB, 16000 MiB free)", "  BLAS: MKL (0 MiB, 0 MiB free)")
+    budget = Budget.create({"host": 10 * GIB}, with_listed(SERVER, [listing(tmp_path, *lines)]))
+    assert budget.limits == {"host": 10 * GIB, "gpu0": (16000 - 256) * MIB}
+    assert bool(budget.excess([Footprint({"gpu0": 12 * GIB})])) is is_integrated
+
+
+def test_an_rpc_server_takes_one_process_however_much_room_it_has():
+    one, other = (Footprint({f"rpc:{peer}": MIB}, peers=(peer,)) for peer in ("a:1", "b:1"))
+    budget = Budget.create("auto", SERVER)
+    assert budget.fits([one, other]) and not budget.fits([one, one])

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.files.gguf import read_gguf
-from draftgate.engine.process.buffers import loaded_models
+from draftgate.engine.process.binary import Program, inspect_binary
+from draftgate.engine.process.buffers import loaded_models, on_devices
 from draftgate.memory import Budget, Footprint, estimate, is_released, measure, stated, usage
 from draftgate.memory.caches import CacheShape, kv_by_layer
+from draftgate.memory.estimates import PROCESS
 from tests.support import real
 from tests.support.machines import GIB, LAPTOP, MIB
 
@@ -124,3 +126,34 @@ def test_three_profiles_of_a_small_model_stay_resident_on_an_8_gb_laptop():
     profiles = [off, off, [*off, "-md", str(real.model("135m-q8"))]]
     footprints = [estimate(LlamaArgs(tokens), {}, Path(), LAPTOP) for tokens in profiles]
     assert Budget.create("auto", LAPTOP).fits(footprints)
+
+
+@pytest.mark.real
+@pytest.mark.skipif(real.ERA not in ("new", "current"), reason="needs mainline's MTP")
+@pytest.mark.parametrize("slots", [1, 4])
+@pytest.mark.parametrize("length", [1, 4, 16])
+def test_a_hybrids_estimate_is_within_a_tenth_of_its_buffers(length, slots):
+    drafting = ["--spec-type", "draft-mtp", "--spec-draft-n-max", str(length)]
+    tokens = ["-m", str(real.tiny_model("hybrid-mtp")), "-c", "4096", "-np", str(slots), *drafting]
+    tokens += ["--cache-ram", "0", "--no-warmup", "-lv", "4"]
+    with real.direct_server(*tokens) as server:
+        models = loaded_models(server.output().splitlines())
+    info = inspect_binary(Program(real.llama_server()))
+    estimated = estimate(LlamaArgs(tokens), {}, Path(), LAPTOP, info).by_device()["host"] - PROCESS
+    buffers = sum((model.weights + model.kv + model.scratch()).total() for model in models)
+    print(f"length {length}, {slots} slots: {estimated / MIB:.1f} for {buffers / MIB:.1f} MiB")
+    assert estimated == pytest.approx(buffers, rel=0.1)
+
+
+def test_a_tensor_split_counts_on_each_device():
+    lines = """\
+llama_prepare_model_devices: creating a Meta device for tensor parallelism from 2 devices:
+llama_prepare_model_devices: - device 0: CUDA0 (RTX 3090)
+llama_prepare_model_devices: - device 1: CUDA1 (RTX 3090)
+llama_prepare_model_devices: using device Meta() (Meta()) (unknown id) - 48205 MiB free
+load_tensors:       Meta() model buffer size =    27.00 MiB
+llama_kv_cache:     Meta() KV buffer size =     1.00 MiB
+sched_reserve:     Meta() compute buffer size =    25.00 MiB""".splitlines()
+    [model] = loaded_models(lines)
+    sizes = on_devices(model.weights + model.kv + model.scratch())
+    assert sizes == {"CUDA0": 53 * MIB, "CUDA1": 53 * MIB}

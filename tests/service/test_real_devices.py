@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import real
 from tests.support.devices import Device, rpc_server, vulkan_variables
-from tests.support.gateway import serve, wait_until
+from tests.support.gateway import run, serve, wait_until
 
 pytestmark = pytest.mark.real
 
@@ -92,3 +92,44 @@ def test_a_device_that_has_gone_is_named_and_used_again_when_it_returns(device, 
         wait_for_all_it_had(gateway)
         assert gateway.metric("backend_degraded") == 0
         assert "model buffer size =    54." in last_load(gateway)
+
+
+def test_a_model_on_two_rpc_servers_is_searched_and_outlives_the_loss_of_one(tmp_path):
+    with rpc_server() as first, rpc_server() as second:
+        model = ["-m", real.tiny_model("hybrid-mtp"), "-c", 1024, "-t", 1, "--temp", 0]
+        command = [real.llama_server(), *model, "--rpc", f"{first.address},{second.address}"]
+        with run(tmp_path, *command, env={"DRAFTGATE_IDLE_AFTER": "0.5"}) as gateway:
+
+            def serving():
+                backends = gateway.model()["backends"].values()
+                return next((b for b in backends if b["state"] == "ready"), {})
+
+            def is_on_both():
+                lines = "\n".join(serving().get("device_lines", ()))
+                return all(f"[{peer.address}] model buffer" in lines for peer in (first, second))
+
+            def measured():
+                return {row["profile"] for row in gateway.model()["search"]["measured"]}
+
+            assert is_on_both()
+            answer = gateway.chat("Hello", max_tokens=16).json()["choices"]
+            wait_until(lambda: "mtp-n3" in measured(), 120, gateway.output)
+            second.kill()
+            assert gateway.chat("Hello", max_tokens=16).json()["choices"] == answer
+            wait_until(lambda: second.address in (serving().get("degraded") or ""))
+            second.start()
+            wait_until(is_on_both, 60, gateway.output)
+            assert gateway.chat("Hello", max_tokens=16).json()["choices"] == answer
+            assert gateway.model()["search"]["dropped"] == []
+
+
+def test_a_command_that_names_a_peers_device_starts_when_the_peer_does(tmp_path):
+    with rpc_server() as peer:
+        device = Device(tmp_path, real.llama_server(), peer=peer)
+        with serve(tmp_path, config_for(device, "-c", "1024", "--device", "RPC0")) as gateway:
+            peer.kill()
+            wait_until(lambda: gateway.profiles()["off"]["state"] == "failed", what=gateway.output)
+            refusal = gateway.chat("Hello", max_tokens=4)
+            assert refusal.status_code == 503 and peer.address in refusal.text
+            peer.start()
+            wait_until(lambda: gateway.chat("Hello", max_tokens=4).is_success, 5, gateway.output)

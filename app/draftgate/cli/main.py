@@ -22,6 +22,7 @@ COMMANDS = {
     "tune": "tune",
     "status": "status",
     "logs": "logs",
+    "report": "report",
     "unload": "unload",
     "simulate": "simulate",
 }

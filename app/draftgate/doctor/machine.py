@@ -176,10 +176,12 @@ def check_fit(footprints: Mapping[str, Footprint], budget: Budget) -> Iterator[F
         else:
             group.append(label)
     if len(groups) > 1:
+        has_peers = any(footprint.peers for footprint in footprints.values())
+        way = "An RPC server takes one at a time." if has_peers else "A smaller -c may avoid it."
         yield note(
             "memory",
             f"{sizes} They do not all fit together, and take turns: {_turns(groups)}.",
-            "A switch between those costs a load, so it is made rarely. A smaller -c may avoid it.",
+            f"A switch between those costs a load, so it is made rarely. {way}",
         )
     elif not budget.excess(footprints.values()):
         together = _sizes(total(footprints.values()))

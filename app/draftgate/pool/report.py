@@ -1,11 +1,13 @@
 """The pool's state, for the status JSON and the gauges."""
 
 import asyncio
+import platform
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from draftgate.memory import usage
+from draftgate.engine.args.plain_command import public_command
+from draftgate.memory import Devices, usage
 from draftgate.pool.backends.backend import Backend
 from draftgate.pool.backends.life import State
 from draftgate.pool.models.drafters import describe_drafters
@@ -20,6 +22,7 @@ Usage = dict[Backend, dict[str, int]]
 async def describe_pool(pool: Pool) -> dict[str, Any]:
     memory = await _usage(pool)
     return {
+        "machine": _machine(pool.workspace.devices),
         "memory": {"budget": dict(pool.placement.budget.limits)},
         "models": {name: _model(pool, model, memory) for name, model in pool.models.items()},
     }
@@ -101,6 +104,22 @@ async def _usage(pool: Pool) -> Usage:
     return {b: b.footprint.by_device() | found for b, found in measured.items()}
 
 
+def _machine(devices: Devices) -> dict[str, Any]:
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "processor": devices.processor,
+        "memory": devices.host_total,
+        "gpus": [
+            {
+                "name": gpu.name,
+                "model": "RPC device" if gpu.peer else gpu.model,
+                "memory": gpu.total,
+            }
+            for gpu in (*devices.gpus, *devices.remote)
+        ],
+    }
+
+
 def _in_use(model: ServedModel) -> list[Backend]:
     return [backend for backend in model.backends.values() if not backend.retired]
 
@@ -114,11 +133,13 @@ def _state(backend: Backend) -> str:
 
 
 def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
+    launch = model.plans[model.command].launch
     can_hand_off = any(map(pool.handoffs.is_possible, model.backends.values()))
     catalogue = model.searcher.catalogue if model.searcher else None
     return {
         "gain": verdict_of(pool, model).describe(),
         "best_command": model.plain_command(model.best_profile),
+        "public_command": launch and public_command(launch),
         "build": model.build,
         "aliases": model.config.aliases,
         "context_length": model.context,
@@ -144,6 +165,7 @@ def _model(pool: Pool, model: ServedModel, memory: Usage) -> dict[str, Any]:
                 "pid": backend.pid,
                 "error": backend.drafting.fault or backend.life.last_error,
                 "degraded": backend.degraded,
+                "device_lines": backend.server.device_lines if backend.server else [],
                 "restarts": backend.life.restarts,
                 "slots": backend.slots,
                 "running": backend.running,

@@ -7,10 +7,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from draftgate.engine.args import flags
 from draftgate.engine.args.launch import Launch
 from draftgate.engine.args.llama_args import LlamaArgs, shell_join
 
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASS|PROXY", re.IGNORECASE)
+_OF_DEVICES = re.compile("(CUDA|GGML|HIP|HSA|ROCR)_")
+_SETTING = re.compile(r"[^\s{}\"']{1,200}")
 
 
 def plain_command(launch: Launch) -> str:
@@ -27,6 +30,19 @@ def plain_command(launch: Launch) -> str:
     if relative and launch.cwd != Path.cwd():
         return f"cd {'/d ' * windows}{quoted([str(launch.cwd)])} && {line}"
     return line
+
+
+def public_command(launch: Launch) -> str:
+    """For strangers: files go by their names, and no value that could be a prompt is left."""
+    words = [f"{name}={value}" for name, value in launch.env.items() if _OF_DEVICES.match(name)]
+    words.append("llama-server")
+    files = set(launch.args.files())
+    for option in launch.args.options:
+        values = (Path(value).name if value in files else value for value in option.values)
+        is_text = option.name in flags.TAKES_ANY_TEXT
+        words += [option.flag] * bool(option.flag)
+        words += [value if _SETTING.fullmatch(value) and not is_text else "***" for value in values]
+    return " ".join(words)
 
 
 def shown(args: LlamaArgs) -> list[str]:

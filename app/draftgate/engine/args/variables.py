@@ -12,7 +12,7 @@ _NAMED_AS_FLAGS = """
 --ctx-size --flash-attn --cache-type-k --cache-type-v --cache-ram --n-gpu-layers --device --threads
 --split-mode --tensor-split --main-gpu --n-cpu-moe --override-tensor --fit --fit-target --fit-ctx
 --pooling --chat-template-file --timeout --load-mode --slot-save-path --log-verbosity
---log-file --models-max
+--log-file --models-max --rpc
 --spec-type --model-draft --spec-draft-model --spec-draft-n-max --spec-draft-n-min --draft-max
 --draft-min --draft-p-min --spec-draft-p-min --draft-p-split --spec-draft-p-split
 --n-gpu-layers-draft --ctx-size-draft --cache-type-k-draft --cache-type-v-draft --n-cpu-moe-draft
@@ -86,6 +86,7 @@ def lift_variables(args: LlamaArgs, env: Mapping[str, str]) -> tuple[LlamaArgs, 
             rest[name] = value
         elif option.flag and (option.name in flags.REPEATABLE or args.switch(option.flag) is None):
             lifted.append(option)
+    lifted.sort(key=lambda option: option.name != "--rpc")  # it makes the devices that others name
     return LlamaArgs.of(lifted) + args, rest
 
 

@@ -10,7 +10,7 @@ from draftgate.engine.client.draft_counters import DraftCounters
 from draftgate.engine.client.prompt_cache import PromptCache, clears_idle_slots, limit_of
 from draftgate.engine.client.upstream import NoSocket, Upstream, UpstreamError
 from draftgate.engine.dialects import FOREIGN, Dialect, dialect_of_server
-from draftgate.engine.process.buffers import LoadedModel, loaded_models
+from draftgate.engine.process.buffers import LoadedModel, device_lines, loaded_models
 from draftgate.engine.process.child import STOP_GRACE, Child
 from draftgate.engine.process.child_log import ChildLog
 from draftgate.errors import DraftgateError
@@ -85,6 +85,10 @@ class Server:
     def models(self) -> list[LoadedModel]:
         """The target, then any drafter. Empty where there is no log, or it gives no sizes."""
         return loaded_models(self.child.log.startup) if self.child else []
+
+    @cached_property
+    def device_lines(self) -> list[str]:
+        return device_lines(self.child.log.startup) if self.child else []
 
     @cached_property
     def prompt_cache(self) -> PromptCache:

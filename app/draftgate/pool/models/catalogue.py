@@ -13,6 +13,7 @@ from draftgate.engine.args.flags import DRAFTER_SOURCES
 from draftgate.engine.args.launch import Launch
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.args.speculation import NGRAM, NGRAM_MOD, Drafter, read_speculation
+from draftgate.engine.process.devices import is_remote, list_devices, peers_of
 from draftgate.memory import Devices
 from draftgate.pool.models.drafters import find_for, spare_memory
 from draftgate.pool.models.plan import ProfilePlan, digest, make_plans
@@ -57,6 +58,8 @@ class Catalogue:
         self.first_stamps = dict(loose.mapping(store and store.get("models", self.key, "drafters")))
         self._add_found()
         self._labels = self._label_sources()
+        if derives and peers_of(self.launch.args):
+            self._add_local_placements()
 
     def is_outdated(self) -> bool:
         """Whether a drafter's file has appeared, changed or gone. Blocks."""
@@ -126,6 +129,10 @@ class Catalogue:
         args = parent.config.args.non_speculative() + self._drafters[candidate.source].spelled(
             candidate.length, candidate.p_min, chained=candidate.chained
         )
+        devices = self.launch.args.value("--device")
+        # Left alone, llama-server spreads a drafter over devices that the command keeps off.
+        if devices and args.has("--model-draft") and candidate.source not in self._named:
+            args = args.with_default("--device-draft", devices)
         if self.launch.args.has("--hf-repo") and self.launch.info.knows("--offline"):
             args = args.with_default("--offline")  # or it may fetch a drafter of that type
         profiles = {name: parent.config.model_copy(update={"args": args})}
@@ -137,9 +144,7 @@ class Catalogue:
         if plan.baseline:
             return OFF
         drafted = read_speculation(launch.args, launch.info)
-        if drafted is None or _apart_from_speculation(launch) != _apart_from_speculation(
-            self.launch
-        ):
+        if drafted is None or not launch.is_like(self.launch):
             return self._opaque(plan)
         drafter = drafted.drafter
         header = header_of(launch, "--model-draft")
@@ -180,6 +185,20 @@ class Catalogue:
                 key += f" {stamp}" * (self.first_stamps.setdefault(key, stamp) != stamp)
             self._drafters.setdefault(key, drafter)
 
+    def _add_local_placements(self) -> None:
+        """A drafter on this box crosses no network, but takes its memory. Both are measured."""
+        launch = self.launch
+        if not (named := launch.args.value("--device")):
+            named = ",".join(device.label for device in list_devices(launch.program, launch.env))
+        elif not any(map(is_remote, named.split(","))):
+            return
+        local = next((label for label in named.split(",") if not is_remote(label)), "") or "none"
+        for key, drafter in list(self._drafters.items()):
+            if drafter.args.has(*DRAFTER_SOURCES) and not drafter.args.has("--device-draft"):
+                placed = drafter.args + LlamaArgs(["--device-draft", local])
+                self._drafters[f"{key} local"] = replace(drafter, args=placed)
+                self._labels[f"{key} local"] = f"{self._labels[key]}-local"
+
     def _label_sources(self) -> dict[str, str]:
         """The command's own drafter goes by its type, and any other file by its name."""
         files = {
@@ -204,7 +223,3 @@ def _is_head(drafter: Drafter) -> bool:
 
 def _key(drafter: Drafter) -> str:
     return f"{drafter.kind} {digest(drafter.args.tokens)}"
-
-
-def _apart_from_speculation(launch: Launch) -> object:
-    return launch.program, launch.env, launch.args.non_speculative().as_dict()
