@@ -3,9 +3,11 @@
 import os
 import signal
 import time
+from dataclasses import replace
 
 import pytest
 
+from draftgate.pool.backends.allocation import Allocation
 from tests.support.fake_llama import launches
 from tests.support.gateway import serve, wait_until
 from tests.support.scenes import route_of
@@ -73,14 +75,26 @@ def test_under_a_neighbour_it_serves_learns_nothing_and_waits_for_the_room(tmp_p
 
 def test_a_gateway_that_starts_without_its_gpu_says_so_and_takes_it_back(tmp_path, box):
     box.model["search"] = False
-    (tmp_path / "nvml").mkdir()
-    (tmp_path / "nvml" / "pynvml.py").write_text(NVML)
-    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "nvml"), os.getenv("PYTHONPATH", "")])}
-    with serve(tmp_path, box.config, env) as gateway:
+    (tmp_path / "pynvml.py").write_text(NVML)  # found first, in the gateway's folder
+    with serve(tmp_path, box.config, imports_anew=True) as gateway:
         gateway.chat("Hello")
     set_free(tmp_path, 0)
-    with serve(tmp_path, box.config, env) as gateway:
+    with serve(tmp_path, box.config, imports_anew=True) as gateway:
         assert (degraded := ready(gateway))["degraded"] == "the device CUDA0 has gone"
         set_free(tmp_path, 30000)
         assert ready(gateway, unlike=degraded["pid"])["degraded"] is None
         wait_until(lambda: requests_learned(gateway) == 1)  # as it knew with the GPU
+
+
+def test_a_candidate_is_not_blamed_for_memory_that_a_neighbour_took(tmp_path, box):
+    with serve(tmp_path, box.config | {"idle_after": 0.5}) as gateway:
+        set_free(tmp_path, 4000)
+        wait_until(lambda: "search: it waits, as it has 15 layers" in gateway.output(), 10)
+        search = gateway.model()["search"]
+        assert (search["dropped"], search["measured"]) == ([], [])
+
+
+def test_what_the_first_release_stored_of_a_load_is_read():
+    old = Allocation.from_json([["-c", "8192"], 8192, 4, 33])
+    assert Allocation.from_json(old.to_json()) == old
+    assert "0 layers on the GPU" in old.lost_in(replace(old, gpu_layers=0), "the command has")

@@ -11,7 +11,7 @@ from tests.support.gateway import run, serve, wait_until
 
 pytestmark = pytest.mark.real
 
-SMALL = ["-t", "1", "-np", "1", "-ub", "16", "-fa", "off", "--no-warmup"]
+SMALL = ["-t", "1", "-np", "1", "-ub", "16", "--no-warmup"]
 
 
 @pytest.fixture(params=["vulkan", "rpc"])
@@ -73,12 +73,14 @@ def test_experts_that_fit_moves_are_seen_though_no_layer_moves(device, tmp_path)
         assert f"weights on {device.name}, where its first load had 54 MiB" in backend["degraded"]
 
 
-def test_a_candidate_that_moves_experts_is_dropped(device, tmp_path):
+def test_a_candidate_that_moves_experts_is_refused(device, tmp_path):
     device.leave(40, when="--spec-type")
-    with serve(tmp_path, config_for(device, "-c", "1024", search=True)) as gateway:
-        dropped = wait_until(lambda: gateway.model()["search"]["dropped"], 60, gateway.output)
-        assert dropped[0]["reason"].startswith("it does not fit")
-        assert f"weights on {device.name}, where the command has 54 MiB" in dropped[0]["reason"]
+    config = config_for(device, "-c", "1024", search=True) | {"idle_after": "1h"}
+    with serve(tmp_path, config) as gateway:
+        pin = {"x-draftgate-profile": "ngram"}
+        reply = gateway.http.post("/tokenize", json={"content": "Hello"}, headers=pin)
+        assert reply.status_code == 503
+        assert f"weights on {device.name}, where the command has 54 MiB" in reply.text
 
 
 def test_a_device_that_has_gone_is_named_and_used_again_when_it_returns(device, tmp_path):
@@ -96,7 +98,7 @@ def test_a_device_that_has_gone_is_named_and_used_again_when_it_returns(device, 
 
 def test_a_model_on_two_rpc_servers_is_searched_and_outlives_the_loss_of_one(tmp_path):
     with rpc_server() as first, rpc_server() as second:
-        model = ["-m", real.tiny_model("hybrid-mtp"), "-c", 1024, "-t", 1, "--temp", 0]
+        model = ["-m", real.tiny_model("hybrid-mtp"), "-c", 1024, "-t", 1, "--temp", 0, "-n", 16]
         command = [real.llama_server(), *model, "--rpc", f"{first.address},{second.address}"]
         with run(tmp_path, *command, env={"DRAFTGATE_IDLE_AFTER": "0.5"}) as gateway:
 
@@ -108,19 +110,24 @@ def test_a_model_on_two_rpc_servers_is_searched_and_outlives_the_loss_of_one(tmp
                 lines = "\n".join(serving().get("device_lines", ()))
                 return all(f"[{peer.address}] model buffer" in lines for peer in (first, second))
 
-            def measured():
-                return {row["profile"] for row in gateway.model()["search"]["measured"]}
+            def is_measured():
+                return "mtp-n3" in str(gateway.model()["search"]["measured"])
 
             assert is_on_both()
             answer = gateway.chat("Hello", max_tokens=16).json()["choices"]
-            wait_until(lambda: "mtp-n3" in measured(), 120, gateway.output)
             second.kill()
             assert gateway.chat("Hello", max_tokens=16).json()["choices"] == answer
             wait_until(lambda: second.address in (serving().get("degraded") or ""))
             second.start()
             wait_until(is_on_both, 60, gateway.output)
             assert gateway.chat("Hello", max_tokens=16).json()["choices"] == answer
-            assert gateway.model()["search"]["dropped"] == []
+
+            wait_until(lambda: "@mtp-n3: ready" in gateway.output(), 60, gateway.output)
+            first.kill()  # in the middle of a replay
+            wait_until(lambda: first.address in (serving().get("degraded") or ""))
+            first.start()
+            wait_until(is_measured, 240, gateway.output)
+            assert "mtp-n3" not in str(gateway.model()["search"]["dropped"])
 
 
 def test_a_command_that_names_a_peers_device_starts_when_the_peer_does(tmp_path):

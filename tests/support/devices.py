@@ -23,6 +23,8 @@ def vulkan_variables():
         "GGML_VK_VISIBLE_DEVICES": "0",
         # Compiling its shaders is most of a first load.
         "GALLIVM_PERF": "nopt",
+        "GGML_VK_DISABLE_F16": "1",
+        "GGML_VK_DISABLE_FUSION": "1",
         "MESA_SHADER_CACHE_DIR": str(real.CACHE / "shaders"),
     }
 

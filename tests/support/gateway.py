@@ -149,12 +149,14 @@ def _started(start, folder, args, port, key, env, health):
     assert "fault in draftgate" not in gateway.output(), gateway.output()
 
 
-def serve(folder, config, env=None, health=200):
+def serve(folder, config, env=None, health=200, imports_anew=False):
     """`draftgate serve` on a config given as a dict. Its state is in `folder`/state."""
     port = free_port()
     _write(folder, {"listen": f"127.0.0.1:{port}", "state_dir": "state", **config})
     key = next(iter(config.get("api_keys", ())), None)
-    return _started(Forked, folder, ["serve"], port, key, env, health)
+    return _started(
+        _executed if imports_anew else Forked, folder, ["serve"], port, key, env, health
+    )
 
 
 def run(folder, *command, env=None, key=None, health=200):

@@ -44,7 +44,8 @@ class Ledger:
         reread = count_reread(lease, seen) if call.uses_cache else None
         if reread:
             metrics.reread(model.name, reread)
-        if call.choices == 1:  # several at once have no one speed
+        # Several choices at once have no one speed, and a degraded backend's is not its own.
+        if call.choices == 1 and not lease.backend.degraded:
             self._bill = self._bill or (Bill(ticket), call)
             self._bill[0].add(lease, seen)
         if ticket.interrupted and meter.first_token and not self.record.attempts:

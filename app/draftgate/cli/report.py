@@ -64,8 +64,8 @@ def _search(search: dict[str, Any]) -> Iterator[str]:
             row["profile"] + " (winner)" * (row["profile"] == search["winner"]),
             row["args"],
             _times(row["ratio"]),
-            f"{row['low']:.2f} to {row['high']:.2f}" if row.get("low") else "",
-            row.get("requests") or "",
+            f"{row['low']:.2f} to {row['high']:.2f}" if row["low"] and row["high"] else "",
+            row["requests"] or "",
             _times(row["ratio_to_off"]),
         )
         yield f"| {' | '.join(map(_text, cells))} |"

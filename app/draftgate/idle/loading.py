@@ -46,19 +46,21 @@ class Loads:
         if new_process and (backend := self._host(profile).backend).holds_memory:
             self._pool.residency.dismiss(backend)
         host = await self.bring_up(profile)
-        if parent and host.backend.drafting.probe_fault:
-            raise Unusable("it loads, and does not draft")
         if host.backend.degraded:
             raise Degraded(host.backend.degraded)
+        if parent and host.backend.drafting.probe_fault:
+            raise Unusable("it loads, and does not draft")
         await self._pool.warmer.before_replays(model, host.backend)
         return host
 
     async def bring_up(self, profile: str) -> Host:
-        """Raises Unusable and Died."""
+        """Raises Unusable, Died and Degraded."""
         residency = self._pool.residency
         deaths, is_new = self._host(profile).backend.life.restarts, False
         while (host := self._host(profile)).backend.state is not State.READY:
             backend, is_new = host.backend, True
+            if backend.state is State.FAILED and backend.degraded:
+                raise Degraded(backend.degraded)
             if backend.state is State.FAILED:
                 raise Unusable(await self._why_it_failed(backend))
             if backend.life.restarts > deaths + DEATHS_ALLOWED:

@@ -96,16 +96,18 @@ class Session:
 
     async def _pass(self, job: Pass) -> None:
         host = await self._load(job.candidate, new_process=job.new_process)
+        server = _server_of(host)
         for group in job.groups:
             self._make_sure_of_time()
             try:
                 await self._replay_side_by_side(host, group)
             except UpstreamError as error:
+                death = await self._death_of(host, server, error)
                 if job.candidate == self._planner.command:  # then the requests are to blame
                     for replay in group:
                         self._planner.live.forget(replay.request)
                         self._model.audit.forget(replay.request)
-                raise await self._death_of(host, error) from None
+                raise death from None
             host.backend.note_progress(time.monotonic())
             for replay in group:
                 self._learn_from(job.candidate, replay)
@@ -152,6 +154,7 @@ class Session:
     async def _check(self, job: AnswerCheck) -> None:
         timeout, written = self._pool.workspace.config.prefill_timeout, []
         host = await self._load(job.candidate)
+        server = _server_of(host)
         try:
             for request in job.requests:
                 on, tools = Greedy(_server_of(host), host.fields, timeout), request.situation.tools
@@ -161,14 +164,17 @@ class Session:
                 written += [found] if found else []
             if written:
                 host = await self._load(OFF if self._planner.has_off else self._planner.command)
-                off = Greedy(_server_of(host), host.fields, timeout)
+                off = Greedy(server := _server_of(host), host.fields, timeout)
                 job.faults = await answer_check.faults_of(written, off)
         except UpstreamError as error:
             if error.status is None:  # any other is a refusal, and leaves the question open
-                raise await self._death_of(host, error) from None
+                raise await self._death_of(host, server, error) from None
 
-    async def _death_of(self, host: Host, error: UpstreamError) -> Died:
+    async def _death_of(self, host: Host, server: Server, error: UpstreamError) -> Died:
+        """Raises Degraded where an RPC server is the cause."""
         await asyncio.sleep(TIME_TO_EXIT)
+        if host.backend.degraded or (server.child and server.child.log.lost_a_peer):
+            raise Degraded(host.backend.degraded or "an RPC server has gone")
         self._pool.residency.dismiss(host.backend)
         return Died(host.backend.error or str(error))
 
@@ -179,6 +185,9 @@ class Session:
         try:
             host = await self._loads.bring_up(searcher.name_of(winner))
             await self._pool.warmer.warm(model, host.backend, host.fields)
+        except Degraded as obstacle:
+            searcher.obstacle = str(obstacle)
+            return
         except (Unusable, Died, UpstreamError) as fault:
             self._drop(str(fault).removesuffix("."), is_broken=False)
             return
@@ -213,5 +222,6 @@ class Session:
 
 def _server_of(host: Host) -> Server:
     if host.backend.state is not State.READY or host.backend.server is None:
-        raise Died(host.backend.error or "it has stopped")
+        cause = host.backend.degraded
+        raise Degraded(cause) if cause else Died(host.backend.error or "it has stopped")
     return host.backend.server

@@ -201,7 +201,8 @@ def _compute_buffer(
     is_unified = loading.whole_number(args, "--parallel", 0) < 1 or args.switch("--kv-unified")
     cells = shape.context / (1 if is_unified else shape.slots)
     layer = max(feed_forward, cells * scores) + cells / 2 + 4 * width  # the mask has 16 bits
-    return int(4 * max(batch * layer, min(outputs, 2 * batch) * logits))
+    results = shape.slots * logits  # its output buffer
+    return int(4 * (max(batch * layer, min(outputs, 2 * batch) * logits) + results))
 
 
 def _fit(

@@ -101,7 +101,8 @@ async def _usage(pool: Pool) -> Usage:
     pids = {backend: backend.pid for backend in pool.placement.backends if backend.pid}
     measured = await asyncio.to_thread(lambda: {b: usage(pid) for b, pid in pids.items() if pid})
     # Where a GPU gives no figure by process, the load log's stands in.
-    return {b: b.footprint.by_device() | found for b, found in measured.items()}
+    usual = {b: {} if b.degraded else b.footprint.by_device() for b in measured}
+    return {b: usual[b] | found for b, found in measured.items()}
 
 
 def _machine(devices: Devices) -> dict[str, Any]:
