@@ -16,7 +16,7 @@ from draftgate.search.candidates import OFF, Candidate, Source
 from draftgate.search.changes import LATEST, Changes
 from draftgate.search.jobs import AnswerCheck, Job, Step, Task
 from draftgate.search.requests import FEWEST, Recent, Request, draw
-from draftgate.search.rounds import PATIENCE, Round
+from draftgate.search.rounds import Round
 from draftgate.search.standings import LEAST_GAIN, LIKELY, SURE, Standings
 from draftgate.state.search import Comparison, Kind, SearchState
 
@@ -27,7 +27,10 @@ MOST_CONTENDERS = 3  # close candidates that are tried again
 BEATEN = 2.0  # standard errors behind the winner, past which a candidate is not tried again
 LARGE_LEAD = 0.1  # of total time; such a leader is confirmed before the rest are tried
 FRESH_SHARE = 0.1  # of the kept answers' tokens that must be new to a candidate for another round
-AUDIT_PATIENCE = 10.0  # times the usual, as the verdict needs to know how slow a slow command is
+# Times as long as the quickest known, after which a replay is ended:
+PATIENCE = 3.0
+SLOWEST_READER = 10.0  # in prefill; no gain in decode is worth more
+SLOWEST_IN_AN_AUDIT = 30.0  # in prefill, since the verdict must know how slow a slow command is
 MOST_FAILURES = 4  # comparisons in a row that taught nothing, before their candidate has to wait
 
 
@@ -35,6 +38,11 @@ MOST_FAILURES = 4  # comparisons in a row that taught nothing, before their cand
 class Drop:
     reason: str
     lasting: bool  # until the candidate's files or the binary change
+
+
+def _rank(task: Task) -> int:
+    """An audit goes before the part of the search that can wait."""
+    return 1 if task.batch else 0 if task.urgent else 2
 
 
 class Planner:
@@ -134,7 +142,7 @@ class Planner:
         urgent = not audit.totals.audited or self._is_in_doubt
         due = [(key, on) for key in audit.due() if (on := key[0]) and self._belongs(on)]
         audits = [Task(Step.AUDIT, on, urgent, key) for key, on in due]
-        tasks = [*self._search_tasks(), *audits]
+        tasks = sorted([*self._search_tasks(), *audits], key=_rank)
         tasks += [Task(Step.RETURN, self.winner, True)] * winner_is_out
         return [
             task
@@ -300,8 +308,11 @@ class Planner:
         self._rounds += 1
         settings = self._rounds, self.command, requests, self._has_ngrams
         # After a failure the limits are wider, since the whole machine may have become slower.
-        patience = PATIENCE * (AUDIT_PATIENCE if is_audit else 1) * 2 ** self.failures[candidate]
-        limits = self.max_tokens, patience, self.live.decode_over_prefill
+        patience = PATIENCE * 2 ** self.failures[candidate]
+        # A slow reader is heard out while twice the speed in decode would make up for it.
+        reading = min(1 + self.live.decode_over_prefill / 2, SLOWEST_READER)
+        reading = SLOWEST_IN_AN_AUDIT if is_audit else reading
+        limits = self.max_tokens, patience, patience * max(1.0, reading / PATIENCE)
         return Round(*settings, held_out, *limits)
 
     def _compare(

@@ -20,8 +20,6 @@ from draftgate.state.search import Comparison, Side
 FEWEST_TOKENS = 4  # of a run that has a speed
 AGREEMENT = 1.3  # times as long as its repeat, past which a run is thrown away
 JITTER = 0.05  # seconds that any run may lose to the system's scheduler
-PATIENCE = 3.0  # times as long as the quickest known, after which a replay is ended
-SLOWEST_READER = 10.0  # times as slow as the quickest; no gain in decode is worth more
 LEAST_SECONDS = 1.0  # that count as the quickest, since any run may lose a moment
 
 
@@ -70,17 +68,15 @@ class Round:
         held_out: bool,
         max_tokens: int | None,
         patience: float,
-        decode_over_prefill: float,
+        read_patience: float,
     ) -> None:
-        """`decode_over_prefill` is how the traffic's time divides."""
+        """A decode or a prefill may take its patience times as long as the quickest known."""
         self.number, self.held_out = number, held_out
         self.requests = in_order(requests)
         self.compared: set[Candidate] = set()
         self.refused: list[Request] = []  # by the command, so they are of no use
         self._command, self._has_ngrams, self._max_tokens = command, has_ngrams, max_tokens
-        self._patience = patience
-        # A slow reader is heard out while twice the speed in decode would make up for it.
-        self._read_factor = max(1.0, min(1 + decode_over_prefill / 2, SLOWEST_READER) / PATIENCE)
+        self._patience, self._read_patience = patience, read_patience
         self._before: Runs = {}  # the command's latest pass, which also opens the next comparison
         # The quickest known, for the time limits: seconds a token, and seconds a prompt token.
         self._paces = {place: r.pace or math.inf for place, r in enumerate(self.requests)}
@@ -108,10 +104,10 @@ class Round:
         for place, request in enumerate(self.requests):
             tokens = min(request.answer, self._max_tokens or request.answer)
             # The whole prompt may have to be read, where the turn before left no usable cache.
-            reading = self._read_factor * self._read_pace * request.situation.context
-            limits = self._limit(reading), self._limit(self._paces[place] * tokens)
+            reading = _limit(self._read_patience, self._read_pace * request.situation.context)
+            writing = _limit(self._patience, self._paces[place] * tokens)
             cold = request.conversation not in begun
-            replays.append(Replay(request, tokens, cold, *limits))
+            replays.append(Replay(request, tokens, cold, reading, writing))
             begun.add(request.conversation)
         yield Pass(candidate, _grouped(replays), self._has_ngrams(candidate))
         runs = {place: run for place, replay in enumerate(replays) if (run := Run.of(replay))}
@@ -123,9 +119,6 @@ class Round:
             is_too_slow = any(r.seen and not r.seen.finished for r in replays)
             self.refused = [] if is_too_slow else self.requests
         return runs
-
-    def _limit(self, seconds: float) -> float | None:
-        return self._patience * max(LEAST_SECONDS, seconds) if seconds < math.inf else None
 
     def _comparison(
         self, candidate: Candidate, own: "_Repeated", command: "_Repeated"
@@ -190,6 +183,10 @@ class _Repeated:
             drafted=sum([run.drafted for run in runs]),
             accepted=sum([run.accepted for run in runs]),
         )
+
+
+def _limit(patience: float, seconds: float) -> float | None:
+    return patience * max(LEAST_SECONDS, seconds) if seconds < math.inf else None
 
 
 def _agreeing_reads(a: Run, b: Run) -> list[Run]:
