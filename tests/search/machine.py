@@ -6,10 +6,10 @@ from random import Random
 from draftgate.policy.types import Observation, Situation
 from draftgate.search import OFF, Candidate, Source
 from draftgate.search.audit import Audit
-from draftgate.search.billing import Part, divide
 from draftgate.search.jobs import Pass
 from draftgate.search.lengths import tokens_a_step
 from draftgate.search.planner import Planner
+from draftgate.search.served import Part, divide
 
 HEAD = Source("head", 3, 16, predictable=True, takes_p_min=True, chains=True)
 NGRAM = Source("grams", ngram=True)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from draftgate.policy.types import Observation, Situation
 from draftgate.search import OFF, budget
-from draftgate.search.billing import Part, divide
+from draftgate.search.served import Part, divide
 from draftgate.state.search import GainState
 from tests.search.machine import N3, Machine
 

@@ -8,9 +8,9 @@ import math
 from dataclasses import dataclass, field
 from random import Random
 
-from draftgate.search.billing import Served
 from draftgate.search.candidates import Candidate
 from draftgate.search.requests import DEEP, FEWEST, Request, round_size
+from draftgate.search.served import Served
 from draftgate.search.statistics import RUN_NOISE, Z95, Sample, by_conversation, jackknife
 from draftgate.state.search import Comparison, GainState
 

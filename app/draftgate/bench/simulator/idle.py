@@ -15,9 +15,9 @@ from draftgate.policy.types import Content, Observation, Profile, Situation
 from draftgate.search import Candidate, budget, requests
 from draftgate.search.answers import CHECKED_TOKENS
 from draftgate.search.audit import Audit
-from draftgate.search.billing import Part, divide
 from draftgate.search.jobs import AnswerCheck, Pass, Replay, Step, Task
 from draftgate.search.planner import Planner
+from draftgate.search.served import Part, divide
 
 STILL_OPEN = 3600.0  # seconds since a conversation's last turn
 SPELL_SECONDS, STALL_SECONDS = 60.0, 15.0

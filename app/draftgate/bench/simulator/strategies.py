@@ -12,7 +12,7 @@ from draftgate.bench.simulator.scenario import OFF, Scenario
 from draftgate.bench.simulator.workload import DRAFT_NOISE, OFF_NOISE, Request
 from draftgate.policy.router import Router
 from draftgate.policy.types import Content, Decision, Observation, Reason, Situation
-from draftgate.search.billing import Part
+from draftgate.search.served import Part
 
 HAND_RULE_CONTEXT = 4096
 PROBE_PROMPT, PROBE_ANSWER = 512, 32

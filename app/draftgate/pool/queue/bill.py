@@ -5,7 +5,7 @@ from dataclasses import replace
 from draftgate.policy.types import Observation
 from draftgate.pool.models.searcher import Replayable
 from draftgate.pool.queue.lease import Lease, Ticket
-from draftgate.search.billing import Part, divide
+from draftgate.search.served import Part, divide
 
 
 class Bill:
