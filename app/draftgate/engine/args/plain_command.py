@@ -42,7 +42,8 @@ def public_command(launch: Launch) -> str:
         is_text = option.name in flags.TAKES_ANY_TEXT
         words += [option.flag] * bool(option.flag)
         words += [value if _SETTING.fullmatch(value) and not is_text else "***" for value in values]
-    return " ".join(words)
+    # A file's name can hold bytes that are not UTF-8, which JSON cannot.
+    return "".join(char if char.isprintable() else "?" for char in " ".join(words))
 
 
 def shown(args: LlamaArgs) -> list[str]:
