@@ -1,5 +1,6 @@
 """A load that gets less than the first one did, on a fake GPU whose free memory a test sets."""
 
+import json
 import os
 import signal
 import time
@@ -8,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from draftgate.pool.backends.allocation import Allocation
+from draftgate.state.store import FILE_NAME
 from tests.support.fake_llama import launches
 from tests.support.gateway import serve, wait_until
 from tests.support.scenes import route_of
@@ -98,3 +100,21 @@ def test_what_the_first_release_stored_of_a_load_is_read():
     old = Allocation.from_json([["-c", "8192"], 8192, 4, 33])
     assert Allocation.from_json(old.to_json()) == old
     assert "0 layers on the GPU" in old.lost_in(replace(old, gpu_layers=0), "the command has")
+
+
+def test_a_shortage_outlasts_a_restart_and_is_accepted_after_a_day(tmp_path, box):
+    box.model["search"] = False
+
+    def degraded():
+        with serve(tmp_path, box.config) as gateway:
+            return ready(gateway)["degraded"]
+
+    assert not degraded()
+    set_free(tmp_path, 4000)
+    assert degraded()
+    file = tmp_path / "state" / FILE_NAME
+    state = json.loads(file.read_text())
+    [room] = (entry["room"] for entry in state["models"].values() if "room" in entry)
+    room[-1] -= 25 * 3600
+    file.write_text(json.dumps(state))
+    assert not degraded()

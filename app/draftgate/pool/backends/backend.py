@@ -158,7 +158,7 @@ class Backend:
         self.shortage = shortage
 
     def note_first_load(self, load: Allocation) -> None:
-        self.first_load = self.first_load or load
+        self.first_load = load
 
     def note_footprint(self, footprint: Footprint) -> None:
         self.footprint = footprint

@@ -33,7 +33,7 @@ class FirstLoads:
         is_derived = bool(backend.plan.parent)
         if first is None or not (is_derived or first.devices):
             return None
-        if backend is _command(model) and first.has_lapsed(time.time()):
+        if not is_derived and model.allocation and model.allocation.has_lapsed(time.time()):
             return None
         loss = first.lost_in(load, "the command has" if is_derived else "its first load had")
         found = Shortage(loss, (), first.more_free_than(load.free)) if loss else None
@@ -58,17 +58,21 @@ class FirstLoads:
         """Of a load that will serve."""
         first, is_command, now = model.allocation, backend is _command(model), time.time()
         if shortage := backend.shortage:
-            if first and is_command and not shortage.missing and first.short_since is None:
+            if first and not shortage.missing and first.short_since is None:
                 model.allocation = replace(first, short_since=now)
             return
         defaults = self.defaults_for(model, backend) + server.resolved_defaults()
         load = Allocation.of(server, defaults.only("-c", "-fa"))
+        has_lapsed = first is not None and first.has_lapsed(now)
         if not is_command:
-            backend.note_first_load(load)
+            if has_lapsed or not backend.first_load:
+                backend.note_first_load(load)
+            if first and not has_lapsed:
+                model.allocation = replace(first, short_since=None)
             model.defaults = model.defaults or defaults
             return
         # The best load stands, or a row of small losses would add up unseen.
-        stands = first and first.devices and not first.has_lapsed(now) and load.is_less_than(first)
+        stands = first and first.devices and not has_lapsed and load.is_less_than(first)
         model.allocation = first.renewed_by(load) if first and stands else load
         model.defaults = defaults
         if load.devices:
