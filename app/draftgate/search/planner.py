@@ -213,7 +213,8 @@ class Planner:
         room = MOST_FOLLOW_UPS - len(tried - set(self._openers))
         derived = [c for c in dict.fromkeys(more) if c not in tried and c not in self._openers]
         untried = [c for c in self._openers if c not in tried] + derived[: max(0, room)]
-        return sorted(untried, key=self.failures.__getitem__)
+        # One that has failed goes to the back, though a drafter's first gets one more try before.
+        return sorted(untried, key=lambda c: self.failures[c] - (c in self._openers))
 
     def _leaders(self) -> list[Candidate]:
         rivals = self.standings.rivals().items()
