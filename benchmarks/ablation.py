@@ -103,6 +103,7 @@ TERMS = {
     "p-mins": ("search.proposals.P_MINS", (), DAYS),
     "later-rounds": ("search.planner.MOST_ROUNDS", 1, DAYS),
     "second-looks": ("search.planner.LOOKS", 1, TEXTS),
+    "deeper-turns": ("search.planner.DEEPER", math.inf, DAYS),
     "larger-rounds": ("search.requests.MOST_IF_DEEP", 0, DAYS),
     "measuring-again": ("search.changes.Changes.is_resting", True, CHANGED),
     "waiting": ("search.budget.SECONDS_A_WAIT", math.inf, DAYS),

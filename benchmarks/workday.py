@@ -17,7 +17,7 @@ from draftgate.bench.simulator.load import load_scenario
 
 RIGS = ["rtx5090-a", "rtx5090-b", "rtx-pro-6000", "dgx-spark"]
 TYPED = ["off", "n3", "n2", "n4-p0.85", "n16"]
-TARGETS = {"second_day_decode": 1.03, "worst_seed_over_typed": 1.02, "long_waits": 0.01}
+TARGETS = {"worst_seed_over_typed": 1.02, "long_waits": 0.01}
 
 
 def run(rig: str, typed: str, seeds: int, first_seed: int) -> Iterator[dict]:

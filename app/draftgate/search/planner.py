@@ -15,7 +15,7 @@ from draftgate.search.audit import Audit, Key
 from draftgate.search.candidates import OFF, Candidate, Source
 from draftgate.search.changes import LATEST, Changes
 from draftgate.search.jobs import AnswerCheck, Job, Step, Task
-from draftgate.search.requests import FEWEST, Recent, Request, draw
+from draftgate.search.requests import FEWEST, KEPT, Recent, Request, draw
 from draftgate.search.rounds import Round
 from draftgate.search.standings import LEAST_GAIN, LIKELY, SURE, Standings
 from draftgate.state.search import Comparison, Kind, SearchState
@@ -26,6 +26,7 @@ LOOKS = 2  # rounds that each drafter gets, however far behind it is
 MOST_CONTENDERS = 3  # close candidates that are tried again
 BEATEN = 2.0  # standard errors behind the winner, past which a candidate is not tried again
 LARGE_LEAD = 0.1  # of total time; such a leader is confirmed before the rest are tried
+DEEPER = 1.25  # times the depth at which a conversation was replayed, past which it is new again
 FRESH_SHARE = 0.1  # of the kept answers' tokens that must be new to a candidate for another round
 # Times as long as the quickest known, after which a replay is ended:
 PATIENCE = 3.0
@@ -66,6 +67,7 @@ class Planner:
         self._kinds: set[Kind] = set()
         self._is_in_doubt = False  # the winner may have become slower than the command
         self._outdated: set[Candidate] = set()  # measured before the traffic seemed to change
+        self._depths: dict[Candidate, dict[int, int]] = {}  # replayed, by conversation
         self._largest_audit = 0.0  # of this idle spell, in live seconds
         self._round: Round | None = None
         self._rounds = self._seen = 0
@@ -185,7 +187,7 @@ class Planner:
         if winner != self.command and is_unsure and self._fresh(winner, True):
             yield Task(Step.CONFIRM, winner, self._is_in_doubt or winner not in self._outdated)
         leaders = [c for c in self._leaders() if self._fresh(c, True)][:1]
-        large = [c for c in leaders if rivals[c].leads(LARGE_LEAD, SURE)]
+        large = [c for c in leaders if rivals[c].leads(LARGE_LEAD, LIKELY)]
         yield from (Task(Step.CONFIRM, candidate, True) for candidate in large)
         for candidate in self._untried():
             if self._fresh(candidate, False):
@@ -218,8 +220,12 @@ class Planner:
 
     def _leaders(self) -> list[Candidate]:
         rivals = self.standings.rivals().items()
-        ahead = (c for c, found in rivals if found.leads(LEAST_GAIN, LIKELY))
-        return [c for c in ahead if len(self._done(c, True)) < MOST_ROUNDS]
+        ahead = ((c, found) for c, found in rivals if found.leads(LEAST_GAIN, LIKELY))
+        return [
+            c
+            for c, found in ahead
+            if len(self._done(c, True)) < MOST_ROUNDS or found.leads(LARGE_LEAD, SURE)
+        ]
 
     def _contenders(self) -> list[Candidate]:
         """Those that more conversations may yet show to be better than the winner."""
@@ -247,10 +253,15 @@ class Planner:
         return [c for c in self.standings.comparisons.get(candidate, ()) if c.held_out == held_out]
 
     def _fresh(self, candidate: Candidate, held_out: bool) -> list[Request]:
-        """Those of conversations that are new to it. Empty where they are too few for a round."""
+        """Those that are new to it. Empty where they are too few for a round."""
         used = {key for done in self._done(candidate, held_out) for key in done.conversations}
-        half = self._requests.half(held_out=held_out)
-        fresh = [request for request in half if request.conversation not in used]
+        half, depths = self._requests.half(held_out=held_out), self._depths.get(candidate, {})
+        fresh = [
+            r
+            for r in half
+            if r.conversation not in used
+            or r.situation.context > DEEPER * depths.get(r.conversation, math.inf)
+        ]
         new, whole = (sum([request.answer for request in part]) for part in (fresh, half))
         return fresh if len(fresh) >= FEWEST and new >= FRESH_SHARE * whole else []
 
@@ -329,6 +340,9 @@ class Planner:
         del self.failures[candidate]
         if counts and candidate not in self.dropped:
             self._record(candidate, comparison)
+            depths = self._depths.get(candidate, {})
+            depths |= {r.conversation: r.situation.context for r in round_.requests}
+            self._depths[candidate] = dict(list(depths.items())[-KEPT:])
             if not self._on_stand_ins:
                 self._kinds |= {request.kind for request in round_.requests}
         return comparison

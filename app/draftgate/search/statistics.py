@@ -87,14 +87,21 @@ def gap(samples: Sequence[Sample], reading: float, text_noise: float) -> Gap | N
     decode_share = _seconds([pair for sample in samples for pair in sample.pairs(0)]) / total
     shares = [_seconds([each]) / total for each in conversations]
     text = sum([(share * text_noise * decode_share) ** 2 for share in shares])
-    variance = max(text, jackknife(conversations), jackknife(pairs))
+    variance = max(text, scatter(conversations), scatter(pairs))
     variance += (decode_share * RUN_NOISE / len(pairs)) ** 2
     variance += sum([(_seconds(s.pairs(reading)) / total * s.drift / 2) ** 2 for s in samples])
     return Gap(_log_ratio(pairs), math.sqrt(variance), len(pairs))
 
 
+def scatter(pairs: Sequence[Pair]) -> float:
+    """The variance of the log of the ratio of sums, from how far the pairs disagree."""
+    count, own, other = len(pairs), sum([p.own for p in pairs]), sum([p.other for p in pairs])
+    squares = sum([(pair.own / own - pair.other / other) ** 2 for pair in pairs])
+    return squares * count / max(1, count - 1)
+
+
 def jackknife(pairs: Sequence[Pair]) -> float:
-    """The variance of the log of the ratio of sums, from leaving out each pair in turn."""
+    """The same from leaving out each pair in turn, which errs on the wide side."""
     count, own, other = len(pairs), sum([p.own for p in pairs]), sum([p.other for p in pairs])
     if count < 2:
         return 0.0
