@@ -233,3 +233,10 @@ def test_a_drafter_keeps_to_the_commands_devices(tmp_path, catalogue, flags, pla
     drafters = [Candidate(s.key, s.default_length) for s in found.sources if not s.ngram]
     plans = map(found.plan_for, drafters)
     assert {plan.name: plan.launch.args.value("-devd") for plan in plans} == placed
+
+
+@pytest.mark.parametrize(("devices", "moves"), [("RPC0,CUDA0", True), ("CUDA0,RPC0", False)])
+def test_a_block_drafter_stays_with_the_output_layer(tmp_path, catalogue, devices, moves):
+    dflash(tmp_path / "blocks.gguf")
+    found = catalogue("-m", str(model(tmp_path / "model.gguf")), "--rpc", "box:1", "-dev", devices)
+    assert "blocks-n3" in names(found) and ("blocks-local-n3" in names(found)) is moves

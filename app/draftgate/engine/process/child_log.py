@@ -44,6 +44,7 @@ _CAUSES = (
     "error loading model:",
     "failed to load draft model",
     "failed to create mtp context",
+    "pre-allocated tensor",
     "ggml_assert",
     "cuda error",
     "failed to decode draft batch",

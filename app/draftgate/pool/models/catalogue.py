@@ -8,7 +8,7 @@ from pathlib import Path
 from draftgate import loose
 from draftgate.config.schema import Config, name_for
 from draftgate.drafters.discovery import header_of
-from draftgate.engine.args.drafters import MTP, longest_draft
+from draftgate.engine.args.drafters import MTP, PLAIN, longest_draft
 from draftgate.engine.args.flags import DRAFTER_SOURCES
 from draftgate.engine.args.launch import Launch
 from draftgate.engine.args.llama_args import LlamaArgs
@@ -188,13 +188,18 @@ class Catalogue:
     def _add_local_placements(self) -> None:
         """A drafter on this box crosses no network, but takes its memory. Both are measured."""
         launch = self.launch
-        if not (named := launch.args.value("--device")):
-            named = ",".join(device.label for device in list_devices(launch.program, launch.env))
-        elif not any(map(is_remote, named.split(","))):
+        if named := launch.args.value("--device"):
+            order = named.split(",")
+        else:  # llama.cpp puts RPC devices first
+            order = ["RPC", *(d.label for d in list_devices(launch.program, launch.env))]
+        if not any(map(is_remote, order)):
             return
-        local = next((label for label in named.split(",") if not is_remote(label)), "") or "none"
+        local = next((label for label in reversed(order) if not is_remote(label)), "none")
         for key, drafter in list(self._drafters.items()):
-            if drafter.args.has(*DRAFTER_SOURCES) and not drafter.args.has("--device-draft"):
+            # Other kinds use the model's output layer, and abort away from its device, the last.
+            can_move = drafter.kind == PLAIN or local == order[-1]
+            is_free = drafter.args.has(*DRAFTER_SOURCES) and not drafter.args.has("--device-draft")
+            if can_move and is_free:
                 placed = drafter.args + LlamaArgs(["--device-draft", local])
                 self._drafters[f"{key} local"] = replace(drafter, args=placed)
                 self._labels[f"{key} local"] = f"{self._labels[key]}-local"
