@@ -140,7 +140,11 @@ def chat_on_page(page, server):
 def test_the_chat_page(browser, tmp_path, key):
     command = [real.llama_server(), "-m", real.model("135m-q8"), "-t", "1", "-c", "512"]
     command += ["--grammar", 'root ::= "gateway works"', *(["--api-key", key] if key else [])]
-    with gateway.run(tmp_path, *command, key=key) as server, browser.new_context() as context:
+    env = {"DRAFTGATE_PROBE": "false"}  # which would take longer than the chat
+    with (
+        gateway.run(tmp_path, *command, key=key, env=env) as server,
+        browser.new_context() as context,
+    ):
         page = context.new_page()
         if real.GIVEN and (not page.goto(server.url).ok or "/draftgate" in page.url):
             pytest.skip("this build has no chat page")

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support import gateway, real
 from tests.support.fake_llama import fake_binary, fake_model, fake_server, launches, received
+from tests.support.forks import finished
 
 CHAT = "/v1/chat/completions"
 CLIFF = (
@@ -45,9 +46,8 @@ def start(tmp_path, *args):
 
 
 def tune(tmp_path, *args, code=0):
-    with start(tmp_path, *args) as process:
-        output, errors = process.communicate()
-    assert (process.returncode, "Traceback" in errors) == (code, False), errors
+    status, output, errors = finished(tmp_path, "tune", *args)
+    assert (status, "Traceback" in errors) == (code, False), errors
     return output, errors
 
 

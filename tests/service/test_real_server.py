@@ -3,6 +3,7 @@
 The drafter is larger than the model that it drafts for, so it really is several times slower.
 """
 
+import shutil
 from pathlib import Path
 
 import openai
@@ -178,13 +179,18 @@ def test_a_cache_moves_both_ways_while_other_conversations_interleave(drafted):
     assert drafted.metric("backend_restarts_total") == 0
 
 
-def rescued_after(folder, stream):
-    """Checks a rescued answer, and returns how many of its tokens the drafter wrote."""
-    folder.mkdir()
-    story = user(COPYING)
-    # Against an unmeasured `off`, a drafter is left only if it crawls, which a fast CPU's does not.
-    with serve(folder, config({"ngram": {"args": NGRAM}})):
+@pytest.fixture(scope="module")
+def with_off_timed(tmp_path_factory):
+    """A state folder. With `off` unmeasured, a drafter is left only if it crawls."""
+    with serve(tmp_path_factory.mktemp("timed"), config({"ngram": {"args": NGRAM}})) as gateway:
         pass
+    return gateway.state_dir
+
+
+def rescued_after(folder, state, stream):
+    """Checks a rescued answer, and returns how many of its tokens the drafter wrote."""
+    shutil.copytree(state, folder / "state")
+    story = user(COPYING)
     with serve(folder, config(slow_drafter(), probe=False, explore=False)) as gateway:
         chat, counted = Chat(gateway), {"stream_options": {"include_usage": True}}
         chat(story, "m@draft", 1)  # or the move may come while the drafter reads the prompt
@@ -204,9 +210,9 @@ def rescued_after(folder, stream):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_an_answer_on_a_collapsing_drafter_is_rescued_whole(tmp_path, stream):
+def test_an_answer_on_a_collapsing_drafter_is_rescued_whole(tmp_path, with_off_timed, stream):
     # The move may come before the first token: on a busy machine, and often from b10470 on.
-    seams = (rescued_after(tmp_path / str(number), stream) for number in range(4))
+    seams = (rescued_after(tmp_path / str(number), with_off_timed, stream) for number in range(4))
     assert any(seam > 0 or real.ERA == "current" for seam in seams)
 
 

@@ -8,9 +8,11 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
-# pytest is here since each child first imports its parent's main module.
-IMPORTED = ["draftgate.cli.main", "draftgate.service.server", "uvloop", "pytest", __name__]
+IMPORTED = ["draftgate.cli.main", "draftgate.cli.tune", "draftgate.service.server", "uvloop"]
+IMPORTED += ["pytest", __name__]  # each child first imports its parent's main module
 
 _CONTEXT = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 _CONTEXT.set_forkserver_preload(IMPORTED)
@@ -19,9 +21,9 @@ _CONTEXT.set_forkserver_preload(IMPORTED)
 class Forked:
     """As much of a subprocess.Popen as the tests use. Its command line is not draftgate's."""
 
-    def __init__(self, args, folder, env, output):
+    def __init__(self, args, folder, env, output, errors=None):
         self._process = _CONTEXT.Process(
-            target=_main, args=(args, folder, env, output), daemon=True
+            target=_main, args=(args, folder, env, output, errors or output), daemon=True
         )
         self._process.start()
         self.pid = self._process.pid
@@ -40,13 +42,24 @@ class Forked:
         os.kill(self.pid, number)
 
 
-def _main(args, folder, env, output):
+def finished(folder, *args):
+    """The exit status, the standard output and the standard error of a command."""
+    with tempfile.TemporaryDirectory() as streams:
+        paths = Path(streams, "output"), Path(streams, "errors")
+        process = Forked(list(map(str, args)), folder, dict(os.environ), *paths)
+        try:
+            return process.wait(), *(path.read_text(encoding="utf-8") for path in paths)
+        finally:
+            process.kill()  # or it would outlive a test that timed out
+
+
+def _main(args, folder, env, *streams):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)
-    with output.open("ab") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
+    for descriptor, path in enumerate(streams, start=1):
+        with path.open("ab") as file:
+            os.dup2(file.fileno(), descriptor)
     from draftgate.cli.main import main
 
     main(args)
