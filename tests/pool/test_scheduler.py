@@ -18,6 +18,22 @@ async def test_waiters_get_a_slot_in_their_order_of_arrival():
     assert not pool.scheduler.running and pool.backends["off"].is_drained
 
 
+async def test_a_load_is_billed_to_those_who_waited_for_it_and_a_mere_queue_to_nobody():
+    pool = PaperPool(room=1)
+    pool.model.note_idle_work()
+    asked = [await pool.ask() for _ in range(3)]
+    pool.now += 10
+    pool.load("draft")
+    await pool.settle()
+    for turn in range(8):
+        pool.now += 2
+        asked.append(await pool.ask())
+        pool.scheduler.release(asked[turn].result())
+        await pool.settle()
+    totals = pool.model.audit.totals
+    assert totals.waited == totals.idle_waits == 3 * 10
+
+
 async def test_a_request_that_needs_no_slot_passes_the_queue():
     pool = PaperPool()
     pool.load("off")

@@ -25,6 +25,16 @@ def test_requests_are_pending_until_a_sample_of_them_has_run_on_both_sides():
     assert 1.2 < low < machine.true[1] / machine.true[0] < high < 1.1 * ratio
 
 
+def test_requests_of_a_dropped_winner_stay_pending_and_hold_up_no_verdict():
+    machine = Machine(sources=(), others=[N3])
+    machine.serve()
+    machine.idle()
+    machine.serve(conversations=50)
+    machine.planner.drop(N3, "it crashes", lasting=True)
+    machine.idle()
+    assert (machine.audit.pending, machine.audit.ratio()) == (300, (1, 1, 1))
+
+
 def test_a_wait_counts_at_once():
     machine = Machine(sources=())
     machine.serve()

@@ -17,6 +17,8 @@ from draftgate.search.requests import Request
 from draftgate.state.search import SearchState
 from tests.search.machine import GRAMS, HEAD, N3, N8, NGRAM, Interrupted, Machine
 
+STAND_INS = [Request("stand-in", Situation(-key, 2000), 200, 100) for key in range(1, 25)]
+
 
 def searched(*args, **settings):
     machine = Machine(*args, **settings)
@@ -195,6 +197,17 @@ def test_when_the_traffic_shifts_the_winner_gives_way_and_the_verdict_follows():
     assert low < machine.true[1] / machine.true[0] < high < 1.1 * ratio
 
 
+def test_a_slow_reader_gives_way_when_the_traffic_turns_to_reading():
+    machine = Machine(sources=(), others=[N3])
+    machine.prefill = lambda candidate: 1500 if candidate == N3 else 3000
+    machine.serve(read=100, tokens=400)
+    machine.idle()
+    assert machine.winner == N3
+    machine.serve(conversations=44, read=3000, tokens=30)
+    machine.idle()
+    assert machine.winner == OFF
+
+
 def test_a_collapsed_candidate_gets_little_time_and_loses():
     machine = Machine(sources=(), others=[N3, N8])
     machine.factor = lambda candidate, _: 0.01 if candidate == N3 else 1.0
@@ -246,9 +259,7 @@ def test_it_ends_and_only_audits_while_the_traffic_is_the_same():
 def test_stand_ins_are_replayed_until_there_is_traffic():
     machine = Machine()
     assert not machine.idle() and machine.planner.waits_for_requests()
-    machine.planner.offer_stand_ins(
-        Request("stand-in", Situation(-key, 2000), 200, 100) for key in range(1, 25)
-    )
+    machine.planner.offer_stand_ins(STAND_INS)
     machine.idle()
     assert machine.winner.source == "head" and machine.audit.ratio() is None
     before = len(machine.passes)
@@ -267,6 +278,15 @@ def test_a_restart_goes_on_from_what_was_found(stored):
     planner.restore(SearchState.model_validate(json.loads(json.dumps(stored))))
     assert planner.winner == searched().winner != OFF
     assert planner.upcoming() == []
+
+
+def test_tune_measures_on_stand_ins_after_a_restart_with_no_traffic(stored):
+    machine = Machine()
+    machine.planner.restore(SearchState.model_validate(stored))
+    machine.planner.offer_stand_ins(STAND_INS)
+    assert not machine.idle()
+    machine.planner.allow_stand_ins()
+    assert machine.idle() and machine.planner.standings.shown(machine.winner, OFF).size < 0
 
 
 def test_a_winner_whose_source_has_gone_is_not_restored(stored):

@@ -11,10 +11,10 @@ from draftgate import loose
 from draftgate.api.body import asks_for_logprobs, dump_body
 from draftgate.api.outline import outline_of
 from draftgate.api.wire.answer import Answer
-from draftgate.api.wire.billing import drop_billing_block
 from draftgate.api.wire.chat import Chat
 from draftgate.api.wire.codec import Codec, is_the_models
 from draftgate.api.wire.message_teller import MessageTeller
+from draftgate.api.wire.quirks import mend_quirks
 from draftgate.api.wire.response_teller import ResponseTeller
 from draftgate.api.wire.retold import Retold
 from draftgate.api.wire.system_messages import may_be_refused, mended
@@ -143,7 +143,7 @@ def read_call(
     codec: Codec, body: dict[str, Any], headers: Mapping[str, str]
 ) -> tuple[Call, Prompt]:
     """Takes the settings out of `body`. Raises RequestError."""
-    drop_billing_block(codec, body)
+    mend_quirks(codec, body)
     call = _describe(codec, body, headers)
     if not isinstance(call.settings.get("stream"), bool | None):
         raise RequestError(400, "invalid_request", "`stream` must be true or false.")

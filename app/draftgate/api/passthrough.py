@@ -12,9 +12,9 @@ from draftgate.api.gateway import Gateway
 from draftgate.api.native_prompt import NativePrompt, native_prompt
 from draftgate.api.situate import find_model, name_at
 from draftgate.api.wire import sse
-from draftgate.api.wire.billing import drop_billing_block
 from draftgate.api.wire.chat import Chat
 from draftgate.api.wire.messages import Messages
+from draftgate.api.wire.quirks import mend_quirks
 from draftgate.api.wire.responses import Responses
 from draftgate.api.wire.system_messages import may_be_refused, mended
 from draftgate.engine.client import routes
@@ -56,7 +56,7 @@ async def pass_on(gateway: Gateway, client: Client) -> None:
             name = body.get("model")
             dump_body(body)  # refuses deep nesting before the request queues
             if api := routes.TAKE_A_PROMPT.get(client.path):
-                drop_billing_block(_CODECS[api], body)
+                mend_quirks(_CODECS[api], body)
                 _CODECS[api].read_prompt(body)
     model, pin = find_model(pool, client, name)
     logprobs = isinstance(body, dict) and asks_for_logprobs(body)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from draftgate.engine.client.greedy import Greedy
 from draftgate.engine.client.prompt_cache import PAST_THE_PROMPT
+from draftgate.engine.client.upstream import UpstreamError
 from draftgate.pool.models.searcher import Replayable
 from draftgate.search import answers
 
@@ -57,10 +58,9 @@ async def _first_wrong_token(written: Written, off: Greedy) -> int | None:
             continue
         if shared >= len(ranks):
             shared, (_, ranks) = 0, await off.write(prompt + own[:place], 1, answers.RANKS)
-        likeliest = ranks[shared] if ranks else {}
-        if likeliest and not answers.is_near_tie(
-            await off.name_in(likeliest, own[place]), likeliest
-        ):
+        if not (ranks and (likeliest := ranks[shared])):
+            raise UpstreamError("it gives no probabilities", 200)
+        if not answers.is_near_tie(await off.name_in(likeliest, own[place]), likeliest):
             return place
         place, differences = place + 1, differences + 1
     return None

@@ -76,6 +76,7 @@ class Session:
                     self._say(f"{task.step} {searcher.name_of(task.candidate)}")
                 is_announced = True
                 await (self._pass(job) if isinstance(job, Pass) else self._check(job))
+            searcher.has_run_well(task.candidate)
         except Died as death:
             self._planner.end_spell()
             if searcher.has_died_too_often(self._running):

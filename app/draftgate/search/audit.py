@@ -5,6 +5,7 @@ such requests has been replayed on both the command and the config that served t
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
@@ -120,6 +121,16 @@ class Audit:
         totals.requests += batch.requests
         totals.audited += len(pairs)
         totals.estimated += batch.requests - len(pairs)
+        self._keep_all_again_if_empty()
+
+    def give_up(self, cannot_run: Callable[[Candidate], bool]) -> None:
+        """Let go of the requests of configs that cannot be replayed on. They stay pending."""
+        for (on, _), batch in self._batches.items():
+            if on and cannot_run(on):
+                batch.kept.clear()
+        self._keep_all_again_if_empty()
+
+    def _keep_all_again_if_empty(self) -> None:
         if not any(each.kept for each in self._batches.values()):
             self._highest_rank = 1.0
 

@@ -130,6 +130,12 @@ class Planner:
         self._changes.rest()
         self._on_stand_ins, self._round = False, None
 
+    def allow_stand_ins(self) -> None:
+        """For `tune`, which cannot wait for traffic. The two kinds of figure are never mixed."""
+        if self._kinds and len(self.live) < 2 * FEWEST:
+            self._kinds.clear()
+            self.standings.comparisons.clear()
+
     def end_spell(self) -> None:
         """What runs after a break is not compared with what ran before it."""
         self._round, self._largest_audit = None, 0.0
@@ -142,8 +148,8 @@ class Planner:
             return []
         # An audit of the winner also shows whether it still leads.
         urgent = not audit.totals.audited or self._is_in_doubt
-        due = [(key, on) for key in audit.due() if (on := key[0]) and self._belongs(on)]
-        audits = [Task(Step.AUDIT, on, urgent, key) for key, on in due]
+        audit.give_up(lambda on: on in self.dropped or not self._belongs(on))
+        audits = [Task(Step.AUDIT, key[0], urgent, key) for key in audit.due() if key[0]]
         tasks = sorted([*self._search_tasks(), *audits], key=_rank)
         tasks += [Task(Step.RETURN, self.winner, True)] * winner_is_out
         return [
@@ -286,7 +292,8 @@ class Planner:
         # A small batch, such as an agent's side requests, says little of the traffic as a whole.
         self._largest_audit = max(self._largest_audit, seconds := audit.seconds(batch))
         is_large = 2 * seconds >= self._largest_audit
-        counts = candidate == self.winner and is_large and not self._on_stand_ins
+        if counts := candidate == self.winner and is_large and not self._on_stand_ins:
+            self.standings.reading = self.live.reading
         if comparison := (yield from self._compare(round_, candidate, counts=counts)):
             audit.settle(batch, comparison)
         for request in round_.refused:

@@ -17,7 +17,7 @@ from draftgate.state.search import SearchState
 
 LARGEST_REQUEST = 4 * 2**20  # bytes
 LOSERS_LISTED = 5
-DEATHS_ALLOWED = 2  # of one candidate; a single one may have come from outside
+DEATHS_ALLOWED = 2  # of one candidate in a row; a single one may have come from outside
 
 
 class Replayable(Protocol):
@@ -70,9 +70,14 @@ class Searcher:
         if fresh:
             self.planner.dropped.clear()
             self.planner.checked.clear()
-        if fresh or not self.was_cut_short:
+        self.planner.allow_stand_ins()
+        self.planner.retry()
+        if fresh or not (self.was_cut_short or self.planner.upcoming()):
             self.planner.start_again()
         self.was_cut_short = True
+
+    def has_run_well(self, candidate: Candidate) -> None:
+        del self._deaths[candidate], self._deaths[self.planner.command]
 
     def has_died_too_often(self, candidate: Candidate) -> bool:
         self._deaths[candidate] += 1

@@ -217,9 +217,9 @@ class Scheduler:
         finally:
             waited = self._clock() - arrived
             if lease and not is_first:
-                # Behind a request that was delayed, it is delayed as much.
+                # One that came during a load is delayed as much as the request before it.
                 loading = (lease.backend.life.ready_since or arrived) - arrived
-                waited = max(loading, min(waited, self._delay))
+                waited = max(loading, min(waited, self._delay)) if loading > 0 else 0.0
             self._delay = (
                 0.0 if is_cold or not (lease or is_first or ticket.interrupted) else waited
             )

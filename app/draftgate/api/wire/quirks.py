@@ -1,4 +1,4 @@
-"""Claude Code's billing block, which opens its system prompt and changes between requests."""
+"""What single clients send that a local model should not see. Every route mends it here."""
 
 import re
 from typing import Any
@@ -10,8 +10,12 @@ from draftgate.api.wire.codec import SYSTEM_ROLES, Codec
 _BLOCK = re.compile(r"x-anthropic-billing-header:(?: *+[\w-]++=[^;\s]*+;?)*+\s*")
 
 
-def drop_billing_block(codec: Codec, body: dict[str, Any]) -> None:
-    """It means nothing to a local model, and no cache would reach past it."""
+def mend_quirks(codec: Codec, body: dict[str, Any]) -> None:
+    _drop_billing_block(codec, body)
+
+
+def _drop_billing_block(codec: Codec, body: dict[str, Any]) -> None:
+    """It opens Claude Code's system prompt and keeps changing, so no cache would reach past it."""
     if codec.system_field and codec.system_field in body:
         body[codec.system_field] = _without(body[codec.system_field])
     for message in loose.mappings(body.get(codec.history_field)):
