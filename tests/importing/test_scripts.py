@@ -121,6 +121,16 @@ def test_named_and_kept_closed(text, cause):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [f"\n{OPEN} $(cat flags)", f'if [ -n "$BIG" ]; then SPEC="-md d.gguf"; fi\n{OPEN} $SPEC'],
+)
+def test_flags_that_only_running_the_script_would_tell_are_refused_by_line(text):
+    with pytest.raises(ConfigError, match="paste:2: only running the script") as refusal:
+        imported(text)
+    assert WAY_OUT in str(refusal.value)
+
+
+@pytest.mark.parametrize(
     ("text", "said"),
     [
         (f'{OPEN} "$@"', "as if it were given no arguments"),

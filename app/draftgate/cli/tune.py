@@ -143,7 +143,8 @@ def _measure(
 
 
 def _conclude(report: Report, folder: Path, progress: Progress) -> None:
-    if not any(model.cells for model in report.models):
+    # A search has cells as soon as anything has run, and a winner once two have been compared.
+    if not any(m.cells and (m.best_profile or not m.search) for m in report.models):
         if report.interrupted:
             raise DraftgateError("interrupted before anything was measured.")
         fix = "`draftgate doctor --start` may say why" if report.complete else "Raise --budget"

@@ -75,6 +75,7 @@ class IdleWork:
         finally:
             self._tune = None
             self.interrupt()
+            searcher.obstacle = None  # that its time was up
             (model.searcher or searcher).planner.max_tokens = None
 
     async def _work_if_due(self, model: ServedModel) -> None:

@@ -69,6 +69,14 @@ def _without_strays(found: Invocation, args: LlamaArgs) -> LlamaArgs:
         room = switches.most_values(option.flag) if option.flag else 0
         spare = option.values[room:]
         strays = [word for word in spare if found.unresolved_in(word)]
+        for text in found.unresolved_in(*strays):
+            # An unset variable is empty in a shell too. Only running the script tells of these.
+            is_decided = any(d.startswith(f"{text.strip('${}')} is set by") for d in found.doubts)
+            if is_decided or text.startswith(("$(", "`")):
+                found.doubts.append("a config without them would not be your command")
+                raise ConfigError(
+                    f"only running the script tells which flags {_shown(text)} gives."
+                )
         found.doubts += [
             f"{_shown(text)} has no value here, and is left out"
             for text in found.unresolved_in(*strays)
