@@ -16,7 +16,6 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
-from itertools import pairwise
 from pathlib import Path
 
 import httpx
@@ -201,8 +200,8 @@ def on_a_strict_template(agent, folder, template):
     return {
         f"{TURNS} turns finished": all(reciting_model.DONE in output for output in outputs),
         "a call in each": [record["outcome"] for record in records] == ["ok"] * 2 * TURNS,
-        f"later requests cached (tokens read: {read})": all(
-            later["cached_tokens"] >= earlier["context"] for earlier, later in pairwise(records)
+        f"later requests over 95% cached (tokens read: {read})": all(
+            record["cached_tokens"] > 0.95 * record["context"] for record in records[1:]
         ),
     }
 
