@@ -217,7 +217,8 @@ class Native(Format):
     def _tokens_and_probabilities(self):
         """A word in capitals is nearly as likely as the word."""
         pieces, is_ik = self.generation.pieces, self.settings.era == "ik"
-        ranks = [{piece.upper(): -0.8, piece: -0.7} for piece in pieces]
+        best = -1.5 if self.generation.settings.word == "spoiled" else -0.7
+        ranks = [{piece.upper(): best - 0.1, piece: best} for piece in pieces]
         if is_ik:
             ranks = [[{"tok_str": p, "prob": math.exp(n)} for p, n in r.items()] for r in ranks]
         else:
