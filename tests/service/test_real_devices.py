@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import real
 from tests.support.devices import Device, rpc_server, vulkan_variables
-from tests.support.gateway import run, serve, wait_until
+from tests.support.gateway import serve, wait_until
 
 pytestmark = pytest.mark.real
 
@@ -98,9 +98,10 @@ def test_a_device_that_has_gone_is_named_and_used_again_when_it_returns(device, 
 
 def test_a_model_on_two_rpc_servers_is_searched_and_outlives_the_loss_of_one(tmp_path):
     with rpc_server() as first, rpc_server() as second:
-        model = ["-m", real.tiny_model("hybrid-mtp"), "-c", 1024, "-t", 1, "--temp", 0, "-n", 16]
-        command = [real.llama_server(), *model, "--rpc", f"{first.address},{second.address}"]
-        with run(tmp_path, *command, env={"DRAFTGATE_IDLE_AFTER": "0.5"}) as gateway:
+        args = f"-c 1024 -t 1 --temp 0 --rpc {first.address},{second.address}".split()
+        model = {"args": ["-m", str(real.tiny_model("hybrid-mtp")), *args], "search": True}
+        config = {"llama_server": real.llama_server(), "idle_after": 0.5, "models": {"m": model}}
+        with serve(tmp_path, config) as gateway:
 
             def serving():
                 backends = gateway.model()["backends"].values()
@@ -110,8 +111,8 @@ def test_a_model_on_two_rpc_servers_is_searched_and_outlives_the_loss_of_one(tmp
                 lines = "\n".join(serving().get("device_lines", ()))
                 return all(f"[{peer.address}] model buffer" in lines for peer in (first, second))
 
-            def is_measured():
-                return "mtp-n3" in str(gateway.model()["search"]["measured"])
+            def loads_of_the_head():
+                return gateway.output().count("@mtp-n3: ready")
 
             assert is_on_both()
             answer = gateway.chat("Hello", max_tokens=16).json()["choices"]
@@ -122,11 +123,12 @@ def test_a_model_on_two_rpc_servers_is_searched_and_outlives_the_loss_of_one(tmp
             wait_until(is_on_both, 60, gateway.output)
             assert gateway.chat("Hello", max_tokens=16).json()["choices"] == answer
 
-            wait_until(lambda: "@mtp-n3: ready" in gateway.output(), 60, gateway.output)
+            wait_until(loads_of_the_head, 60, gateway.output)
             first.kill()  # in the middle of a replay
             wait_until(lambda: first.address in (serving().get("degraded") or ""))
+            before = loads_of_the_head()
             first.start()
-            wait_until(is_measured, 240, gateway.output)
+            wait_until(lambda: loads_of_the_head() > before, 60, gateway.output)
             assert "mtp-n3" not in str(gateway.model()["search"]["dropped"])
 
 
