@@ -86,7 +86,7 @@ def test_it_keeps_off_a_busy_gpu_and_not_off_one_whose_memory_is_held(tmp_path):
     (tmp_path / "pynvml.py").write_text(ONE_GPU)  # found first, in the gateway's folder
     (tmp_path / "a game").touch()
     setup = searching(tmp_path, memory="auto")
-    with serve(tmp_path, setup.config) as gateway:
+    with serve(tmp_path, setup.config, imports_anew=True) as gateway:
         wait_until(lambda: "the GPU is busy" in gateway.output())
         assert not replays(setup.binary)
         (tmp_path / "a game").unlink()
