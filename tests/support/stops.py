@@ -21,7 +21,7 @@ def stops(gateway, config, timeout=90):
         gateway.reload(config)
 
     def tune():
-        order = {"budget": 1.5, "fresh": True}
+        order = {"fresh": True}
         gateway.http.post("/draftgate/search", json=order, timeout=timeout).raise_for_status()
 
     def crash():
