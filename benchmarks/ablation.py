@@ -21,7 +21,6 @@ from draftgate.bench.simulator.strategies import Policy
 
 RESIDENT, ONE, CHANCES, CROWD, DAYS = "resident", "one", "chances", "crowd", "workday"
 THROTTLED, HICCUPS, UNPROBED, CHANGED = "throttled", "hiccups", "unprobed", "changed"
-TEXTS = "texts"
 NEVER = -1e9  # log odds
 ONE_SLOT = {"processes": 1, "slots": 1, "handoff": False, "workloads": WORKDAYS}
 # Group -> what it changes in a scenario, and its cases: scenario, workload, hand-off.
@@ -47,22 +46,14 @@ CASES = {
         {"probe": False, "time_sliced": True, "requests": 300},
         "concurrency chats yes, concurrency mixed no",
     ),
-    # The typed drafter loses on the text of the first session alone.
-    TEXTS: (
-        {
-            **ONE_SLOT,
-            "episodes": (Episode(start=0, requests=60, speed=0.45, profile="drafter"),),
-        },
-        "hard-text workday no, hard-text workday-thinking no",
-    ),
-    # On the second day, the winner and a loser change places.
+    # On the second day the command and a loser change places, which no audit would show.
     CHANGED: (
         {
             **ONE_SLOT,
             "episodes": (),
             "profiles": {
-                "off": ProfileSpeeds(decode=41),
                 "first": ProfileSpeeds(decode=[110, {"from_request": 250, "speed": 45}]),
+                "off": ProfileSpeeds(decode=41),
                 "second": ProfileSpeeds(decode=[45, {"from_request": 250, "speed": 80}]),
             },
         },
@@ -102,7 +93,6 @@ TERMS = {
     "other-lengths": ("search.proposals.MOST_LENGTHS", 0, DAYS),
     "p-mins": ("search.proposals.P_MINS", (), DAYS),
     "later-rounds": ("search.planner.MOST_ROUNDS", 1, DAYS),
-    "second-looks": ("search.planner.LOOKS", 1, TEXTS),
     "deeper-turns": ("search.planner.DEEPER", math.inf, DAYS),
     "larger-rounds": ("search.requests.MOST_IF_DEEP", 0, DAYS),
     "measuring-again": ("search.changes.Changes.is_resting", True, CHANGED),

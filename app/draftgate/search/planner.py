@@ -22,7 +22,6 @@ from draftgate.state.search import Comparison, Kind, SearchState
 
 MOST_FOLLOW_UPS = 18  # candidates beyond the first of each drafter
 MOST_ROUNDS = 4  # of one candidate, on each half of the requests
-LOOKS = 2  # rounds that each drafter gets, however far behind it is
 MOST_CONTENDERS = 3  # close candidates that are tried again
 BEATEN = 2.0  # standard errors behind the winner, past which a candidate is not tried again
 LARGE_LEAD = 0.1  # of total time; such a leader is confirmed before the rest are tried
@@ -238,9 +237,7 @@ class Planner:
         rivals = self.standings.rivals().items()
         close = [c for c, found in rivals if found.size + LEAST_GAIN < BEATEN * found.error]
         open_ = [c for c in close[:MOST_CONTENDERS] if len(self._done(c, False)) < MOST_ROUNDS]
-        # One conversation may be all wrong for a drafter.
-        open_ += [c for c, _ in rivals if c in self._openers and len(self._done(c, False)) < LOOKS]
-        return sorted(dict.fromkeys(open_), key=lambda candidate: len(self._done(candidate, False)))
+        return sorted(open_, key=lambda candidate: len(self._done(candidate, False)))
 
     def _confirmed(self) -> list[Candidate]:
         return [c for c in self.standings.rivals() if self.standings.is_confirmed(c)]
