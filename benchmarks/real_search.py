@@ -29,6 +29,7 @@ from tests.support import real
 
 SETTINGS = {"DRAFTGATE_IDLE_AFTER": "1", "DRAFTGATE_MEMORY": "1MiB"}
 GATEWAY, COMMAND, OFF = "draftgate", "command", "off"
+LAST_AUDIT = 60  # seconds of `tune` at the end, which begins with what is pending
 TWIN = "twin"  # a second server with speculation off, which shows the run's noise
 
 
@@ -80,11 +81,11 @@ def compare(folder, typed, options):
             cells = " | ".join(f"{seconds[name]:.1f}" for name in urls)
             used = ", ".join(f"`{name}` {count}" for name, count in served.items())
             print(f"| {number} | {cells} | {used} |", flush=True)
-            if options.interrupt and number < options.rounds:
+            if number == options.rounds:
+                tune(gateway, LAST_AUDIT)
+            elif options.interrupt:
                 background.submit(tune, gateway, options.interrupt + 1)
                 time.sleep(options.interrupt)
-            elif options.interrupt:
-                tune(gateway, options.pause)
             else:
                 turn_to_measure.release()
                 pause(gateway, options.pause)
