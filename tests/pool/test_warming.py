@@ -86,7 +86,7 @@ def test_a_small_cache_has_room_only_beside_the_large_one(limit, fits):
 async def test_idle_work_waits_only_for_a_large_recent_cache_that_cannot_be_read_again(
     tokens, size, age, waits
 ):
-    pool, ended = PaperPool(), time.monotonic() - age
+    pool, ended = PaperPool(), -age
     pool.load("off")
     lease, warmer = await (await pool.ask("off", tokens)), Warmer(None, pool.scheduler, None)
     seen = Observation(tokens, 0, tokens / 1000, generated=8, decode_seconds=1, finished=True)

@@ -1,8 +1,10 @@
-"""A scheduler and its backends, with no process, socket or clock."""
+"""A scheduler and its backends, with no process or socket. The time is the pool's `now`."""
 
 import asyncio
 from pathlib import Path
+from types import SimpleNamespace
 
+from draftgate import clock
 from draftgate.config.schema import ModelConfig, ProfileConfig
 from draftgate.engine.args.launch import Launch
 from draftgate.engine.args.llama_args import LlamaArgs
@@ -31,10 +33,11 @@ class PaperPool:
     def __init__(self, room=2, max_queue=10):
         """`room` backends fit at once."""
         self.now = 0.0
+        clock.given.set(SimpleNamespace(monotonic=lambda: self.now))  # for this task only
         self.placement = Placement(Budget({"host": room}))
         handoffs = Handoffs(SlotFiles(Path(), 0), enabled=False)
         chooser = Chooser(self.placement, handoffs)
-        self.scheduler = Scheduler(chooser, handoffs, max_queue, lambda: self.now)
+        self.scheduler = Scheduler(chooser, handoffs, max_queue)
         plans = {name: _plan(name, args) for name, args in PROFILES.items()}
         router = Router([plan.profile for plan in plans.values()], explore=False)
         self.model = ServedModel("m", ModelConfig(args="-m a"), router, self.now)

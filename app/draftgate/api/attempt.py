@@ -1,13 +1,12 @@
 """One run of a request on one backend: relay its reply, and watch whether it should move."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from draftgate import loose
+from draftgate import clock, loose
 from draftgate.api.call import Call
 from draftgate.api.client import Client
 from draftgate.api.continuation import Continuation, plan_continuation
@@ -75,7 +74,7 @@ class Attempt:
         may_move: bool,
     ) -> None:
         self.lease = lease
-        self.meter = Meter(now := time.monotonic(), now)
+        self.meter = Meter(now := clock.now(), now)
         self._client = client
         self._scheduler = scheduler
         self._send = send
@@ -109,7 +108,7 @@ class Attempt:
             first_reading.cancel()
 
     async def _run(self, carried: Carried | None) -> Ending:
-        self.meter.began = time.monotonic()
+        self.meter.began = clock.now()
         body, extras = self._request()
         self._answer.start(self.meter, extras, carried)
         try:
@@ -123,7 +122,7 @@ class Attempt:
             return self._cut_short(str(error))
         finally:
             self._scope = None
-            self.meter.now = time.monotonic()
+            self.meter.now = clock.now()
 
     @property
     def was_moved(self) -> bool:
@@ -217,7 +216,7 @@ class Attempt:
             # Its cancellation comes a turn of the loop later, and counts on no more text going out.
             if self._interruption:
                 return self._interruption
-            meter.now = now = time.monotonic()
+            meter.now = now = clock.now()
             before = meter.frames, meter.read
             output = await self._take(splitter.feed(chunk))
             if answer.ended:
@@ -253,7 +252,7 @@ class Attempt:
     async def _pass_on(self, output: bytes) -> None:
         if not (output and self._answer.streamed):
             return
-        began = time.monotonic()
+        began = clock.now()
         with self.lease.writing_to_client():
             await self._send(output)
         if (waited := self._client.last_write - began) > 0.005:

@@ -2,13 +2,13 @@
 
 import asyncio
 import secrets
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from urllib.parse import parse_qs, quote_from_bytes
 
 from starlette.types import Receive, Scope, Send
 
+from draftgate import clock
 from draftgate.api.errors import Headers, error_reply
 from draftgate.errors import RequestError
 
@@ -22,7 +22,7 @@ class ClientGone(Exception):
 
 class Client:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.arrived = time.monotonic()
+        self.arrived = clock.now()
         self.id = f"req_{secrets.token_hex(8)}"
         self.method: str = scope["method"]
         self.path: str = scope["path"]
@@ -122,7 +122,7 @@ class Client:
         async with self._order:
             if self.ended:
                 return
-            self.writing_since = time.monotonic()
+            self.writing_since = clock.now()
             try:
                 if self.status is None:
                     self.status, headers = status, [*headers, *self.reply_headers]
@@ -134,7 +134,7 @@ class Client:
                 )
                 self.ended = last
             finally:
-                self.writing_since, self.last_write = None, time.monotonic()
+                self.writing_since, self.last_write = None, clock.now()
 
     async def respond(self, status: int, headers: Headers, body: bytes) -> None:
         length = [] if status in (204, 304) else [(b"content-length", b"%d" % len(body))]

@@ -1,11 +1,10 @@
 """A routed request from its first byte to its last: situation, lease, attempts, record."""
 
 import asyncio
-import time
 from contextlib import suppress
 from typing import Any
 
-from draftgate import loose
+from draftgate import clock, loose
 from draftgate.api.attempt import REVIEW_EVERY, Attempt, Broken, Ending, Finished, Moved, Whole
 from draftgate.api.body import parse_body
 from draftgate.api.call import Call, read_call
@@ -184,7 +183,7 @@ class Exchange:
             crowded_out(lease)
         else:
             await self._pool.watchdog.examine(lease)
-            self._pool.suspects.blame(lease, broken.cause, time.monotonic())
+            self._pool.suspects.blame(lease, broken.cause, clock.now())
         self._continuation = None
         self._ticket.follow_cache(seen)
         answer, call = self._answer, self._sent
@@ -250,7 +249,7 @@ class Exchange:
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(REVIEW_EVERY, self._tick)
-        now, client, config = time.monotonic(), self._client, self._pool.config
+        now, client, config = clock.now(), self._client, self._pool.config
         if client.writing_since is not None:
             if now - client.writing_since > config.stall_timeout:
                 client.interrupt(ClientGone())

@@ -1,8 +1,8 @@
 """What every route shares."""
 
-import time
 from dataclasses import dataclass, field
 
+from draftgate import clock
 from draftgate.api.client import Client
 from draftgate.idle.worker import IdleWork
 from draftgate.pool.pool import Pool
@@ -18,4 +18,4 @@ class Gateway:
     requests: RequestLog
     clients: set[Client] = field(default_factory=set)  # whose requests are under way
     draining: bool = False
-    started: float = field(default_factory=time.monotonic)
+    started: float = field(default_factory=clock.now)

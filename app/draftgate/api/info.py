@@ -1,7 +1,6 @@
 """The routes that the gateway answers itself."""
 
 import asyncio
-import time
 from importlib.resources import files
 from pathlib import PurePath
 
@@ -10,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import RedirectResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 
-from draftgate import __version__
+from draftgate import __version__, clock
 from draftgate.api import loading, searching, unloading
 from draftgate.api.errors import JSON, error_reply, no_route
 from draftgate.api.gateway import Gateway
@@ -86,7 +85,7 @@ def create_info_app(gateway: Gateway) -> FastAPI:
 
     @app.get("/draftgate/status")
     async def status() -> Response:
-        uptime = round(time.monotonic() - gateway.started)
+        uptime = round(clock.now() - gateway.started)
         return _json(
             {"version": __version__, "uptime_seconds": uptime, **await describe_pool(pool)}
         )

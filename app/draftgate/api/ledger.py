@@ -2,6 +2,7 @@
 
 import time
 
+from draftgate import clock
 from draftgate.api.attempt import Attempt
 from draftgate.api.call import Call
 from draftgate.api.client import Client
@@ -88,7 +89,7 @@ class Ledger:
     def close(self, outcome: str) -> None:
         record, written = self.record, self.written
         record.outcome, record.status = outcome, self._client.status
-        record.seconds = time.monotonic() - self._client.arrived
+        record.seconds = clock.now() - self._client.arrived
         if written:
             total = self.total()
             record.context = written[0].prompt_tokens + written[0].cached_tokens or record.context

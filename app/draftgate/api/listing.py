@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from draftgate import loose
+from draftgate import clock, loose
 from draftgate.engine.args import flags, router
 from draftgate.engine.client.descriptions import inputs_of
 from draftgate.pool.backends.life import State
@@ -62,7 +62,7 @@ def entry_of(pool: Pool, name: str, model: ServedModel) -> dict[str, Any]:
 
 def status_of(pool: Pool, model: ServedModel) -> dict[str, Any]:
     """A change of profile is the gateway's own business, so the model stays loaded during one."""
-    backends, now = model.backends.values(), time.monotonic()
+    backends, now = model.backends.values(), clock.now()
     if up := [backend for backend in backends if backend.state in (State.READY, State.STOPPING)]:
         return {"value": "sleeping" if all(b.is_asleep(now) for b in up) else "loaded"}
     if model.waiting or not set(pool.placement.holders()).isdisjoint(backends):

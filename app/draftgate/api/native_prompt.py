@@ -1,9 +1,9 @@
 """A prompt on llama-server's own completion routes. It is only passed on, and its cache kept."""
 
-import time
 from dataclasses import dataclass
 from typing import Any
 
+from draftgate import clock
 from draftgate.api.call import Call, read_call
 from draftgate.api.client import Client
 from draftgate.api.wire.codec import stable
@@ -50,7 +50,7 @@ class NativePrompt:
         self._end = self._end[-TAIL:] + part_of_the_reply
 
     def ended(self, pool: Pool, lease: Lease) -> None:
-        seen, model, now = timings_at_the_end(self._end), lease.ticket.model, time.monotonic()
+        seen, model, now = timings_at_the_end(self._end), lease.ticket.model, clock.now()
         if not seen.generated:
             return
         seen.finished, recall = True, self.call.recall()

@@ -2,9 +2,9 @@
 
 import asyncio
 import re
-import time
 from typing import Any
 
+from draftgate import clock
 from draftgate.api.body import asks_for_logprobs, dump_body, parse_body
 from draftgate.api.client import Client, ClientGone
 from draftgate.api.errors import no_route, openai_error, overloaded
@@ -99,7 +99,7 @@ async def _try(
     try:
         while not relay.done() and not lease.death:
             await asyncio.wait([relay], timeout=0.5)
-            stalled = time.monotonic() - (client.writing_since or time.monotonic())
+            stalled = clock.now() - (client.writing_since or clock.now())
             if stalled > pool.config.stall_timeout:
                 raise ClientGone
     finally:
@@ -114,7 +114,7 @@ async def _try(
     await pool.watchdog.examine(lease)
     if client.status is not None:
         raise RequestError(502, "backend_failed", "The backend failed midway. Ask again.")
-    pool.suspects.blame(lease, "its connection broke", time.monotonic())
+    pool.suspects.blame(lease, "its connection broke", clock.now())
 
 
 async def _relay(
@@ -139,7 +139,7 @@ async def _relay(
                 native.saw(chunk)
             with lease.writing_to_client():
                 await client.write(reply.status, headers, chunk, last=False)
-            lease.excuse_silence(time.monotonic())
+            lease.excuse_silence(clock.now())
         await client.write(reply.status, headers, b"", last=True)
 
 

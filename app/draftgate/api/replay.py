@@ -1,14 +1,13 @@
 """A request sent again on the gateway's own account. Its answer is timed and thrown away."""
 
 import asyncio
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import orjson
 
-from draftgate import loose
+from draftgate import clock, loose
 from draftgate.api.call import Call, read_call
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Answer, Extras
@@ -49,7 +48,7 @@ class Replayed:
         changes |= {ASK_LIVE_TIMINGS: True, ASK_PROGRESS: True, **fields}
         body = {"seed": SEED, **orjson.loads(call.encoded), "cache_prompt": not replay.cold}
         request = call.encode(changes | call.limited_to(replay.max_tokens), orjson.dumps(body))
-        answer, meter = call.codec.answer(streamed=True), Meter(now := time.monotonic(), now)
+        answer, meter = call.codec.answer(streamed=True), Meter(now := clock.now(), now)
         answer.start(meter, Extras(), None)
         try:
             async with asyncio.timeout(replay.prefill_limit) as limit:
@@ -57,7 +56,7 @@ class Replayed:
         except TimeoutError:
             if not limit.expired():
                 raise UpstreamError("it stopped in the middle of an answer") from None
-            meter.now = time.monotonic()
+            meter.now = clock.now()
             return replace(meter.observation(), finished=False)
         except sse.BrokenStream as error:
             raise UpstreamError(str(error)) from None
@@ -106,7 +105,7 @@ async def _receive(
             return
         splitter = sse.FrameSplitter()
         async for chunk in reply.chunks():
-            answer.meter.now = time.monotonic()
+            answer.meter.now = clock.now()
             for frame in splitter.feed(chunk):
                 answer.take(frame)
             if answer.meter.first_token is not None:

@@ -1,9 +1,8 @@
 """From a request to its model and its situation."""
 
-import time
-
 import orjson
 
+from draftgate import clock
 from draftgate.api.call import Call
 from draftgate.api.client import Client
 from draftgate.api.errors import not_loaded
@@ -103,7 +102,7 @@ def _needs_exact_count(model: ServedModel, match: Match) -> bool:
 
 def _awake_server(model: ServedModel) -> Server | None:
     """A question would wake a sleeping backend, which the request may then not use."""
-    now = time.monotonic()
+    now = clock.now()
     ready = (b for b in model.backends.values() if b.state is State.READY and b.responsive)
     servers = (backend.server for backend in ready if not backend.is_asleep(now))
     return next((each for each in servers if each and each.dialect.has_native_routes), None)

@@ -1,13 +1,13 @@
 """A search on demand, and what came of it. This is all that `tune` asks of a pool."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import Field
 
+from draftgate import clock
 from draftgate.errors import RequestError
 from draftgate.policy.types import Observation, Situation
 from draftgate.pool.models.model import ServedModel
@@ -62,7 +62,7 @@ def tune_run_for(pool: Pool, request: TuneRequest, say: Callable[[str], None]) -
     models = pool.models.values() if request.key else [pool.find(request.model)[0]]
     for model in models:
         if model.searcher and request.key in (None, model.searcher.catalogue.parent.key):
-            return TuneRun(model, request, time.monotonic() + request.budget, say)
+            return TuneRun(model, request, clock.now() + request.budget, say)
     cause = "serves another command or binary" if request.key else "launches nothing to search on"
     message = f"The gateway {cause}. Stop it, or give tune another state_dir."
     raise RequestError(404, "model_not_found", message)

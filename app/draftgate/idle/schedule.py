@@ -1,8 +1,8 @@
 """Which task a model's idle work does next, when it may begin, and why not sooner."""
 
-import time
 from typing import Any
 
+from draftgate import clock
 from draftgate.pool.backends.life import State
 from draftgate.pool.models.model import ServedModel
 from draftgate.pool.pool import Pool
@@ -23,7 +23,7 @@ def next_task(
     hosts = model.hosts.get(model.best_profile, ())
     is_out = not any(host.backend.state is not State.STOPPED for host in hosts)
     tasks = model.searcher.planner.tasks(model.audit, winner_is_out=is_out)
-    idle = pool.scheduler.idle_seconds(time.monotonic())
+    idle = pool.scheduler.idle_seconds(clock.now())
     return budget.next_task(tasks, model.audit.totals, idle_after, at_risk, idle)
 
 
@@ -37,7 +37,7 @@ def seconds_at_risk(pool: Pool, model: ServedModel) -> float:
 
 def obstacle(pool: Pool, model: ServedModel) -> str | None:
     """What keeps idle work off however long the pause is, as a clause."""
-    now = time.monotonic()
+    now = clock.now()
     ready = [b for b in model.backends.values() if b.state is State.READY and not b.attached]
     if not (model.wanted and any(not backend.is_asleep(now) for backend in ready)):
         return "the model is not loaded, and idle work does not load it"
@@ -47,7 +47,7 @@ def obstacle(pool: Pool, model: ServedModel) -> str | None:
 
 def next_attempt(pool: Pool, model: ServedModel) -> dict[str, Any] | None:
     """For the status. `seconds` holds if no request comes meanwhile."""
-    searcher, idle_after, now = model.searcher, pause_needed(pool, model), time.monotonic()
+    searcher, idle_after, now = model.searcher, pause_needed(pool, model), clock.now()
     if searcher is None or idle_after is None:
         return None
     if searcher.measuring:

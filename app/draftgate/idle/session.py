@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from draftgate import clock
 from draftgate.engine.client.greedy import Greedy
 from draftgate.engine.client.server import Server
 from draftgate.engine.client.upstream import UpstreamError
@@ -109,7 +109,7 @@ class Session:
                         self._planner.live.forget(replay.request)
                         self._model.audit.forget(replay.request)
                 raise death from None
-            host.backend.note_progress(time.monotonic())
+            host.backend.note_progress(clock.now())
             for replay in group:
                 self._learn_from(job.candidate, replay)
             if any(replay.seen and not replay.seen.generated for replay in group):
@@ -202,7 +202,7 @@ class Session:
             self._say(f"{name} serves again")
 
     def _drop(self, reason: str, *, is_broken: bool) -> None:
-        self._searcher.drop(self._running, reason, time.monotonic(), is_broken=is_broken)
+        self._searcher.drop(self._running, reason, clock.now(), is_broken=is_broken)
         self._say(f"{self._searcher.name_of(self._running)} is dropped, as {reason}")
 
     async def _make_sure_of_quiet(self) -> None:
@@ -212,7 +212,7 @@ class Session:
         self._make_sure_of_time()
 
     def _make_sure_of_time(self) -> None:
-        if self._tune and time.monotonic() > self._tune.deadline:
+        if self._tune and clock.now() > self._tune.deadline:
             raise _Postponed("the time for tune is up")
 
     def _say(self, line: str) -> None:

@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from draftgate import clock
 from draftgate.errors import RequestError
 from draftgate.idle import schedule, stand_ins
 from draftgate.idle.on_demand import TuneRun
@@ -67,8 +67,8 @@ class IdleWork:
             self.interrupt()
             searcher.begin_tune(tune.request.tokens, fresh=tune.request.fresh)
             while not tune.done.is_set() and self._pool.models.get(model.name) is model:
-                model.note_use(time.monotonic())
-                if time.monotonic() > tune.deadline and not self._running:
+                model.note_use(clock.now())
+                if clock.now() > tune.deadline and not self._running:
                     break
                 with suppress(TimeoutError):
                     await asyncio.wait_for(tune.done.wait(), TICK)
@@ -79,7 +79,7 @@ class IdleWork:
             (model.searcher or searcher).planner.max_tokens = None
 
     async def _work_if_due(self, model: ServedModel) -> None:
-        pool, now = self._pool, time.monotonic()
+        pool, now = self._pool, clock.now()
         idle_after = schedule.pause_needed(pool, model)
         if idle_after is None or self._idle_seconds() < idle_after:
             return
@@ -103,7 +103,7 @@ class IdleWork:
                 await self._work(Session(pool, model, searcher, None), model, due)
             else:
                 searcher.obstacle = "another gateway of yours is measuring"
-        self._not_before[model.name] = time.monotonic() + idle_after
+        self._not_before[model.name] = clock.now() + idle_after
 
     async def _work_for_tune(self, tune: TuneRun) -> None:
         model, pause = tune.model, PAUSE_FOR_TUNE * bool(self._scheduler.last_number)
@@ -131,7 +131,7 @@ class IdleWork:
         return searcher if searcher is model.searcher else None
 
     def _idle_seconds(self) -> float:
-        return self._scheduler.idle_seconds(time.monotonic())
+        return self._scheduler.idle_seconds(clock.now())
 
     def _is_at_rest(self) -> bool:
         changing = (State.STARTING, State.STOPPING)

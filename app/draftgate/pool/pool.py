@@ -3,10 +3,10 @@
 import asyncio
 import itertools
 import logging
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
+from draftgate import clock
 from draftgate.config.schema import Config
 from draftgate.errors import ConfigError, RequestError
 from draftgate.memory import Budget
@@ -123,9 +123,9 @@ class Pool:
     async def wait_for_first_loads(self) -> None:
         """Open the queue once all that fit have loaded, or some time after the first has."""
         settled, deadline = self.residency.settled, None
-        while not settled.is_set() and (deadline is None or time.monotonic() < deadline):
+        while not settled.is_set() and (deadline is None or clock.now() < deadline):
             if deadline is None and any(b.state is State.READY for b in self.placement.backends):
-                deadline = time.monotonic() + START_UP_PATIENCE
+                deadline = clock.now() + START_UP_PATIENCE
             with suppress(TimeoutError):
                 await asyncio.wait_for(settled.wait(), 0.5)
         self.scheduler.open()
@@ -170,7 +170,7 @@ class Pool:
             self.scheduler.dispatch()  # some waits end with time alone
             if second % SAVE_EVERY == 0:
                 await asyncio.shield(self.save())
-                await self.handoffs.files.sweep(time.monotonic())
+                await self.handoffs.files.sweep(clock.now())
             if second % MEASURE_EVERY == 0:
                 for backend in [b for b in self.placement.backends if b.state is State.READY]:
                     await self._loader.measure(backend)
@@ -194,7 +194,7 @@ class Pool:
         # Nothing below waits or fails, so no request sees half a config.
         self.scheduler.stop_idle_work()
         self._collect()
-        now, former = time.monotonic(), workspace.config
+        now, former = clock.now(), workspace.config
         self._fallbacks = {
             name: self._fallback_for(model, former, now)
             for name, model in self.models.items()
@@ -226,7 +226,7 @@ class Pool:
             router = restore_router(self.workspace.store, name, profiles, explore=config.explore)
         else:
             router = served.router
-        served = served or ServedModel(name, config.models[name], router, time.monotonic())
+        served = served or ServedModel(name, config.models[name], router, clock.now())
         served.config, served.router = config.models[name], router
         self.profiles.set_profiles(served, profile_set)
         served.context = served.context or _stated_context(profiles)
@@ -244,7 +244,7 @@ class Pool:
         model, fallback = self.models.get(name), self._fallbacks.get(name)
         if not (model and fallback and model.backends.get(backend.name) is backend):
             return
-        if not fallback.is_needed_after(backend, time.monotonic()):
+        if not fallback.is_needed_after(backend, clock.now()):
             return
         log.error(
             "%s does not load as changed, so %s goes back to how it was.", backend.label, name

@@ -6,11 +6,11 @@ import logging
 import signal
 import sys
 import threading
-import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from draftgate import clock
 from draftgate.api.app import App
 from draftgate.api.errors import shutting_down
 from draftgate.api.gateway import Gateway
@@ -143,8 +143,8 @@ class _Service:
         limit = gateway.pool.config.drain_timeout
         if gateway.clients:
             log.info("Stopping within %.0f s, once running requests have ended.", limit)
-        deadline = time.monotonic() + limit
-        while gateway.clients and time.monotonic() < deadline and not self._hurry.is_set():  # noqa: ASYNC110
+        deadline = clock.now() + limit
+        while gateway.clients and clock.now() < deadline and not self._hurry.is_set():  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
     async def _reload_on_demand(self) -> None:

@@ -4,12 +4,12 @@ import asyncio
 import logging
 import secrets
 import socket
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
 
+from draftgate import clock
 from draftgate.engine.args.launch import Launch
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.client.server import LoadError, Server, read_facts
@@ -45,7 +45,7 @@ class Starter:
         self, label: str, launch: Launch, args: LlamaArgs, output: ChildLog, timeout: float
     ) -> Server:
         """However this ends without a server, no process is left."""
-        key, began = secrets.token_urlsafe(24), time.monotonic()
+        key, began = secrets.token_urlsafe(24), clock.now()
         try:
             port = _free_port()
             args += LlamaArgs(["--host", "127.0.0.1", "--port", str(port)])
@@ -64,7 +64,7 @@ class Starter:
         upstream = Upstream(self._session, f"http://127.0.0.1:{port}", key)
         try:
             await _wait_for_health(label, child, upstream, timeout)
-            seconds, facts = time.monotonic() - began, await read_facts(upstream)
+            seconds, facts = clock.now() - began, await read_facts(upstream)
             if facts.dialect.has_native_routes:
                 facts.dialect = launch.dialect  # its help tells more
             elif await _status(upstream, "/health") != 200:
@@ -99,12 +99,12 @@ class Starter:
 
 
 async def _wait_for_health(label: str, child: Child, upstream: Upstream, timeout: float) -> None:
-    began, reported = time.monotonic(), 0.0
+    began, reported = clock.now(), 0.0
     while True:
         with suppress(NoSocket):
             if await _status(upstream, "/health") == 200:
                 return
-        waited = time.monotonic() - began
+        waited = clock.now() - began
         await asyncio.wait([child.ended], timeout=min(0.25, 0.02 + waited / 40))
         if child.ended.done():
             raise LoadError(

@@ -1,8 +1,8 @@
 """Compare each load with the first one, and keep what the first was given."""
 
-import time
 from dataclasses import replace
 
+from draftgate import clock
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.client.server import LoadError, Server
 from draftgate.engine.process.buffers import free_at_start
@@ -33,7 +33,7 @@ class FirstLoads:
         is_derived = bool(backend.plan.parent)
         if first is None or not (is_derived or first.devices):
             return None
-        if not is_derived and model.allocation and model.allocation.has_lapsed(time.time()):
+        if not is_derived and model.allocation and model.allocation.has_lapsed(clock.unix_time()):
             return None
         loss = first.lost_in(load, "the command has" if is_derived else "its first load had")
         found = Shortage(loss, (), first.more_free_than(load.free)) if loss else None
@@ -56,7 +56,7 @@ class FirstLoads:
 
     def note(self, model: ServedModel, backend: Backend, server: Server) -> None:
         """Of a load that will serve."""
-        first, is_command, now = model.allocation, backend is _command(model), time.time()
+        first, is_command, now = model.allocation, backend is _command(model), clock.unix_time()
         if shortage := backend.shortage:
             if first and not shortage.missing and first.short_since is None:
                 model.allocation = replace(first, short_since=now)

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import time
 
+from draftgate import clock
 from draftgate.engine.args import loading
 from draftgate.engine.client.server import LoadError, Server
 from draftgate.engine.process.child import STOP_GRACE
@@ -49,7 +49,7 @@ class Loader:
 
         `is_a_use`: the model's ttl starts anew.
         """
-        model, began = self._placement.models[backend], time.monotonic()
+        model, began = self._placement.models[backend], clock.now()
         await self._wait_for_memory()
         neighbours = [b for b in self._placement.holders() if b is not backend]
         try:
@@ -65,7 +65,7 @@ class Loader:
             return
         for profile in () if backend.degraded else backend.profiles:
             model.router.observe_load(profile, server.load_seconds)
-        now, model.unsaved = time.monotonic(), True
+        now, model.unsaved = clock.now(), True
         model.last_used = now if is_a_use else model.last_used
         backend.on(Event.LOADED, now)
         seconds, serves = now - began, ", ".join(backend.profiles)
@@ -75,7 +75,7 @@ class Loader:
 
     async def scout(self, backend: Backend) -> None:
         """Load a profile only to time it, while there is no cache to lose."""
-        backend.on(Event.LOAD, time.monotonic())
+        backend.on(Event.LOAD, clock.now())
         backend.note_probe(drafts=None, toggles=False)
         log.info(
             "%s: loading once to measure it, as it does not fit beside the rest", backend.label
@@ -94,12 +94,12 @@ class Loader:
     async def stop(self, backend: Backend, why: str, grace: float = STOP_GRACE) -> None:
         log.info("%s: stopping, %s", backend.label, why)
         await self._end_process(backend, grace)
-        backend.on(Event.STOPPED, time.monotonic())
+        backend.on(Event.STOPPED, clock.now())
 
     async def give_up(self, backend: Backend, cause: str) -> None:
         if backend.holds_memory:
             await self._end_process(backend)
-            backend.on(Event.FAILED, time.monotonic(), cause)
+            backend.on(Event.FAILED, clock.now(), cause)
 
     async def _start(self, backend: Backend) -> Server:
         model, first_loads = self._placement.models[backend], self._first_loads
@@ -114,7 +114,7 @@ class Loader:
         return server
 
     async def _end_process(self, backend: Backend, grace: float = STOP_GRACE) -> None:
-        backend.on(Event.STOP, time.monotonic())
+        backend.on(Event.STOP, clock.now())
         if server := backend.server:
             await server.stop(grace)
             self.note_departure(server)
@@ -132,11 +132,9 @@ class Loader:
 
     async def _wait_for_memory(self) -> None:
         """A driver frees a process's memory some time after the process has ended."""
-        deadline = time.monotonic() + RELEASE_TIMEOUT
+        deadline = clock.now() + RELEASE_TIMEOUT
         while self._departed:
-            if time.monotonic() > deadline or await asyncio.to_thread(
-                is_released, self._departed[0]
-            ):
+            if clock.now() > deadline or await asyncio.to_thread(is_released, self._departed[0]):
                 del self._departed[0]
             else:
                 await asyncio.sleep(0.05)
@@ -165,7 +163,7 @@ class Loader:
             model.describe(server.facts)
 
     def _load_failed(self, backend: Backend, error: LoadError, neighbours: list[Backend]) -> None:
-        now, has_run = time.monotonic(), backend.life.ready_since is not None
+        now, has_run = clock.now(), backend.life.ready_since is not None
         if backend.shortage and not backend.shortage.wanted_free:  # a device or a peer has gone
             backend.on(Event.FAILED, now, backend.degraded)
             log.error("%s: failed to start: %s.", backend.label, backend.error)

@@ -1,9 +1,9 @@
 """Find out how a newly loaded backend behaves, before any request reaches it."""
 
 import logging
-import time
 from collections.abc import Callable
 
+from draftgate import clock
 from draftgate.engine.client.handoff_probe import Moved, probe_handoff, sliding_window
 from draftgate.engine.client.probe import probe_drafting, probe_speed, probe_toggle, speculates
 from draftgate.engine.client.server import Server
@@ -90,9 +90,9 @@ class Prober:
         except UpstreamError as error:
             log.warning("%s: no hand-off: %s.", backend.label, error)
             if error.status is not None:
-                model.trust.miss(time.monotonic())
+                model.trust.miss(clock.now())
             else:
-                model.trust.break_down(time.monotonic())
+                model.trust.break_down(clock.now())
                 await server.stop(grace=0)  # it is dead or stuck, and is loaded again
         return None
 

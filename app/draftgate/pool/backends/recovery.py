@@ -1,12 +1,12 @@
 """Load a degraded backend again once its device or its memory is back."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
+from draftgate import clock
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.process.devices import REMOTE, list_devices, silent_peers
 from draftgate.errors import DraftgateError
@@ -56,14 +56,14 @@ class Recovery:
         )
         if not (shortage and is_waiting) or backend in self._placement.reloading:
             return
-        if tries and time.monotonic() - tries[-1] < self._pause(len(tries) - 1):
+        if tries and clock.now() - tries[-1] < self._pause(len(tries) - 1):
             return
         is_over = await self._is_over(backend, shortage)
         if is_over is None:  # only a load can tell, and that should keep nobody waiting
-            idle = self._scheduler.seconds_without_requests(time.monotonic())
+            idle = self._scheduler.seconds_without_requests(clock.now())
             is_over = idle >= self._pause(len(tries))
         if is_over and backend.life is life and backend in self._placement.models:
-            tries.append(time.monotonic())
+            tries.append(clock.now())
             await self._load_again(backend)
 
     def _pause(self, tries: int) -> float:
@@ -84,7 +84,7 @@ class Recovery:
             listed = await asyncio.to_thread(list_devices, launch.program, launch.env)
             return set(shortage.missing) <= {device.label for device in listed}
         if not (server and model) or (
-            model.allocation and model.allocation.has_lapsed(time.time())
+            model.allocation and model.allocation.has_lapsed(clock.unix_time())
         ):
             return None
         # An RPC server tells nobody else what is free, and a small shortage is lost in the noise.
@@ -103,7 +103,7 @@ class Recovery:
         backends, devices = self._placement.models[backend].backends, self._workspace.devices
         for each in backends.values():
             if each.state is State.FAILED and (each.degraded or each.plan.parent):
-                each.on(Event.RESTED, time.monotonic())
+                each.on(Event.RESTED, clock.now())
         if backend.state is State.READY:
             self._placement.reloading.add(backend)
         self._scheduler.reroute(list(backends.values()))

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 
+from draftgate import clock
 from draftgate.engine.process.child import STOP_GRACE
 from draftgate.policy.types import Reason
 from draftgate.pool.backends.backend import Backend
@@ -62,12 +62,12 @@ class Residency:
         if loading := self._loading.get(backend):
             loading.cancel()
         if backend.holds_memory and not backend.leases:
-            backend.on(Event.STOP, time.monotonic())
+            backend.on(Event.STOP, clock.now())
 
     async def run(self) -> None:
         while True:
             self._woken.clear()
-            if await self._step(time.monotonic()):
+            if await self._step(clock.now()):
                 continue
             if all(b.state is not State.STARTING for b in self._placement.backends):
                 self.settled.set()
@@ -173,7 +173,7 @@ class Residency:
     async def _swap(self, target: Backend, victims: list[Backend]) -> None:
         for_idle_work, reason = not target.waiting, _reason(self._scheduler.waiting_for(target))
         for victim in victims:
-            victim.on(Event.STOP, time.monotonic())
+            victim.on(Event.STOP, clock.now())
         for victim in victims:
             await self._stop(victim, f"to make room for {target.label}, {reason}")
             if not for_idle_work:
@@ -204,7 +204,7 @@ class Residency:
     async def _stop(self, backend: Backend, why: str, grace: float = STOP_GRACE) -> None:
         """Every planned stop of a backend that may hold caches goes this way."""
         model = self._placement.models[backend]
-        backend.on(Event.STOP, time.monotonic())
+        backend.on(Event.STOP, clock.now())
         awaited = {t.prefix.parent or 0: t.recall for t in self._scheduler.queue if t.prefix}
         if backend.responsive and backend.caches.entries:
             await self._handoffs.save_before_stop(model, backend, awaited)
@@ -212,14 +212,12 @@ class Residency:
 
     async def _load(self, backend: Backend, *, spare: bool = False, is_a_use: bool = True) -> None:
         """A load may take minutes, so a `spare` one gives way to one that a request needs."""
-        backend.on(Event.LOAD, time.monotonic())
+        backend.on(Event.LOAD, clock.now())
         loading = asyncio.create_task(self._loader.load(backend, is_a_use=is_a_use))
         self._loading[backend] = loading
         try:
             while not (await asyncio.wait([loading], timeout=TICK))[0]:
-                outranked = (
-                    spare and not backend.waiting and self._longest_awaited(time.monotonic())
-                )
+                outranked = spare and not backend.waiting and self._longest_awaited(clock.now())
                 is_wanted = self._placement.models[backend].wanted or backend.waiting
                 if backend.retired or outranked or not is_wanted:
                     break

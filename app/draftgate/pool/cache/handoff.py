@@ -2,9 +2,9 @@
 
 import logging
 import math
-import time
 from collections.abc import Mapping
 
+from draftgate import clock
 from draftgate.engine.client.server import Server
 from draftgate.engine.client.slots import latest_slot, restore_slot, save_slot, vacate_slot
 from draftgate.engine.client.upstream import Disconnected, NoSocket, UpstreamError
@@ -81,10 +81,10 @@ class Handoffs:
         with self.files.consuming(transfer.thread) as saved:
             if saved is None or saved.layout != target.layout:
                 return
-            began = time.monotonic()
+            began = clock.now()
             lease.restored = await self._restore(model, target, lease.server, saved)
         if lease.restored:
-            lease.router.observe_handoff(lease.restored, saved.seconds + time.monotonic() - began)
+            lease.router.observe_handoff(lease.restored, saved.seconds + clock.now() - began)
 
     async def restore(self, model: ServedModel, target: Backend, thread: int) -> int:
         """Ahead of its next turn. Returns the tokens restored. If cancelled, the file stays."""
@@ -117,7 +117,7 @@ class Handoffs:
         self, model: ServedModel, backend: Backend, awaited: Mapping[int, Recall | None]
     ) -> None:
         """Keep the caches of the `awaited` threads, and then those that are dearest to lose."""
-        trust, now = model.trust, time.monotonic()
+        trust, now = model.trust, clock.now()
         has_a_taker = any(other.layout == backend.layout for other in model.backends.values())
         if not (has_a_taker and self.is_possible(backend) and trust.worth_trying(now)):
             return
@@ -160,7 +160,7 @@ class Handoffs:
     async def _write(
         self, model: ServedModel, source: Backend, entry: Cached, recall: Recall | None, name: str
     ) -> bool:
-        server, began = source.server, time.monotonic()
+        server, began = source.server, clock.now()
         timeout = _patience(model, source, entry.tokens)
         if server is None:
             return False
@@ -183,7 +183,7 @@ class Handoffs:
         if not file.size or not file.tokens:
             raise UpstreamError("nothing was written", 200)
         self._bytes_per_token[source.layout] = file.size / file.tokens
-        now = time.monotonic()
+        now = clock.now()
         return self.files.keep(entry.thread, Saved(file, source.layout, now - began, now))
 
     def _size(self, backend: Backend, tokens: int) -> int:
@@ -193,9 +193,9 @@ class Handoffs:
     def _failed(self, model: ServedModel, backend: Backend, error: UpstreamError) -> None:
         log.warning("%s: no hand-off, so a prompt is read again: %s.", backend.label, error)
         if error.status is not None:
-            model.trust.miss(time.monotonic())
+            model.trust.miss(clock.now())
         elif not isinstance(error, NoSocket):
-            model.trust.break_down(time.monotonic())
+            model.trust.break_down(clock.now())
 
 
 def _can_go_on(model: ServedModel, match: Match, cached: int) -> bool:

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import math
-import time
 
+from draftgate import clock
 from draftgate.pool.backends.backend import Backend
 from draftgate.pool.backends.life import State
 from draftgate.pool.backends.placement import Placement
@@ -31,7 +31,7 @@ class QuietWarming:
         while True:
             await asyncio.sleep(TICK)
             for model in dict.fromkeys(self._placement.models.values()):
-                lost = self._warmer.lost(model, time.monotonic())
+                lost = self._warmer.lost(model, clock.now())
                 if lost and self._is_free(model):
                     await self._warm(model, *next(iter(lost.items())))
 
@@ -56,7 +56,7 @@ class QuietWarming:
             self._quiet = SHORTEST_QUIET
 
     def _is_free(self, model: ServedModel) -> bool:
-        now, placement = time.monotonic(), self._placement
+        now, placement = clock.now(), self._placement
         is_quiet = self._scheduler.seconds_without_requests(now) >= self._quiet
         # A backend that is about to be ready may be the one that the caches belong on.
         is_changing = any(

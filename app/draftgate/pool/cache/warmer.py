@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
+from draftgate import clock
 from draftgate.engine.client.prompt_cache import PAST_THE_PROMPT
 from draftgate.engine.client.reading import read_prompt
 from draftgate.engine.client.server import Server
@@ -66,7 +66,7 @@ class Warmer:
 
     def why_not_drop(self, model: ServedModel) -> str | None:
         """A clause for the status, where a large, recent cache could not be brought back."""
-        now = time.monotonic()
+        now = clock.now()
         for each in self._open(model):
             is_held = any(each.thread in b.caches.entries for b in model.backends.values())
             is_large = model.router.reading_seconds(model.command, each.tokens) >= NOTICEABLE
@@ -83,7 +83,7 @@ class Warmer:
 
     async def warm(self, model: ServedModel, backend: Backend, fields: Mapping[str, float]) -> None:
         """Bring the caches back on a ready backend, dearest first. It may be cancelled."""
-        now = time.monotonic()
+        now = clock.now()
         wanted = [c for c in self._open(model) if _home(model, c, now, backend) is backend]
         await self.bring_back(model, backend, fields, wanted)
 
@@ -135,7 +135,7 @@ class Warmer:
             self._reopen(backend)
 
     def _reopen(self, backend: Backend) -> None:
-        backend.note_progress(time.monotonic())
+        backend.note_progress(clock.now())
         backend.resume()
         self._turn.release()
         self._scheduler.dispatch()
@@ -149,7 +149,7 @@ class Warmer:
         fields: Mapping[str, float],
         wanted: Sequence[OpenConversation],
     ) -> None:
-        caches, began = backend.caches, time.monotonic()
+        caches, began = backend.caches, clock.now()
         back: dict[OpenConversation, bool] = {}  # with whether its prompt may be sent again
         for each in wanted:
             if backend.server is not server or backend.state is not State.READY:
@@ -170,7 +170,7 @@ class Warmer:
         log.info(
             "%s: brought back the caches of %d conversation%s, %s tokens, in %.1f s",
             *(backend.label, len(back), "s" * (len(back) > 1)),
-            *(f"{sum(each.tokens for each in back):,}", time.monotonic() - began),
+            *(f"{sum(each.tokens for each in back):,}", clock.now() - began),
         )
 
     async def _restore(self, model: ServedModel, backend: Backend, each: OpenConversation) -> bool:
@@ -206,12 +206,12 @@ class Warmer:
         entry = Cached(match.thread, match.conversation, turn, each.tokens, tokens, each.used)
         entry.handed_off, entry.recall = handed_off, each.recall
         backend.caches.record(entry, match.head, task)
-        backend.note_progress(time.monotonic())
+        backend.note_progress(clock.now())
         self._handoffs.files.discard(each.thread)
 
     def _open(self, model: ServedModel) -> list[OpenConversation]:
         conversations = self._models.get(model)
-        return conversations.dearest_first(time.monotonic()) if conversations else []
+        return conversations.dearest_first(clock.now()) if conversations else []
 
 
 def _home(

@@ -1,8 +1,8 @@
 """Tell a frozen server from a busy one. /health stays 200 for both, and a prefill is silent too."""
 
-import time
 from dataclasses import dataclass
 
+from draftgate import clock
 from draftgate.config.schema import Config
 from draftgate.engine.client.server import Server
 from draftgate.engine.client.slots import BusySlot, busy_slots
@@ -32,7 +32,7 @@ class StallDetector:
 
     async def stalled_for(self, config: Config, tick: float, patience: float) -> float | None:
         """Seconds without progress, once they are more than honest work would take."""
-        backend, began = self._backend, time.monotonic()
+        backend, began = self._backend, clock.now()
         quiet = [lease for lease in self._leases() if began - lease.progressed > tick]
         if not (quiet or self._tasks or backend.stuck_on_a_slot) and self._deaf_since is None:
             return None
@@ -52,7 +52,7 @@ class StallDetector:
                 self._deaf_since = None
                 backend.note_slots_seen()
                 self._follow(slots, quiet, reading or self._is_reading() or backend.attached)
-        now = time.monotonic()
+        now = clock.now()
         frozen = (now - task.since for task in self._tasks.values() if task.decoding)
         if (longest := max(frozen, default=0)) > config.stall_timeout:
             return longest
@@ -69,7 +69,7 @@ class StallDetector:
         return unseen or any(not lease.decoding for lease in self._scheduler.leases_on(backend))
 
     def _follow(self, slots: list[BusySlot], quiet: list[Lease], reading: bool) -> None:
-        now, before, self._tasks = time.monotonic(), self._tasks, {}
+        now, before, self._tasks = clock.now(), self._tasks, {}
         for key, decoded in slots:
             # During a prefill the count may still be that of the slot's last task.
             task = before.get(key) or _Task(decoded, now, not reading)

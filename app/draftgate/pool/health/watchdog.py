@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from draftgate import clock
 from draftgate.engine.client.server import LoadError, Server
 from draftgate.engine.client.upstream import NoSocket
 from draftgate.engine.process.devices import departed_peers, peers_of, silent_peers
@@ -98,11 +98,11 @@ class Watchdog:
             except LoadError as error:
                 if backend.state is not State.FAILED:
                     log.error("%s: %s.", backend.label, error)
-                backend.on(Event.FAILED, time.monotonic(), str(error))
+                backend.on(Event.FAILED, clock.now(), str(error))
             else:
                 model.describe(server.facts)
                 backend.connect(server)
-                backend.on(Event.LOADED, time.monotonic())
+                backend.on(Event.LOADED, clock.now())
                 log.info("%s: attached", backend.label)
                 await self._supervise(backend)
             await asyncio.sleep(min(1.0, self._tick))
@@ -111,7 +111,7 @@ class Watchdog:
         server = backend.server
         if server is None:
             return
-        watch = _Watch(time.monotonic(), self._detector(backend, server))
+        watch = _Watch(clock.now(), self._detector(backend, server))
         ended = server.child.ended if server.child else asyncio.Future[None]()
         ended.add_done_callback(lambda _: self._bury(backend, server, watch.verdict))
         while backend.server is server and backend.state is State.READY:
@@ -121,7 +121,7 @@ class Watchdog:
             try:
                 watch.verdict = await self._check(backend, server, watch)
             except NoSocket:  # it could not be asked, so its silence is the gateway's own
-                watch.answered, watch.stalls = time.monotonic(), self._detector(backend, server)
+                watch.answered, watch.stalls = clock.now(), self._detector(backend, server)
             if down := await _peers_down(server, is_hung=bool(watch.verdict)):
                 watch.verdict = _cut_off(backend, server, Shortage.of_a_connection(down))
             if watch.verdict and backend.server is server:
@@ -131,7 +131,7 @@ class Watchdog:
                 self._bury(backend, server, watch.verdict)
 
     async def _check(self, backend: Backend, server: Server, watch: _Watch) -> Death | None:
-        config, now = self._workspace.config, time.monotonic()
+        config, now = self._workspace.config, clock.now()
         if now - backend.progressed < self._tick:
             watch.answered = now
         else:
@@ -144,10 +144,10 @@ class Watchdog:
             # One blip is not worth the answers that are under way.
             if watch.refusals > bool(backend.leases):
                 return Death("the server no longer answers", Fault.KILLED)
-            watch.answered = time.monotonic() if status else watch.answered
+            watch.answered = clock.now() if status else watch.answered
         if backend.server is not server:
             return None
-        silence = time.monotonic() - watch.answered
+        silence = clock.now() - watch.answered
         backend.note_responsive(silence < self._patience)
         if silence > config.stall_timeout:
             return Death(f"it hung: no answer to a health check for {silence:.0f} s", Fault.KILLED)
@@ -165,7 +165,7 @@ class Watchdog:
         # A bad cache may bring a server down only once it is first read.
         moved = [lease for lease in leases if lease.restored and not lease.decoding]
         if moved and death.fault is Fault.CRASH:
-            moved[0].ticket.model.trust.break_down(time.monotonic())
+            moved[0].ticket.model.trust.break_down(clock.now())
         if backend.is_moving_a_cache or (moved and death.fault is Fault.CRASH):
             death = Death(death.cause, Fault.HANDOFF)
         for lease in leases:
@@ -181,7 +181,7 @@ class Watchdog:
                 death = _cut_off(backend, server, Shortage.of_a_connection(peers_of(server.args)))
         self._tell_leases(backend, death)
         self._on_departure(server)
-        backend.on(Event.FAILED if backend.attached else Event.DIED, time.monotonic(), death.cause)
+        backend.on(Event.FAILED if backend.attached else Event.DIED, clock.now(), death.cause)
         if backend.life.state is State.STOPPED and not backend.retired:
             self._metrics.restarted(backend.plan.model, backend.name)
         log.error("%s: %s.", backend.label, backend.error)

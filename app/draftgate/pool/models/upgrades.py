@@ -6,12 +6,12 @@ binary has loaded the model once, on the CPU, where it takes no memory from the 
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from draftgate import clock
 from draftgate.errors import DraftgateError
 from draftgate.pool.backends.life import LONGEST_REST, Event, State
 from draftgate.pool.backends.placement import Placement
@@ -49,7 +49,7 @@ class Upgrades:
         while True:
             await asyncio.sleep(min(CHECK_EVERY, self._quiet))
             with suppress(OSError):  # as when descriptors run out; the next check tries again
-                await self.check(time.monotonic())
+                await self.check(clock.now())
 
     async def check(self, now: float) -> None:
         known = {p.launch.program.path: p.binary_key for p in self._plans() if p.launch}

@@ -1,11 +1,11 @@
 """The queue and the leases. All assignment happens in `dispatch`, which never waits."""
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
+from draftgate import clock
 from draftgate.engine.client.upstream import UpstreamError
 from draftgate.errors import RequestError
 from draftgate.policy.types import Decision, Progress
@@ -22,13 +22,7 @@ SOONEST_SLEEP, LONGEST_WAKING = 1.0, 3600.0
 
 
 class Scheduler:
-    def __init__(
-        self,
-        chooser: Chooser,
-        handoffs: Handoffs,
-        max_queue: int,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
+    def __init__(self, chooser: Chooser, handoffs: Handoffs, max_queue: int) -> None:
         self.max_queue = max_queue
         self.is_open = False  # requests wait for the first loads
         self.running = 0
@@ -37,7 +31,6 @@ class Scheduler:
         self.on_demand: Callable[[], None] = lambda: None  # a backend must load, or has drained
         self.stop_idle_work: Callable[[], None] = lambda: None
         self.leases: set[Lease] = set()
-        self._clock = clock
         self._chooser = chooser
         self._handoffs = handoffs
         self._last_active = 0.0
@@ -48,7 +41,7 @@ class Scheduler:
 
     async def acquire(self, ticket: Ticket) -> Lease:
         """Wait for a backend, with the conversation's cache in place. Raises RequestError."""
-        now = self._clock()
+        now = clock.now()
         self._last_active = now
         self.stop_idle_work()
         ticket.route = None
@@ -76,7 +69,7 @@ class Scheduler:
         return lease
 
     def release(self, lease: Lease) -> None:
-        backend, now = lease.backend, self._clock()
+        backend, now = lease.backend, clock.now()
         if lease not in self.leases:
             return
         self.leases.remove(lease)
@@ -110,7 +103,7 @@ class Scheduler:
         return [ticket for ticket in self.queue if ticket.number in backend.waiting]
 
     def review(self, lease: Lease, progress: Progress, held: int) -> Decision | None:
-        return self._chooser.review(lease, progress, held, self.running, self._clock())
+        return self._chooser.review(lease, progress, held, self.running, clock.now())
 
     async def leave(self, lease: Lease, decision: Decision) -> None:
         """Prepare a rescue: save the cache while the lease still keeps others out of its slot."""
@@ -121,7 +114,7 @@ class Scheduler:
         stays = any(host.backend is source for host in hosts)
         if entry is None or not hosts or stays or decision.reread:
             return
-        target, now = hosts[0].backend, self._clock()
+        target, now = hosts[0].backend, clock.now()
         cached = target.caches.holds(ticket.match) if ticket.match else 0
         model = ticket.model
         connected = self._handoffs.connects_midway(
@@ -132,7 +125,7 @@ class Scheduler:
             lease.paused_source = source
             if not await self._handoffs.save(ticket.model, source, entry):
                 source.caches.forget(entry.thread)  # or the next lease would wait for it again
-            ticket.bill_wait(self._clock() - now)
+            ticket.bill_wait(clock.now() - now)
 
     def concurrency(self, lease: Lease, now: float) -> float:
         """The mean number of requests that ran on the box during a lease."""
@@ -140,7 +133,7 @@ class Scheduler:
         return max(1.0, load / (now - lease.started)) if now > lease.started else 1.0
 
     def open(self) -> None:
-        self.is_open, self._last_active = True, self._clock()
+        self.is_open, self._last_active = True, clock.now()
         self.dispatch()
 
     def backend_changed(self, backend: Backend, has_failed: bool) -> None:
@@ -165,7 +158,7 @@ class Scheduler:
     def dispatch(self) -> None:
         if not (self.queue and self.is_open):
             return
-        now, asked = self._clock(), 0
+        now, asked = clock.now(), 0
         ahead: Counter[Backend] = Counter()
         for ticket in list(self.queue):
             route = ticket.route
@@ -210,12 +203,12 @@ class Scheduler:
 
     async def _wait_and_bill(self, ticket: Ticket, route: Route | None, is_cold: bool) -> Lease:
         """Bills the part of the wait that the bare command's own queue would not have had."""
-        arrived, is_first, lease = self._clock(), not (self.queue or self.leases), None
+        arrived, is_first, lease = clock.now(), not (self.queue or self.leases), None
         try:
             lease = await self._wait(ticket, route)
             return lease
         finally:
-            waited = self._clock() - arrived
+            waited = clock.now() - arrived
             if lease and not is_first:
                 # One that came during a load is delayed as much as the request before it.
                 loading = (lease.backend.life.ready_since or arrived) - arrived
@@ -285,13 +278,13 @@ class Scheduler:
         if not ticket.light:
             await self._wake(lease)
         if transfer:
-            began = self._clock()
+            began = clock.now()
             await self._handoffs.fetch(transfer, ticket)
             self._unpause_source(lease)
             self.dispatch()
             await self._handoffs.deliver(transfer, lease)
             lease.task = lease.backend.caches.begin_task()
-            lease.progressed = self._clock()
+            lease.progressed = clock.now()
             ticket.bill_wait(lease.progressed - began)
         if ticket.prefix:
             self._handoffs.files.discard(ticket.prefix.thread)  # about to be out of date
@@ -312,12 +305,12 @@ class Scheduler:
         after = server.sleeps_after or (
             backend.attached and server.facts.can_sleep and SOONEST_SLEEP
         )
-        if after and backend.idle_seconds(self._clock()) > after - SOONEST_SLEEP / 2:
+        if after and backend.idle_seconds(clock.now()) > after - SOONEST_SLEEP / 2:
             with suppress(UpstreamError):  # the attempt meets the same fault, and deals with it
                 if await server.wake(LONGEST_WAKING):
                     backend.lose_caches()
                     lease.task, lease.route.cached = backend.caches.begin_task(), 0
-            lease.progressed = self._clock()
+            lease.progressed = clock.now()
 
     def _unpause_source(self, lease: Lease) -> None:
         source, lease.paused_source = lease.paused_source, None
