@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,18 +12,20 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from draftgate import clock
 from tests.support.forks import Forked
 from tests.support.real import free_port
+from tests.support.virtual.loop import sleep
 
 START_TIMEOUT = 180
 
 
 def wait_until(condition, timeout=30, what=None):
     """Returns the condition's first true value."""
-    deadline = time.monotonic() + timeout
+    deadline = clock.now() + timeout
     while not (value := condition()):
-        assert time.monotonic() < deadline, what() if callable(what) else what or "timed out"
-        time.sleep(0.03)
+        assert clock.now() < deadline, what() if callable(what) else what or "timed out"
+        sleep(0.03)
     return value
 
 
@@ -149,17 +150,15 @@ def _started(start, folder, args, port, key, env, health):
     assert "fault in draftgate" not in gateway.output(), gateway.output()
 
 
-def serve(folder, config, env=None, health=200, imports_anew=False):
+def serve(folder, config, env=None, health=200, imports_anew=False, start=Forked):
     """`draftgate serve` on a config given as a dict. Its state is in `folder`/state."""
     port = free_port()
     _write(folder, {"listen": f"127.0.0.1:{port}", "state_dir": "state", **config})
     key = next(iter(config.get("api_keys", ())), None)
-    return _started(
-        _executed if imports_anew else Forked, folder, ["serve"], port, key, env, health
-    )
+    return _started(_executed if imports_anew else start, folder, ["serve"], port, key, env, health)
 
 
-def run(folder, *command, env=None, key=None, health=200):
+def run(folder, *command, env=None, key=None, health=200, start=_executed):
     """`draftgate run COMMAND`, with a free --port added, started as a user would start it."""
     port = free_port()
-    return _started(_executed, folder, ["run", *command, "--port", port], port, key, env, health)
+    return _started(start, folder, ["run", *command, "--port", port], port, key, env, health)

@@ -8,6 +8,7 @@ import psutil
 
 from tests.support.fake_llama import fake_binary, fake_model, launches, received
 from tests.support.gateway import user
+from tests.support.virtual import processes
 
 CHAT = "/v1/chat/completions"
 # A slow read, so that a pause of this machine before the first token does not pass for a collapse.
@@ -47,6 +48,8 @@ def scene(tmp_path, *flags, drafting=(), draft=None, args="", era="new", alone=F
 
 
 def is_alive(pid):
+    if pid in processes.alive:
+        return True
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -3,22 +3,16 @@
 import asyncio
 import itertools
 import math
-import os
 import re
-import time
 
+from . import process
 from .prompts import ASSISTANT, tokenize
 from .slots import shared
-from .web import HttpError
+from .web import HttpError, now
 
 _LIMITS = ("n_predict", "max_completion_tokens", "max_tokens", "max_output_tokens")
 _TOOL_ARGUMENTS = ('{"city"', ':"Par', 'is"}')
 _GARBAGE = b'data: {"choices":[{"delta\xff\x00\n\n<html>not an event</html>\n\ndata: 7\n\n'
-
-
-def abort(line):
-    os.write(2, f"{line}\n".encode())
-    os._exit(134)
 
 
 class Generation:
@@ -68,7 +62,7 @@ class Generation:
 
     async def run(self, slot):
         """Yields ("progress", None), ("garbage", bytes) and (a key of `parts`, a token's text)."""
-        self._due = time.monotonic()
+        self._due = now()
         async for event in self._prefill(slot):
             yield event
         limit = self._limit()
@@ -101,7 +95,7 @@ class Generation:
             and self.settings.era == "new"
             and 0 < slot.left_in_drafter < self.cached
         ):
-            abort("srv  update_slots: failed to process speculative batch")
+            process.current.get().abort("srv  update_slots: failed to process speculative batch")
         if slot.restored and self.cached and self.settings.spoils_restored:
             self.settings = self.settings.changed({"word": "spoiled"})
         slot.restored = False
@@ -193,18 +187,18 @@ class Generation:
         """Waits are added up, as the system cannot sleep for microseconds."""
         if not self.settings.instant:
             self._due += seconds * self.settings.time_scale
-            ahead = self._due - time.monotonic()
+            ahead = self._due - now()
             if ahead > 0.002 or self.generated % 64 == 0:
                 await asyncio.sleep(max(ahead, 0))
 
     async def _strike(self, slot):
         if self._fault == "crash":
-            abort("ggml.c:1: GGML_ASSERT(fake crash) failed")
+            process.current.get().abort("ggml.c:1: GGML_ASSERT(fake crash) failed")
         if self._fault == "error":
             raise HttpError(500, "Compute error.")
         if self._fault == "drop":
             raise ConnectionAbortedError
-        while self._fault == "hang":
+        while self._fault == "hang" and process.current.get().is_alive:
             try:
                 await asyncio.sleep(3600)
             except asyncio.CancelledError:

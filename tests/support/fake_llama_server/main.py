@@ -1,12 +1,11 @@
 """Start-up: the command line, the load log and the journal that tests read."""
 
 import json
-import os
-import signal
 import sys
 import time
 from pathlib import Path
 
+from . import process
 from .options import Options
 
 _NOTED_VARIABLES = ("LLAMA_", "CUDA_", "GGML_", "XDG_", "AIP_", "DRAFTGATE_", "FAKE_")
@@ -14,40 +13,52 @@ _NOTED_VARIABLES = ("LLAMA_", "CUDA_", "GGML_", "XDG_", "AIP_", "DRAFTGATE_", "F
 
 def main(folder):
     """`folder` holds the flags built into this binary, and gets one journal per process."""
+    process.current.set(process.OwnProcess())
+    if options := read_command(folder):
+        import asyncio  # most of the start-up time, which --help need not pay
+
+        asyncio.run(serve(options, folder))
+
+
+def read_command(folder):
+    """The options to serve with. None for a command that has printed all that it had to."""
+    own = process.current.get()
     built_in = json.loads(Path(folder, "flags.json").read_text())
     if built_in["subcommand"]:
-        if sys.argv[1:2] != ["serve"]:
-            return print("Available commands:\n  serve           HTTP API server")
-        del sys.argv[1]
-    argv = built_in["always"] + sys.argv[1:]
+        if own.args[:1] != ["serve"]:
+            return own.print("Available commands:\n  serve           HTTP API server")
+        del own.args[0]
+    argv = built_in["always"] + own.args
     for word, flags in built_in["when"].items():
-        argv += flags if word in sys.argv else []
-    options = Options(argv)
-    own = Path(os.environ.get("XDG_CONFIG_HOME", "none"), "llama.cpp", "config.ini")
-    if options.era == "current" and own.exists():
-        log(f"using config file: {own}")
+        argv += flags if word in own.args else []
+    options = Options(argv, own.env)
+    config = Path(own.env.get("XDG_CONFIG_HOME", "none"), "llama.cpp", "config.ini")
+    if options.era == "current" and config.exists():
+        log(f"using config file: {config}")
     if options.get("--help"):
-        print(options.help())
+        own.print(options.help())
         sys.exit(options.era == "ik")
     if options.get("--version"):
         return log("version: 1 (fake)\nbuilt with Python")
     if options.get("--list-devices"):
         device, free = _gpu(options.settings)
         listed = f"\n  {device}: Fake GPU (32768 MiB, {free} MiB free)" if free else ""
-        return print(f"Available devices:{listed}")
-
-    import asyncio  # most of the start-up time, which --help need not pay
-
-    return asyncio.run(_serve(options, Path(folder, "journal")))
+        return own.print(f"Available devices:{listed}")
+    return options
 
 
 def log(text):
-    print(text, file=sys.stderr, flush=True)
+    process.current.get().log(text)
 
 
-def _open_journal(folder):
-    journal = (folder / f"{time.time_ns()}-{os.getpid()}.jsonl").open("a", buffering=1)
-    return lambda kind, fields: journal.write(json.dumps([kind, time.time(), fields]) + "\n")
+def _open_journal(folder, own):
+    journal = (folder / f"{time.time_ns()}-{own.pid}.jsonl").open("a", buffering=1)
+
+    def record(kind, fields):
+        if own.is_alive:
+            journal.write(json.dumps([kind, time.time(), fields]) + "\n")
+
+    return record
 
 
 def _launches_like(settings, folder):
@@ -55,23 +66,21 @@ def _launches_like(settings, folder):
     return sum(json.loads(line)[2]["settings"] == repr(settings) for line in firsts if line)
 
 
-async def _serve(options, journals):
+async def serve(options, folder):
     import asyncio
 
     from .server import Server
     from .web import Connection
 
-    settings = options.settings
+    own, settings, journals = process.current.get(), options.settings, Path(folder, "journal")
     if settings.faulty_launches and _launches_like(settings, journals) >= settings.faulty_launches:
         settings = settings.healed()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if settings.ignore_sigterm:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    own.set_signals(ignores_sigterm=settings.ignore_sigterm)
     host, port = options.get("--host", "127.0.0.1"), options.number("--port", 8080)
     url = f"http://{host}:{port}"
-    record = _open_journal(journals)
-    env = {name: value for name, value in os.environ.items() if name.startswith(_NOTED_VARIABLES)}
-    launch = {"pid": os.getpid(), "url": url, "argv": sys.argv[1:], "env": env}
+    record = _open_journal(journals, own)
+    env = {name: value for name, value in own.env.items() if name.startswith(_NOTED_VARIABLES)}
+    launch = {"pid": own.pid, "url": url, "argv": own.args, "env": env}
     record("launch", launch | {"cwd": str(Path.cwd()), "settings": repr(options.settings)})
     server = Server(options, settings, record)
     try:

@@ -1,6 +1,5 @@
 """llama-server's command line, as strict as the real one."""
 
-import os
 import sys
 from collections import namedtuple
 from pathlib import Path
@@ -33,7 +32,7 @@ def _flags_of(era):
 
 
 class Options:
-    def __init__(self, argv):
+    def __init__(self, argv, env):
         self.era = argv[argv.index("--fake-era") + 1] if "--fake-era" in argv else "new"
         self._flags = _flags_of(self.era)
         if "--fake-drafts-unasked" in argv:
@@ -41,8 +40,8 @@ class Options:
         self._by_name = {name: flag for flag in self._flags for name in flag.spellings}
         self._given = []  # (flag, spelling, value)
         for flag in self._flags:
-            if flag.variable and flag.variable in os.environ:
-                self._add(flag, flag.spellings[0], os.environ[flag.variable])
+            if flag.variable and flag.variable in env:
+                self._add(flag, flag.spellings[0], env[flag.variable])
         words = iter(argv)
         for word in words:
             flag = self._by_name.get(word.replace("_", "-") if word.startswith("--") else word)

@@ -3,17 +3,16 @@
 import asyncio
 import json
 import re
-import time
 from collections import Counter
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from . import prompts
+from . import process, prompts
 from .event_formats import Messages, Responses
 from .formats import BUILD, Chat, Completions, Native
-from .generation import Generation, abort
+from .generation import Generation
 from .slots import Slot, Slots
-from .web import HttpError
+from .web import HttpError, now
 
 _FORMATS = {
     "/v1/chat/completions": Chat,
@@ -42,7 +41,7 @@ class Server:
             key for name in options.all("--api-key-file") for key in Path(name).read_text().split()
         ]
         self._frozen = False
-        self._worked = time.monotonic()
+        self._worked = now()
         self._waking = asyncio.Lock()
         self._counts = Counter()
         self._received = []
@@ -113,14 +112,14 @@ class Server:
     @property
     def _is_asleep(self):
         after = self.options.number("--sleep-idle-seconds", 0)
-        return not self.slots.working and 0 < after < time.monotonic() - self._worked
+        return not self.slots.working and 0 < after < now() - self._worked
 
     async def _be_awake(self):
         async with self._waking:
             if self._is_asleep:
                 self.slots.forget_all()
                 await asyncio.sleep(self.settings.load_seconds)
-            self._worked = time.monotonic()
+            self._worked = now()
         if self._frozen:
             await asyncio.Event().wait()
 
@@ -199,7 +198,7 @@ class Server:
         self._counts["llamacpp:prompt_seconds_total"] += generation.prompt_ms / 1000
 
     def count_answer(self, generation):
-        timings, self._worked = generation.timings(), time.monotonic()
+        timings, self._worked = generation.timings(), now()
         self.last_timings = {key: timings[key] for key in timings if key.startswith("predicted")}
         self._counts["llamacpp:tokens_predicted_total"] += generation.generated
         self._counts["llamacpp:tokens_predicted_seconds_total"] += generation.predicted_ms / 1000
@@ -317,7 +316,7 @@ class Server:
                 return {"id_slot": number, "n_erased": erased}
             await asyncio.sleep(self.settings.slot_seconds)
             if self.settings.slot_fault == f"crash-{action}":
-                abort("llama-kv-cache.cpp:1: GGML_ASSERT(fake crash) failed")
+                process.current.get().abort("llama-kv-cache.cpp:1: GGML_ASSERT(fake crash) failed")
             if self.settings.slot_fault == f"hang-{action}":
                 self._frozen = True
                 await asyncio.Event().wait()

@@ -2,14 +2,13 @@
 
 import asyncio
 import json
-import sys
-import time
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
 
-from .web import HttpError
+from . import process
+from .web import HttpError, now
 
 _MOST_PROMPTS = 32  # or the fake would spend its time comparing them
 _RESTORE_FAILED = "Unable to restore slot, no available space in KV cache or invalid slot save file"
@@ -90,7 +89,7 @@ class Slots:
         try:
             yield slot
         finally:
-            slot.busy, slot.used = False, time.monotonic()
+            slot.busy, slot.used = False, now()
             self._freed.set()
 
     def _choose(self, idle, prompt):
@@ -114,7 +113,7 @@ class Slots:
             self._prompts = [*others[-_MOST_PROMPTS:], list(slot.tokens)]
             size = f"{len(slot.tokens) * self._token_bytes / 2**20:9.3f} MiB"
             line = f" - prompt 0x1: {len(slot.tokens):7} tokens, checkpoints:  0, {size}"
-            print(f"srv        update:   {line}", file=sys.stderr, flush=True)
+            process.current.get().log(f"srv        update:   {line}")
             if self._makes_room_first:
                 self._trim(spared=0)
 

@@ -19,6 +19,10 @@ _ERROR_TYPES = {
 to_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 
+def now():
+    return asyncio.get_running_loop().time()
+
+
 class HttpError(Exception):
     def __init__(self, status, message, **extra):
         self.status = status
