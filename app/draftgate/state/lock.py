@@ -1,7 +1,7 @@
 """Who holds `state_dir`. The system frees a lock however its process ends. All of this blocks.
 
 Every holder has a private folder, locked while it lives. Several `run`s share the state folder;
-any other command keeps the lock at its door.
+any other command keeps the folder's own lock for as long as it runs.
 """
 
 import os
@@ -21,7 +21,7 @@ from draftgate.errors import DraftgateError
 LOCK = "lock"
 HOLDER = "holder"  # apart from the lock, which Windows would not let us read
 PRIVATE = "private-"
-PASSING = 1.0  # seconds for which another may hold a lock, only to enter or to look
+LOCK_TIMEOUT = 1.0  # seconds for which another may hold a lock, only to enter or to look
 _AT = " at "
 KEY = "key"
 # The gateway accepts this key beside the configured ones. It is written only to the private
@@ -42,8 +42,8 @@ class StateLock:
         self._folder = state_dir
         self._shares = purpose == "run"
         self._name = f"draftgate {purpose} (pid {os.getpid()})"
-        self._door = FileLock(state_dir / LOCK, thread_local=False)
-        self._own = FileLock(self.private_folder / LOCK, thread_local=False)
+        self._folder_lock = FileLock(state_dir / LOCK, thread_local=False)
+        self._private_lock = FileLock(self.private_folder / LOCK, thread_local=False)
 
     def __enter__(self) -> Self:
         self._enter()
@@ -61,19 +61,19 @@ class StateLock:
 
     def renew(self) -> None:
         """A lock on a file that was deleted keeps nobody out. Raises DraftgateError."""
-        if not (self._own.is_locked and Path(self._own.lock_file).exists()):
+        if not (self._private_lock.is_locked and Path(self._private_lock.lock_file).exists()):
             self._release()
             self._enter()
 
     def _release(self) -> None:
-        self._own.release(force=True)
-        self._door.release(force=True)
+        self._private_lock.release(force=True)
+        self._folder_lock.release(force=True)
 
     def _enter(self) -> None:
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._door.acquire(timeout=PASSING)
-            others = self._clear_out_the_gone()
+            self._folder_lock.acquire(timeout=LOCK_TIMEOUT)
+            others = self._remove_stale_folders()
             if others and not self._shares:
                 raise self._in_use(others[0])
             (self._folder / HOLDER).write_text(self._name, encoding="utf-8")
@@ -86,11 +86,11 @@ class StateLock:
                 "Set state_dir (DRAFTGATE_STATE_DIR) to a folder that this user can write."
             ) from None
         finally:
-            if self._shares or not self._own.is_locked:
-                self._door.release(force=True)
+            if self._shares or not self._private_lock.is_locked:
+                self._folder_lock.release(force=True)
 
-    def _clear_out_the_gone(self) -> list[str]:
-        """Slot files hold users' text, so those that a power cut left go. Returns who is left."""
+    def _remove_stale_folders(self) -> list[str]:
+        """Slot files hold users' text, so none may outlive its process. Returns who is left."""
         held = list(_held_folders(self._folder))
         for folder in self._folder.glob(f"{PRIVATE}*"):
             if folder not in held and folder.absolute() != self.private_folder:
@@ -102,7 +102,7 @@ class StateLock:
         (self.private_folder / KEY).touch(mode=0o600)
         (self.private_folder / KEY).write_text(OWNER_KEY, encoding="utf-8")
         (self.private_folder / HOLDER).write_text(self._name, encoding="utf-8")
-        self._own.acquire(timeout=PASSING)
+        self._private_lock.acquire(timeout=LOCK_TIMEOUT)
 
     def _in_use(self, holder: str) -> DraftgateError:
         return DraftgateError(

@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 FILE_NAME = "speeds.json"
-MAX_FILE_SIZE = 64 * 2**20
-LOCK_TIMEOUT = 10.0
+MAX_FILE_SIZE = 64 * 2**20  # bytes
+LOCK_TIMEOUT = 10.0  # seconds
 ENTRIES_KEPT = 400  # in each section; those unused for longest go first
 
 Section = Literal["profiles", "models", "binaries"]
@@ -110,7 +110,12 @@ class Store:
         part = self.path.with_suffix(".partial")
         try:
             with FileLock(self.path.with_suffix(".lock"), timeout=LOCK_TIMEOUT):
-                whole = {"format": FORMAT, **self._with_those_of_others(sections, own)}
+                theirs = Store(self.path.parent)  # another `run` may have written since
+                theirs.load()
+                if not theirs._writable:
+                    self._writable = False
+                    return
+                whole = {"format": FORMAT, **_merged(sections, theirs._sections, own)}
                 with part.open("wb") as file:
                     file.write(orjson.dumps(whole, option=orjson.OPT_NON_STR_KEYS))
                     file.flush()
@@ -123,18 +128,15 @@ class Store:
                 log.warning("Learned speeds cannot be saved to %s: %s.", self.path, cause)
             self._warned = True
 
-    def _with_those_of_others(
-        self, sections: Sections, own: frozenset[tuple[str, str]]
-    ) -> Sections:
-        """Another `run` may have written since."""
-        theirs = Store(self.path.parent)
-        theirs.load()
-        merged = {}
-        for name, entries in sections.items():
-            news = {k: e for k, e in theirs._sections[name].items() if (name, k) not in own}
-            by_use = sorted((entries | news).items(), key=lambda item: item[1]["used"])
-            merged[name] = dict(by_use[-ENTRIES_KEPT:])
-        return merged
+
+def _merged(ours: Sections, theirs: Sections, own: frozenset[tuple[str, str]]) -> Sections:
+    """The file's entries stand, but for those that this process has put."""
+    merged = {}
+    for name, entries in ours.items():
+        news = {key: entry for key, entry in theirs[name].items() if (name, key) not in own}
+        by_use = sorted((entries | news).items(), key=lambda item: item[1]["used"])
+        merged[name] = dict(by_use[-ENTRIES_KEPT:])
+    return merged
 
 
 def _is_entry(entry: object) -> bool:
