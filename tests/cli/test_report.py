@@ -1,20 +1,17 @@
 """`draftgate report`, which people post in public."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from draftgate.cli.report import _public, _text
 from tests.support.fake_llama import fake_binary
+from tests.support.forks import finished
 from tests.support.gateway import run, wait_until
 from tests.support.searches import HEAD, SPEEDS, headed_model
 
 
-def test_it_has_the_findings_and_nothing_private(tmp_path):
+def test_it_has_the_findings_and_nothing_private(tmp_path, monkeypatch):
     home = tmp_path / "Jo Doe"
     home.mkdir()
     failure = ["--fake-fail", f"error loading model: {home}/x.gguf"]
@@ -27,9 +24,10 @@ def test_it_has_the_findings_and_nothing_private(tmp_path):
         gateway.chat("my diary")
         wait_until(lambda: "mtp-n3" in str(gateway.model()["search"]["measured"]), 60)
         wait_until(lambda: gateway.model()["search"]["dropped"], 60, gateway.output)
-        env = os.environ | env | {"DRAFTGATE_STATE_DIR": str(gateway.state_dir)}
-        report = [sys.executable, "-m", "draftgate", "report"]
-        text = subprocess.run(report, env=env, capture_output=True, text=True, check=True).stdout
+        for name, value in (env | {"DRAFTGATE_STATE_DIR": str(gateway.state_dir)}).items():
+            monkeypatch.setenv(name, value)
+        status, text, errors = finished(tmp_path, "report")
+    assert status == 0, errors
     assert "- gpu0: Fake GPU, 32.0 GiB" in text and "llama-server -m model.gguf -c 4096" in text
     assert "| --spec-type draft-mtp --spec-draft-n-max 3 --spec-draft-p-min 0 | 1." in text
     assert "error loading model: x.gguf" in text and "CUDA0 model buffer size" in text

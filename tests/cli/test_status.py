@@ -1,3 +1,4 @@
+import io
 import json
 
 import pytest
@@ -108,6 +109,16 @@ def test_a_row_fits_a_narrow_terminal(status, server, monkeypatch):
     with respx.mock:
         respx.get(f"{server.url}/draftgate/status").respond(json=known)
         assert "131072 follow-up draft" in " ".join(status("--url", server.url)[1].split())
+
+
+def test_a_legacy_code_page_loses_only_the_letters_that_it_lacks(status, server, monkeypatch):
+    known = server.status()
+    known["models"] = {"通义": known["models"]["[red]glimmer"]}
+    with respx.mock, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", stream := io.TextIOWrapper(io.BytesIO(), encoding="cp1252"))
+        respx.get(f"{server.url}/draftgate/status").respond(json=known)
+        assert status("--url", server.url)[0] == 0
+    assert stream.buffer.getvalue().startswith(b"??")
 
 
 def test_an_error_line_cannot_steer_the_terminal(status, server):

@@ -1,17 +1,21 @@
 import json
+import os
 import re
 import signal
-import subprocess
-import sys
+import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
 
+from draftgate.bench.tune import sweep
+from draftgate.bench.tune.progress import Progress
+from draftgate.cli.main import main
 from tests.support import gateway, real
 from tests.support.fake_llama import fake_binary, fake_model, fake_server, launches, received
-from tests.support.forks import finished
+from tests.support.forks import Forked, finished
 
 CHAT = "/v1/chat/completions"
 CLIFF = (
@@ -35,14 +39,19 @@ def set_up(tmp_path, fake=CLIFF, when=None, **profiles):
 
 
 @contextmanager
-def start(tmp_path, *args):
-    command = [sys.executable, "-m", "draftgate", "tune", *map(str, args)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=tmp_path, encoding="utf-8", **pipes) as process:
-        try:
-            yield process
-        finally:
-            process.kill()  # or a failing test would wait for it for ever
+def interrupted(tmp_path, *args, after):
+    """Sends Ctrl-C once tune has said `after` and the body has run. Then fills in what it wrote."""
+    output, errors, ended = tmp_path / "tune.out", tmp_path / "tune.err", SimpleNamespace()
+    errors.touch()
+    process = Forked(["tune", *map(str, args)], tmp_path, dict(os.environ), output, errors)
+    try:
+        gateway.wait_until(lambda: after in errors.read_text(), 120, errors.read_text)
+        yield ended
+        process.send_signal(signal.SIGINT)
+        assert process.wait(120) == 1
+        ended.output, ended.errors = output.read_text(), errors.read_text()
+    finally:
+        process.kill()  # or a failing test would wait for it for ever
 
 
 def tune(tmp_path, *args, code=0):
@@ -99,13 +108,10 @@ def test_a_command_is_tuned_across_lengths_temperatures_and_streams(tmp_path):
 
 def test_an_interrupted_tune_reports_what_it_has_and_resumes(tmp_path):
     binary, _ = set_up(tmp_path, when={"-md": ["--fake-hang-on", "*", "--fake-faulty-launches", 1]})
-    with start(tmp_path, *SMALL, "--max-depth", "4k") as process:
-        assert any("off: 4k, prose, run 3" in line for line in process.stderr)
+    with interrupted(tmp_path, *SMALL, "--max-depth", "4k", after="off: 4k, prose, run 3") as ended:
         gateway.wait_until(lambda: len(received(binary, CHAT)) == 14)  # the drafter's, which hangs
-        process.send_signal(signal.SIGINT)
-        output, errors = process.communicate(timeout=60)
-    assert (process.returncode, "41.0" in output) == (1, True)
-    assert errors.endswith("Run the same command again to resume.\n")
+    assert "41.0" in ended.output
+    assert ended.errors.endswith("Run the same command again to resume.\n")
     assert not any(psutil.pid_exists(launch.pid) for launch in launches(binary))
 
     def requests_of(*args):
@@ -117,9 +123,21 @@ def test_an_interrupted_tune_reports_what_it_has_and_resumes(tmp_path):
     assert requests_of() == 2 + 24  # that one finished, so this one starts afresh
 
 
-def test_the_budget_ends_a_run_that_would_never_end(tmp_path):
+def test_the_budget_ends_a_run_that_would_never_end(tmp_path, monkeypatch, capsys):
     set_up(tmp_path, when={"-md": ["--fake-hang-on", "Tell a long story"]})
-    output, errors = tune(tmp_path, *SMALL, "--depth", "1k", "--budget", "6s", "--json")
+    clock = SimpleNamespace(monotonic=lambda: 0.0, time=time.time)
+
+    def doing(_, what):
+        if "dflash: 1k" in what:  # the run that hangs begins just before the budget's end
+            skipped = 1200 - 0.2 - time.monotonic()
+            clock.monotonic = lambda: time.monotonic() + skipped
+
+    monkeypatch.setattr(sweep, "time", clock)
+    monkeypatch.setattr(Progress, "doing", doing)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="0"):
+        main(["tune", *SMALL, "--depth", "1k", "--budget", "20m", "--json"])
+    output, errors = capsys.readouterr()
     assert json.loads(output)["complete"] is False
     assert "The time budget ran out" in errors
 

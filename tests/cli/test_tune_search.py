@@ -2,11 +2,10 @@
 
 import json
 import re
-import signal
 
 import pytest
 
-from tests.cli.test_tune import start, tune
+from tests.cli.test_tune import interrupted, tune
 from tests.support import gateway as gateways
 from tests.support.apis import CHAT, request_for
 from tests.support.fake_llama import launches
@@ -63,10 +62,10 @@ def test_with_no_command_and_no_config_it_searches_what_is_running(tmp_path, mon
     command = [headed_binary(tmp_path), "-m", headed_model(tmp_path), "-c", 4096]
     with gateways.run(tmp_path, *command) as gateway:
         slow = request_for(CHAT, "[fake speed=0.1]", stream=True)  # the search waits for it
-        with gateway.http.stream("POST", CHAT, json=slow), start(tmp_path) as process:
-            assert gateway.url in process.stderr.readline()
-            process.send_signal(signal.SIGINT)
-            assert ("to resume" in process.communicate()[1], process.returncode) == (True, 1)
+        waiting = interrupted(tmp_path, after=gateway.url)
+        with gateway.http.stream("POST", CHAT, json=slow), waiting as ended:
+            pass
+        assert gateway.url in ended.errors.splitlines()[0] and "to resume" in ended.errors
         assert WINNER in tune(tmp_path)[0]
         assert route_of(gateway.chat("Hello"))[0] == "mtp-n3"
         assert "no model 'x'" in tune(tmp_path, "--url", gateway.url, "--model", "x", code=2)[1]

@@ -6,7 +6,6 @@ import re
 import shlex
 import signal
 import socket
-import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,12 +17,12 @@ import pytest
 from draftgate.demo.cache import cache_folder
 from draftgate.demo.settings import DRAFTER, TARGET
 from tests.support.fake_llama import answer, fake_binary, fake_model, launches, received
+from tests.support.forks import Forked, finished
 from tests.support.gateway import wait_until
 from tests.support.real import START_TIMEOUT, free_port
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="its cache folder cannot be moved")
 
-COMMAND = [sys.executable, "-m", "draftgate", "demo"]
 SPEEDS = ("--fake-tokens", 100, "--fake-speed", 400, "--fake-prefill-speed", 4000)
 DRAFTERS = {"-md": ["--fake-draft-speed", 100], "ngram-simple": ["--fake-draft-speed", 1200]}
 
@@ -55,9 +54,9 @@ def install(tmp_path, monkeypatch):
 def demo(tmp_path, *args, until="until Ctrl+C"):
     """Gives the output up to `until`, then stops the demo as Ctrl+C does."""
     log = tmp_path / "demo.log"
-    with log.open("wb") as output:
-        command = [*COMMAND, "--listen", f"127.0.0.1:{free_port()}", *args]
-        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+    log.touch()
+    command = ["demo", "--listen", f"127.0.0.1:{free_port()}", *args]
+    process = Forked(command, tmp_path, dict(os.environ), log)
     try:
         wait_until(lambda: until in log.read_text() or process.poll(), START_TIMEOUT, log.read_text)
         assert until in log.read_text()
@@ -132,15 +131,14 @@ def test_a_bad_address_is_refused_before_any_download(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         for address in ("127.0.0.1:port", f"127.0.0.1:{port}"):
-            result = subprocess.run([*COMMAND, "--listen", address], capture_output=True, text=True)
-            assert result.returncode in (1, 2)
-            assert "--listen" in result.stderr and "Traceback" not in result.stderr
+            status, _, errors = finished(tmp_path, "demo", "--listen", address)
+            assert status in (1, 2)
+            assert "--listen" in errors and "Traceback" not in errors
     assert not cache_folder().exists()
 
 
-def test_when_nothing_starts_the_logs_stay(install):
+def test_when_nothing_starts_the_logs_stay(install, tmp_path):
     install("--fake-fail", "unknown model architecture")
-    command = [*COMMAND, "--listen", f"127.0.0.1:{free_port()}"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 1 and "unknown model architecture" in result.stderr
-    assert list(Path(re.search(r"See (.*)\.$", result.stderr)[1]).glob("*.log"))
+    status, _, errors = finished(tmp_path, "demo", "--listen", f"127.0.0.1:{free_port()}")
+    assert status == 1 and "unknown model architecture" in errors
+    assert list(Path(re.search(r"See (.*)\.$", errors)[1]).glob("*.log"))

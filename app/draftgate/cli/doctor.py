@@ -1,11 +1,9 @@
 """`draftgate doctor`"""
 
 import argparse
-import io
 import json
 import logging
 import os
-import sys
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -17,6 +15,7 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
+from draftgate.cli.options import Words, read_config
 from draftgate.cli.remote import Remote, find_gateways
 from draftgate.config.command import config_from_command
 from draftgate.config.load import DEFAULT_PATH, load_config
@@ -31,10 +30,7 @@ _STYLES = {Level.ERROR: "bold red", Level.WARNING: "bold yellow", Level.NOTE: "b
 
 
 def command(
-    words: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[COMMAND]...", help="A llama-server command, as for run."),
-    ] = None,
+    words: Words = None,
     config_path: Annotated[
         Path | None,
         typer.Option(
@@ -54,18 +50,14 @@ def command(
     """Say what is wrong with a set-up, with the cause and the fix."""
     status = None
     try:
-        if words and config_path:
-            raise ConfigError("give either --config or a llama-server command, not both.")
         if url and (words or config_path):
             raise ConfigError("--url examines what that gateway serves. Give no command or config.")
         if url or (not (words or config_path or DEFAULT_PATH.exists()) and find_gateways()):
             gateway = Remote(url)
-            config, status = _config_of(gateway), gateway.call("status", expected="models")
-            typer.echo(f"Examining the gateway at {str(gateway.address).rstrip('/')}.", err=True)
-        elif words:
-            config, _ = config_from_command(words, os.environ, Path.cwd())
+            config, status = _config_of(gateway), gateway.status()
+            typer.echo(f"Examining the gateway at {gateway.url}.", err=True)
         else:
-            config = load_config(config_path or DEFAULT_PATH)
+            config = read_config(words, config_path, listens=True)
     except ConfigError as fault:
         if as_json:
             lines = str(fault).split("\n")
@@ -119,8 +111,6 @@ def _print_json(findings: list[Finding]) -> None:
 
 
 def _print_findings(findings: list[Finding], started: bool) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a legacy code page may lack a name's letters
     console = Console(highlight=False)
 
     def show(text: str) -> None:

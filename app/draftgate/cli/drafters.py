@@ -1,8 +1,6 @@
 """`draftgate drafters`: list a model's drafters, and download one."""
 
-import io
 import json
-import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +11,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from draftgate.cli.options import ModelNames, Words, read_config
 from draftgate.cli.remote import Key, Url, every_gateway, find_gateways, serving
-from draftgate.config.command import config_from_command
-from draftgate.config.load import DEFAULT_PATH, load_config
+from draftgate.config.load import DEFAULT_PATH
 from draftgate.config.schema import Config
 from draftgate.config.text import printable
 from draftgate.drafters import hub
@@ -37,19 +35,14 @@ _BY_TUNE = "`draftgate tune` measures it, and so does a gateway whose search is 
 
 
 def command(
-    words: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[COMMAND]...", help="A llama-server command, as for run."),
-    ] = None,
+    words: Words = None,
     fetch: Annotated[bool, typer.Option("--fetch", help="Download the likeliest.")] = False,
     pick: Annotated[
         str | None, typer.Option(metavar="NAME", help="Only this file, or this OWNER/REPOSITORY.")
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Answer yes to every question.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False,
-    model: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only this model.")
-    ] = None,
+    model: ModelNames = None,
     config_path: Annotated[
         Path | None,
         typer.Option(
@@ -62,19 +55,14 @@ def command(
     """List the drafters for a model, here and on Hugging Face, and download one."""
     if sum(map(bool, (words, config_path, url))) > 1:
         raise ConfigError("give only one of --config, --url and a llama-server command.")
-    if words:
-        config = config_from_command(words, os.environ, Path.cwd(), listens=False)[0]
-        models = _of_config(config, model or [])
-    elif url or (not config_path and find_gateways()):
+    if url or (not (words or config_path) and find_gateways()):
         models = _of_gateways(url, api_key, model or [])
-    elif config_path or DEFAULT_PATH.exists():
-        models = _of_config(load_config(config_path or DEFAULT_PATH), model or [])
+    elif words or config_path or DEFAULT_PATH.exists():
+        models = _of_config(read_config(words, config_path), model or [])
     else:
         raise ConfigError("no gateway is running. Give a llama-server command, or --config.")
     if not models:
         raise ConfigError("no model can use a drafter: each is attached, or does not generate.")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a legacy code page may lack a name's letters
     results: dict[str, dict[str, Any]] = {}
     for name, (target, measurer) in models.items():
         result = results[name] = {"origins": [], "drafters": [], "fetched": None, "error": None}
@@ -99,7 +87,7 @@ def command(
 def _of_gateways(url: str | None, key: str | None, names: list[str]) -> Models:
     models: Models = {}
     for gateway, name in serving(every_gateway(url, key), names):
-        status = gateway.call("status", expected="models")["models"][name]
+        status = gateway.status()["models"][name]
         if drafters := status.get("drafters"):
             measurer = _BY_THE_GATEWAY if status["search"] else _BY_TUNE
             models[name] = Target.from_json(drafters["target"]), measurer

@@ -1,6 +1,7 @@
 """The `draftgate` command."""
 
 import importlib
+import io
 import os
 import sys
 from pathlib import Path
@@ -72,6 +73,8 @@ def _reopen_closed_streams() -> None:
 
 def main(argv: list[str] | None = None) -> None:
     _reopen_closed_streams()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a legacy code page may lack a name's letters
     args = sys.argv[1:] if argv is None else argv
     try:
         build_app(args[0] if args else None)(args, prog_name="draftgate")

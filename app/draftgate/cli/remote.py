@@ -18,7 +18,7 @@ from draftgate.errors import ConfigError, DraftgateError
 from draftgate.state.lock import RunningGateway, running_gateways
 
 USUAL_URL = "http://127.0.0.1:8080"
-TIMEOUT = 10
+TIMEOUT = 10  # seconds
 
 Url = Annotated[
     str | None,
@@ -42,6 +42,13 @@ class Remote:
         self.key = (key or next(iter(_keys_in_environment()), "")).strip()
         if not self.key.isprintable():
             raise ConfigError("the API key holds a line break or another control character")
+
+    @property
+    def url(self) -> str:
+        return str(self.address).rstrip("/")
+
+    def status(self) -> dict[str, Any]:
+        return self.call("status", expected="models")
 
     def call(self, route: str, expected: str, body: object = None) -> dict[str, Any]:
         """A POST where there is a body, with no limit on its time. `expected` is in the reply."""
@@ -100,7 +107,7 @@ def serving(gateways: list[Remote], names: list[str]) -> list[tuple[Remote, str]
     served = [
         (gateway, name, {name, *model["aliases"]})
         for gateway in gateways
-        for name, model in gateway.call("status", expected="models")["models"].items()
+        for name, model in gateway.status()["models"].items()
     ]
     for name in names:
         if not any(name in known for _, _, known in served):

@@ -10,6 +10,7 @@ from typing import Any
 import typer
 
 from draftgate.cli.remote import Key, Remote, Url
+from draftgate.config.text import printable
 from draftgate.errors import DraftgateError
 
 _FOLDERS = re.compile(r"""(?<![\w.:/-])(?:~|[A-Za-z]:)?[/\\](?:[^\s/\\'"]+[/\\])*(?=[^\s/\\])""")
@@ -19,7 +20,7 @@ _HOMES = re.compile(r"""(?:[A-Za-z]:)?[/\\](?:home|Users)[/\\][^/\\'"\n]+(?=[/\\
 def command(url: Url = None, api_key: Key = None) -> None:
     """Print hardware, command and measurements as Markdown, for an issue or a forum."""
     gateway = Remote(url, api_key)
-    status = gateway.call("status", expected="models")
+    status = gateway.status()
     try:
         typer.echo("\n".join(report(status)))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -100,4 +101,4 @@ def _public(text: str) -> str:
     text = _FOLDERS.sub("", _HOMES.sub("~", text))
     with suppress(OSError, KeyError):  # a container's user may have no name
         text = re.sub(rf"(?i)(?<![^\W_]){re.escape(getpass.getuser())}(?![^\W_])", "USER", text)
-    return "".join(char if char.isprintable() else " " for char in text)
+    return printable(text)

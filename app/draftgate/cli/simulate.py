@@ -12,6 +12,7 @@ from rich.text import Text
 from draftgate.bench.simulator.compare import LONG_WAIT, compare
 from draftgate.bench.simulator.load import load_scenario, shipped_names
 from draftgate.bench.simulator.scenario import OFF
+from draftgate.config.text import printable
 from draftgate.errors import ConfigError
 
 
@@ -58,7 +59,7 @@ def command(
     console = Console(highlight=False)
     if not as_json:
         switching = f"{resident} resident, hand-off {'works' if scenario.handoff else 'fails'}"
-        console.print(Text(_printable(scenario.about or file)), soft_wrap=True)
+        console.print(Text(printable(scenario.about or file).strip()), soft_wrap=True)
         sizes = dict.fromkeys(
             f"{workload.days} days" if workload.days else f"{scenario.requests} requests"
             for workload in scenario.workloads.values()
@@ -82,7 +83,7 @@ def command(
 
 def _show(console: Console, workload: str, result: dict[str, Any]) -> None:
     seconds = result["seconds"]
-    table = Table(Text(_printable(workload)).markup, box=box.SIMPLE_HEAD)
+    table = Table(Text(printable(workload)).markup, box=box.SIMPLE_HEAD)
     for heading in ("total seconds", "over ideal", "speed-up over off"):
         table.add_column(heading, justify="right")
     rows = {"ideal": seconds["ideal"], "draftgate": seconds["policy"]}
@@ -91,7 +92,7 @@ def _show(console: Console, workload: str, result: dict[str, Any]) -> None:
         rows["hand rule"] = seconds["hand_rule"]
     for name, total in rows.items():
         table.add_row(
-            Text(_printable(name)),
+            Text(printable(name)),
             f"{total:,.0f}",
             f"{total / seconds['ideal'] - 1:+.1%}",
             f"{seconds['fixed'][OFF] / total:.2f}x",
@@ -113,8 +114,4 @@ def _show(console: Console, workload: str, result: dict[str, Any]) -> None:
         )
     console.print(against, soft_wrap=True)
     for line in result["advice"]:
-        console.print(Text(f"  {_printable(line)}"), soft_wrap=True)
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else " " for char in text).strip()
+        console.print(Text(f"  {printable(line)}"), soft_wrap=True)

@@ -25,7 +25,7 @@ def command(
 ) -> None:
     """Show what a running gateway has learned."""
     gateway = Remote(url, api_key)
-    status = gateway.call("status", expected="models")
+    status = gateway.status()
     if as_json:
         typer.echo(json.dumps(status, indent=2))
         return

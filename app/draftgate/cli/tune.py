@@ -1,8 +1,6 @@
 """`draftgate tune`."""
 
 import asyncio
-import io
-import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -12,15 +10,15 @@ from typing import Annotated, TypeVar
 import typer
 from rich.console import Console
 
-from draftgate.bench.tune.formats import as_json, print_report
+from draftgate.bench.tune.formats import as_json, prepare_folder, print_report, write_report
 from draftgate.bench.tune.grid import CONTENTS, Settings
 from draftgate.bench.tune.progress import Progress
 from draftgate.bench.tune.report import Report
-from draftgate.bench.tune.searching import Served, can_search, search, search_served
-from draftgate.bench.tune.session import prepare_folder, tune, write_report
+from draftgate.bench.tune.searching import can_search, search, search_served
+from draftgate.bench.tune.session import tune
+from draftgate.cli.options import ModelNames, Words, read_config
 from draftgate.cli.remote import Key, Remote, Url, find_gateways, serving, usual_state_dir
-from draftgate.config.command import config_from_command
-from draftgate.config.load import DEFAULT_PATH, load_config
+from draftgate.config.load import DEFAULT_PATH
 from draftgate.config.schema import Config
 from draftgate.config.values import parse_context, parse_seconds
 from draftgate.errors import ConfigError, DraftgateError
@@ -36,9 +34,7 @@ def _list(flag: str, example: str, text: str) -> typer.models.OptionInfo:
 
 
 def command(
-    words: Annotated[
-        Listed, typer.Argument(metavar="COMMAND", help="A llama-server command, as for run.")
-    ] = None,
+    words: Words = None,
     config_path: Annotated[
         Path | None,
         typer.Option("--config", metavar="FILE", help="The config; draftgate.yaml by default."),
@@ -49,7 +45,7 @@ def command(
         Path | None,
         typer.Option(metavar="FOLDER", help="The reports' folder; state_dir/tune by default."),
     ] = None,
-    model: Annotated[Listed, typer.Option(metavar="NAME", help="Only this model.")] = None,
+    model: ModelNames = None,
     depth: Annotated[
         Listed, _list("--depth", "2k,8k", "Depths of context; by default 2k, doubling.")
     ] = None,
@@ -109,15 +105,14 @@ def command(
         )
     needs_a_gateway = not (is_described or sweeps or DEFAULT_PATH.exists())
     if url or (needs_a_gateway and find_gateways()):
-        served = _served_by(Remote(url, api_key), model or [])
-        state_dir, work = usual_state_dir(), partial(search_served, served, settings, tokens)
+        gateway, state_dir = Remote(url, api_key), usual_state_dir()
+        names = [name for _, name in serving([gateway], model or [])]
+        work = partial(search_served, gateway.url, gateway.key, names, settings, tokens)
     else:
-        config = _read_config(words, config_path).only(model or [])
+        config = read_config(words, config_path).only(model or [])
         state_dir, work = config.state_dir, partial(_measure, config, settings, tokens, sweeps)
     if out:
         prepare_folder(out)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a legacy code page may lack a name's letters
     with Progress(Console(stderr=True)) as progress:
         report = work(progress)
     if as_data:
@@ -125,11 +120,6 @@ def command(
     else:
         print_report(report, Console(width=None if sys.stdout.isatty() else 200))
     _conclude(report, out or state_dir / "tune", progress)
-
-
-def _served_by(gateway: Remote, names: list[str]) -> Served:
-    models = [name for _, name in serving([gateway], names)]
-    return Served(str(gateway.address).rstrip("/"), gateway.key, models)
 
 
 def _measure(
@@ -158,14 +148,6 @@ def _conclude(report: Report, folder: Path, progress: Progress) -> None:
         raise DraftgateError("interrupted. Run the same command again to resume.")
     if not report.complete:
         progress.say("The time budget ran out. Run the same command again to measure the rest.")
-
-
-def _read_config(words: Listed, path: Path | None) -> Config:
-    if words and path:
-        raise ConfigError("give either --config or a llama-server command, not both.")
-    if words:
-        return config_from_command(words, os.environ, Path.cwd(), listens=False)[0]
-    return load_config(path or DEFAULT_PATH)
 
 
 def _parsed(flag: str, given: Listed, parse: Callable[[str], T]) -> tuple[T, ...]:

@@ -1,4 +1,5 @@
 from contextlib import asynccontextmanager
+from itertools import count
 
 import pytest
 
@@ -6,6 +7,8 @@ from draftgate.bench.tune.client import Client, Patience
 from draftgate.engine.client.upstream import Upstream, UpstreamError, create_session
 from draftgate.engine.dialects import B9222, FOREIGN
 from tests.support.fake_llama import fake_server
+
+NEVER = 1e6  # seconds
 
 
 @pytest.fixture(scope="module")
@@ -15,9 +18,14 @@ def server():
 
 
 @asynccontextmanager
-async def client_of(server, stall_timeout=60.0, dialect=B9222):
+async def client_of(server, stall_timeout=NEVER, dialect=B9222, **fields):
     async with create_session() as http:
-        yield Client(Upstream(http, server.url, None), "m", dialect, 60, stall_timeout)
+        yield Client(Upstream(http, server.url, None), "m", dialect, NEVER, stall_timeout, **fields)
+
+
+def hasty_clock():
+    """A minute passes each time it is read, so patience lasts a few chunks on any machine."""
+    return count(0, 60).__next__
 
 
 def saying(text):
@@ -33,17 +41,17 @@ async def test_an_answer_has_a_fixed_length_and_is_not_forced_past_its_end(serve
 
 
 async def test_a_slow_decode_is_cut_and_keeps_its_speed(server):
-    async with client_of(server) as client:
+    async with client_of(server, clock=hasty_clock()) as client:
         prompt = saying("[fake speed=20 tokens=9000]")
-        reply = await client.chat(prompt, 9000, patience=Patience(decode=0.5))
+        reply = await client.chat(prompt, 9000, patience=Patience(decode=480))
     assert (reply.cut, reply.observation.finished) == (True, False)
     assert reply.observation.tokens_per_second == pytest.approx(20, rel=0.001)
 
 
 async def test_a_slow_prefill_is_cut_and_keeps_its_speed(server):
-    async with client_of(server) as client:
+    async with client_of(server, clock=hasty_clock()) as client:
         prompt = saying("[fake prefill-speed=200] " + "x " * 4000)
-        reply = await client.chat(prompt, 8, patience=Patience(prefill=1))
+        reply = await client.chat(prompt, 8, patience=Patience(prefill=600))
     seen = reply.observation
     assert (reply.cut, seen.generated) == (True, 0)
     assert seen.prompt_tokens / seen.prefill_seconds == pytest.approx(200, rel=0.05)
@@ -59,9 +67,9 @@ async def test_a_slow_prefill_is_cut_and_keeps_its_speed(server):
     ],
 )
 async def test_faults_are_named(server, fault, message):
-    async with client_of(server, stall_timeout=1) as client:
+    async with client_of(server, stall_timeout=0.1 if "hang" in fault else NEVER) as client:
         with pytest.raises(UpstreamError, match=message):
-            await client.chat(saying(f"[fake {fault}]"), 16, patience=Patience(decode=30))
+            await client.chat(saying(f"[fake {fault}]"), 16, patience=Patience(decode=600))
 
 
 async def test_a_server_with_no_timings_is_timed_here_and_counted_by_its_usage():

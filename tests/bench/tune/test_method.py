@@ -146,7 +146,7 @@ def test_a_deeper_step_is_expected_to_spend_more_on_prefill_alone():
     runs = [run(Step(2048, PROSE), 10)]
     assert pacing.expected_seconds(Step(2048, PROSE, run=1), runs) == 12
     assert 10 + 4 <= pacing.expected_seconds(Step(4096, PROSE), runs) <= 10 + 8
-    assert pacing.expected_seconds(Step(2048, PROSE), []) is None
+    assert pacing.expected_seconds(Step(2048, PROSE), []) == 0
 
 
 def test_the_journal_survives_a_torn_line_and_drops_old_runs(tmp_path):

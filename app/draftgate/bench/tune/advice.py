@@ -1,7 +1,7 @@
 """What the measurements mean, in plain sentences."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean, geometric_mean, median
@@ -11,9 +11,9 @@ from draftgate.bench.tune.grid import depth_label
 from draftgate.policy.types import Content
 
 TIE = 0.05  # a smaller lead, or one within the runs' own noise, is none
-SLOW_PREFILL = 0.9
+SLOW_PREFILL = 0.9  # of the baseline's speed
 PREFILL_RUNS = 6  # with fewer, only a halving is told from noise
-USUAL_ANSWER = 300
+USUAL_ANSWER = 300  # tokens
 
 _CONTENTS = {Content.PROSE: "On prose", Content.CODE: "On new code", Content.EDIT: "On edits"}
 
@@ -35,35 +35,29 @@ class Choice:
 
 def advise(cells: Sequence[Cell], baseline: str) -> list[str]:
     """`baseline` is the profile that the others are held against."""
-
-    def verdicts(keep: Callable[[Place], bool]) -> list[_Verdict]:
-        return _verdicts([cell for cell in cells if keep(cell.place)], baseline)
-
-    overall = verdicts(lambda place: place.is_plain)
+    overall = _verdicts([cell for cell in cells if cell.place.is_plain], baseline)
     if not overall:
         return list(_on_prefill(cells, baseline))
     usual = {verdict.depth: verdict.winner for verdict in overall}
     lines = [f"{_sentence(overall, baseline)}."]
-    for opening, keep in _facets(cells):
-        found = verdicts(keep)
+    for opening, part in _facets(cells):
+        found = _verdicts(part, baseline)
         if any(usual.get(verdict.depth) != verdict.winner for verdict in found):
             lines.append(f"{opening}, {_sentence(found, baseline)}.")
     return [*lines, *_on_prefill(cells, baseline)]
 
 
-def _facets(cells: Sequence[Cell]) -> Iterator[tuple[str, Callable[[Place], bool]]]:
-    def having(field: str, value: object) -> Callable[[Place], bool]:
-        varied = field in ("streams", "temperature")
-        return lambda place: getattr(place, field) == value and (varied or place.is_plain)
-
+def _facets(cells: Sequence[Cell]) -> Iterator[tuple[str, list[Cell]]]:
+    """The parts of the grid that may have another winner, each with a sentence's opening."""
+    plain = [cell for cell in cells if cell.place.is_plain]
     for content, opening in _CONTENTS.items():
-        yield opening, having("content", content)
-    yield "On first turns", having("turn", "first")
-    yield "On follow-ups", having("turn", "follow-up")
+        yield opening, [cell for cell in plain if cell.place.content == content]
+    yield "On first turns", [cell for cell in plain if cell.place.turn == "first"]
+    yield "On follow-ups", [cell for cell in plain if cell.place.turn == "follow-up"]
     for streams in sorted({cell.place.streams for cell in cells} - {1}):
-        yield f"With {streams} requests at once", having("streams", streams)
+        yield f"With {streams} requests at once", [c for c in cells if c.place.streams == streams]
     for heat in sorted({t for cell in cells if (t := cell.place.temperature) is not None}):
-        yield f"At temperature {heat:g}", having("temperature", heat)
+        yield f"At temperature {heat:g}", [c for c in cells if c.place.temperature == heat]
 
 
 def _verdicts(cells: Sequence[Cell], baseline: str) -> list[_Verdict]:
@@ -117,11 +111,8 @@ def _on_prefill(cells: Sequence[Cell], baseline: str) -> Iterator[str]:
         pairs = [(c, theirs[c.place]) for c in cells if c.profile == name and c.place in theirs]
         ratios = [a.prefill / b.prefill for a, b in pairs if a.prefill and b.prefill]
         is_repeated = sum(a.runs for a, _ in pairs) >= PREFILL_RUNS
-        if (
-            not ratios
-            or max(ratios) >= 1
-            or median(ratios) > (SLOW_PREFILL if is_repeated else 0.5)
-        ):
+        limit = SLOW_PREFILL if is_repeated else 0.5
+        if not ratios or max(ratios) >= 1 or median(ratios) > limit:
             continue
         line = f"{name} reads prompts at {median(ratios):.2g}× the speed of {baseline}"
         lost = median(1 / a.prefill - 1 / b.prefill for a, b in pairs if a.prefill and b.prefill)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
-from draftgate.bench.tune.samples import Flaw, Run, Sample
+from draftgate.bench.tune.samples import Run, Sample, decode_speeds
 from draftgate.policy.types import Content, Turn
+from draftgate.state.tune import Flaw
 
-LONE_RUN_NOISE = 0.1
+LONE_RUN_NOISE = 0.1  # of its speed: assumed, where there is no second run to compare with
 
 
 class Place(NamedTuple):
@@ -74,8 +75,7 @@ def _cell(profile: str, place: Place, runs: Sequence[Sequence[Sample]]) -> Cell:
     sound = [kept for run in runs if (kept := list(filter(is_trusted, run)))]
     counted = sound or runs
     samples = [sample for run in counted for sample in run]
-    each = ([s.observation.tokens_per_second for s in run] for run in counted)
-    speeds = [median(found) for run in each if (found := list(filter(None, run)))]
+    speeds = [median(found) for run in counted if (found := decode_speeds(run))]
     is_cold = place.turn == "first" and place.streams == 1
     prefills = [speed for s in every if is_cold and (speed := s.prefill_speed)]
     seen = [sample.observation for sample in samples]

@@ -1,7 +1,9 @@
 """Timed requests to one server."""
 
 import asyncio
+import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,14 +14,14 @@ from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Extras
 from draftgate.api.wire.chat import Chat, ChatAnswer
 from draftgate.api.wire.meter import Meter
-from draftgate.bench.tune.prompts import Messages
+from draftgate.config.text import printable
 from draftgate.engine.client.text import tokenize, tokenize_on_vllm
 from draftgate.engine.client.timings import ASK_LIVE_TIMINGS, ASK_PROGRESS
 from draftgate.engine.client.upstream import Disconnected, Upstream, UpstreamError
 from draftgate.engine.dialects import Dialect
 from draftgate.policy.types import Observation
 
-COUNT_TIMEOUT = 120.0
+COUNT_TIMEOUT = 120.0  # seconds
 _WARM_UP = "Describe a walk along a river in autumn, from the old bridge down to the mill pond."
 
 
@@ -27,8 +29,8 @@ _WARM_UP = "Describe a walk along a river in autumn, from the old bridge down to
 class Patience:
     """Seconds after which a run is hopeless, and is cut short."""
 
-    prefill: float | None = None
-    decode: float | None = None  # from the first token
+    prefill: float = math.inf
+    decode: float = math.inf  # from the first token
 
 
 @dataclass(slots=True)
@@ -55,6 +57,7 @@ class Client:
     stall_timeout: float
     template_tokens: int = 0
     tokenizes: bool = True
+    clock: Callable[[], float] = time.perf_counter
 
     async def warm_up(self) -> None:
         """Pay for the first request's one-off costs, and learn what the chat template adds."""
@@ -81,7 +84,7 @@ class Client:
 
     async def chat(
         self,
-        messages: Messages,
+        messages: list[dict[str, str]],
         tokens: int,
         temperature: float | None = None,
         patience: Patience = Patience(),
@@ -90,23 +93,18 @@ class Client:
         """The answer may end early: forcing text past its end would flatter a drafter."""
         body: dict[str, Any] = {"model": self.model, "messages": messages, "max_tokens": tokens}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        body |= {} if temperature is None else {"temperature": temperature}
-        body |= (
-            {ASK_LIVE_TIMINGS: True, ASK_PROGRESS: True} if self.dialect.has_native_routes else {}
-        )
-        answer, meter, cut = (
-            ChatAnswer(streamed=False),
-            Meter(now := time.perf_counter(), now),
-            False,
-        )
+        if temperature is not None:
+            body["temperature"] = temperature
+        if self.dialect.has_native_routes:
+            body |= {ASK_LIVE_TIMINGS: True, ASK_PROGRESS: True}
+        now = self.clock()
+        answer, meter, cut = ChatAnswer(streamed=False), Meter(now, now), False
         answer.start(meter, Extras(), None)
         try:
-            async with asyncio.timeout(None) as timer:
-                self._set(timer, answer, patience)
-                await self._receive(body, answer, timer, patience)
+            await self._receive(body, answer, patience)
         except TimeoutError:
-            cut = self._is_hopeless(answer, patience)
-            if not cut:
+            hopeless, hung = self._deadlines(answer, patience)
+            if not (cut := hopeless < hung):
                 raise UpstreamError("the server stopped answering") from None
         except (Disconnected, sse.BrokenStream):
             raise UpstreamError("the connection to the server broke") from None
@@ -114,7 +112,7 @@ class Client:
             raise UpstreamError(f"the server reported: {_message(answer.error)}")
         if not (cut or answer.complete):
             raise UpstreamError("the answer broke off")
-        meter.now, written = time.perf_counter(), answer.written()
+        meter.now, written = self.clock(), answer.written()
         # vLLM has its own name for the reasoning.
         reasoning = loose.text(answer.whole()["choices"][0]["message"].get("reasoning"))
         text = (written.reasoning or reasoning) + written.text
@@ -126,38 +124,29 @@ class Client:
         began = meter.first_token or 0.0
         return Reply(seen, text, bool(written.text), cut, began, meter.last_token)
 
-    async def _receive(
-        self, body: dict[str, Any], answer: ChatAnswer, timer: asyncio.Timeout, patience: Patience
-    ) -> None:
-        async with self.upstream.open("POST", Chat.path, orjson.dumps(body)) as reply:
+    async def _receive(self, body: dict[str, Any], answer: ChatAnswer, patience: Patience) -> None:
+        def seconds_left() -> float:
+            return min(self._deadlines(answer, patience)) - self.clock()
+
+        request = self.upstream.open("POST", Chat.path, orjson.dumps(body))
+        async with asyncio.timeout(seconds_left()) as timer, request as reply:
             if reply.status != 200:
                 cause = _message(_decoded(await reply.read()))
                 raise UpstreamError(f"the server answered {reply.status}: {cause}")
             splitter = sse.FrameSplitter()
             async for chunk in reply.chunks():
-                answer.meter.now = time.perf_counter()
+                answer.meter.now = self.clock()
                 for frame in splitter.feed(chunk):
                     answer.take(frame)
-                self._set(timer, answer, patience)
+                timer.reschedule(asyncio.get_running_loop().time() + seconds_left())
 
-    def _set(self, timer: asyncio.Timeout, answer: ChatAnswer, patience: Patience) -> None:
+    def _deadlines(self, answer: ChatAnswer, patience: Patience) -> tuple[float, float]:
+        """When the run counts as hopeless, and when the server counts as hung."""
         meter = answer.meter
         if meter.first_token is None:
-            due = meter.began + min(patience.prefill or self.prefill_timeout, self.prefill_timeout)
-        else:
-            due = meter.last_token + self.stall_timeout
-            if patience.decode and not answer.complete:
-                due = min(due, meter.first_token + patience.decode)
-        timer.reschedule(asyncio.get_running_loop().time() + due - time.perf_counter())
-
-    def _is_hopeless(self, answer: ChatAnswer, patience: Patience) -> bool:
-        """Whether the time that ran out was our patience, and not the limit for a hung server."""
-        meter = answer.meter
-        if meter.first_token is None:
-            return patience.prefill is not None and patience.prefill < self.prefill_timeout
-        if patience.decode is None or answer.complete:
-            return False
-        return meter.first_token + patience.decode < meter.last_token + self.stall_timeout
+            return meter.began + patience.prefill, meter.began + self.prefill_timeout
+        hopeless = math.inf if answer.complete else meter.first_token + patience.decode
+        return hopeless, meter.last_token + self.stall_timeout
 
 
 def _decoded(data: bytes) -> dict[str, Any]:
@@ -169,4 +158,4 @@ def _decoded(data: bytes) -> dict[str, Any]:
 
 def _message(reply: dict[str, Any]) -> str:
     text = loose.text(loose.mapping(reply.get("error", reply)).get("message")) or "no reason given"
-    return "".join(c if c.isprintable() else " " for c in text[:200])
+    return printable(text[:200])

@@ -9,12 +9,12 @@ from statistics import geometric_mean, median
 
 from draftgate.bench.tune.cells import is_trusted, make_cells
 from draftgate.bench.tune.grid import Step
-from draftgate.bench.tune.samples import Run
+from draftgate.bench.tune.samples import Run, runs_of_cell, samples_of
 from draftgate.policy.types import Content
 
-DROP = 1.6  # from one depth to the next, beyond what the baseline loses
-NARROW_ENOUGH = 1.15
-MOST_STEPS = 4
+DROP = 1.6  # times slower from one depth to the next, beyond what the baseline loses
+NARROW_ENOUGH = 1.15  # the ratio of the depths on either side
+MOST_STEPS = 4  # halve a doubling to within that ratio, after one look at its start
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,10 +63,8 @@ def find_cliff(runs: Sequence[Run], baseline: Sequence[Run]) -> Cliff | None:
     if drop < DROP:
         return None
     edges = [run for run in runs if run.step.edge and low < run.step.depth < high]
-    before, after = (
-        list(_points([run for run in runs if run.step.same_cell(Step(depth, content))]))
-        for depth in (low, high)
-    )
+    before = list(_points(runs_of_cell(runs, Step(low, content))))
+    after = list(_points(runs_of_cell(runs, Step(high, content))))
     fast, slow = (median(speed for _, speed in side) for side in (before, after))
     between = list(_points(edges))
     middle = math.sqrt(fast * slow)
@@ -78,7 +76,7 @@ def find_cliff(runs: Sequence[Run], baseline: Sequence[Run]) -> Cliff | None:
 
 def _points(runs: Sequence[Run]) -> Iterator[tuple[int, float]]:
     """The context halfway through each answer, and its speed."""
-    for sample in (sample for run in runs for sample in run.samples if is_trusted(sample)):
+    for sample in filter(is_trusted, samples_of(runs)):
         seen = sample.observation
         if speed := seen.tokens_per_second:
             yield seen.prompt_tokens + seen.cached_tokens + seen.generated // 2, speed

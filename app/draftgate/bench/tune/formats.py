@@ -1,9 +1,11 @@
-"""A report as JSON, CSV, Markdown and terminal output."""
+"""A report as JSON, CSV, Markdown and terminal output, and the folder that it is written to."""
 
 import csv
 import io
 import json
 import re
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -13,8 +15,10 @@ from rich.text import Text
 
 from draftgate import __version__
 from draftgate.bench.tune.cells import Cell
+from draftgate.bench.tune.page import as_html
 from draftgate.bench.tune.report import Report
 from draftgate.bench.tune.tables import Table, tables_of
+from draftgate.errors import ConfigError, DraftgateError
 
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~#@$]")
 
@@ -146,3 +150,22 @@ def _rich_table(table: Table) -> RichTable:
         styles = ["bold green" if at == row.best else "" for at in range(len(row.figures))]
         drawn.add_row(*map(Text, row.labels), *map(Text, row.figures, styles))
     return drawn
+
+
+def prepare_folder(folder: Path) -> None:
+    """Before measuring, so that an hour's results do not end with nowhere to go."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ConfigError(f"cannot write to {folder}: {error.strerror}. Change --out.") from None
+
+
+def write_report(report: Report, folder: Path) -> None:
+    formats = {"html": as_html, "md": as_markdown, "csv": as_csv, "json": as_json}
+    for suffix, render in formats.items():
+        path = folder / f"tune.{suffix}"
+        try:
+            path.write_text(render(report), encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise DraftgateError(f"cannot write {path}: {error.strerror}. Change --out.") from None

@@ -11,8 +11,6 @@ from draftgate.policy.types import Content
 FIRST_DEPTH = 2048
 CONTENTS = (Content.PROSE, Content.CODE, Content.EDIT)
 STREAMS = (2, 4, 8)
-ASSUMED_CONTEXT = 8192  # of an attached server that does not say
-ASSUMED_SLOTS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,14 +23,14 @@ class Settings:
     draft_lengths: tuple[int, ...] = ()
     tokens: int = 128
     runs: int = 3
-    budget: float = 1200.0
+    budget: float = 1200.0  # seconds
     filler: Path | None = None
     fresh: bool = False
     seed: bool = True
 
     @property
     def least_depth(self) -> int:
-        """Allocation for two answers, two passages to edit, and the instructions."""
+        """Room for two answers, two passages to edit, and the instructions."""
         return 5 * self.tokens + 256
 
     def asks_for(self, step: "Step") -> bool:
@@ -64,13 +62,9 @@ class Step:
     run: int = 0
     edge: bool = False  # looks for a cliff between two depths, and is no cell of the report
 
-    def same_cell(self, other: "Step") -> bool:
-        return (self.depth, self.content, self.streams, self.temperature) == (
-            other.depth,
-            other.content,
-            other.streams,
-            other.temperature,
-        )
+    @property
+    def cell(self) -> tuple[int, Content, int, float | None]:
+        return self.depth, self.content, self.streams, self.temperature
 
     def __str__(self) -> str:
         parts = [depth_label(self.depth), self.content.value]

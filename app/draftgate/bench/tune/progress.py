@@ -1,6 +1,5 @@
 """What is being measured and how long is left, on standard error."""
 
-from types import TracebackType
 from typing import Self
 
 from rich import progress
@@ -36,12 +35,7 @@ class Progress:
         self._bar.start()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self._bar.stop()
 
     def doing(self, what: str) -> None:

@@ -8,29 +8,20 @@ import random
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from draftgate.bench.tune.grid import Step
 from draftgate.policy.types import Content
 from draftgate.prompts import tasks
 from draftgate.prompts.filler import Filler, passage
 
-MARGIN = 48  # for the template's marks around two more messages
-_ROUNDS = 6
-
-Messages = list[dict[str, str]]
+MARGIN = 48  # tokens, for the template's marks around two more messages
+_ROUNDS = 6  # of cutting and counting, after which any passage that fits will do
 
 
-@dataclass(frozen=True, slots=True)
-class Conversation:
+class Conversation(NamedTuple):
     opening: str
     follow_up: str
-
-    def first_turn(self) -> Messages:
-        return [{"role": "user", "content": self.opening}]
-
-    def second_turn(self, answer: str) -> Messages:
-        reply = {"role": "assistant", "content": answer}
-        return [*self.first_turn(), reply, {"role": "user", "content": self.follow_up}]
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from draftgate.bench.tune.advice import TIE, Choice, advise, best_single
 from draftgate.bench.tune.cells import Cell, make_cells
 from draftgate.bench.tune.cliffs import find_cliff
 from draftgate.bench.tune.grid import Settings
+from draftgate.bench.tune.samples import samples_of
 from draftgate.bench.tune.sweep import Subject
 from draftgate.engine.args.plain_command import plain_command
 from draftgate.memory import Devices
@@ -115,7 +116,7 @@ def _notes(subjects: Sequence[Subject], cells: Sequence[Cell]) -> list[str]:
     owners: dict[str, list[str]] = {}
     notes = []
     for subject in subjects:
-        name, seen = subject.plan.name, [s for run in subject.runs for s in run.samples]
+        name, seen = subject.plan.name, samples_of(subject.runs)
         found = list(subject.notes)
         if subject.error:
             notes.append(f"{name} {subject.error.rstrip('.')}.")

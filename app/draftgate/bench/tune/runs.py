@@ -1,15 +1,18 @@
 """One step against one server."""
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import cycle
 
 from draftgate.bench.tune.client import Client, Patience, Reply
 from draftgate.bench.tune.grid import Step
-from draftgate.bench.tune.prompts import Conversation, Writer
-from draftgate.bench.tune.samples import Flaw, Sample
+from draftgate.bench.tune.prompts import Writer
+from draftgate.bench.tune.samples import Sample
+from draftgate.policy.types import Turn
+from draftgate.state.tune import Flaw
 
-LOOP_WORDS = 6
-TRIES = 2
+LOOP_WORDS = 6  # in a row, which ordinary text seldom repeats
+TRIES = 2  # prompts for a first turn whose answer is short or looping
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,48 +24,42 @@ class Runner:
         if step.streams > 1:
             return await self._together(step, patience)
         for variant in range(TRIES):
-            conversation = await self.writer.conversation(step, variant)
-            first = await self._ask(step, conversation, None, patience)
+            opening, follow_up = await self.writer.conversation(step, variant)
+            first = await self._ask(step, [opening], patience)
             if self._flaw(first) in (None, "cut"):
                 break
-        samples = [Sample("first", first.observation, self._flaw(first), first.answered)]
-        if first.text:
-            second = await self._ask(step, conversation, first.text, patience)
-            samples += [
-                Sample("follow-up", second.observation, self._flaw(second), second.answered)
-            ]
-        return samples
+        if not first.text:
+            return [self._sample("first", first)]
+        second = await self._ask(step, [opening, first.text, follow_up], patience)
+        return [self._sample("first", first), self._sample("follow-up", second)]
 
     async def _together(self, step: Step, patience: Patience) -> list[Sample]:
         """The prompts are read beforehand, or one stream's prefill would stall the others."""
         talks = [await self.writer.conversation(step, stream) for stream in range(step.streams)]
         for tokens in (1, self.writer.answer_tokens):
-            asked = [self._ask(step, talk, None, patience, tokens) for talk in talks]
+            asked = [self._ask(step, [talk.opening], patience, tokens) for talk in talks]
             outcomes = await asyncio.gather(*asked, return_exceptions=True)
             replies = [reply for reply in outcomes if isinstance(reply, Reply)]
             for error in (outcome for outcome in outcomes if isinstance(outcome, BaseException)):
                 raise error
-        samples = []
         for reply in replies:
             # A stream that ends early, or waits its turn, leaves the others less company.
-            seen = replace(reply.observation, concurrency=sum(map(reply.share_beside, replies)))
-            samples.append(Sample("first", seen, self._flaw(reply), reply.answered))
-        return samples
+            reply.observation.concurrency = sum(map(reply.share_beside, replies))
+        return [self._sample("first", reply) for reply in replies]
 
     async def _ask(
-        self,
-        step: Step,
-        conversation: Conversation,
-        answer: str | None,
-        patience: Patience,
-        tokens: int | None = None,
+        self, step: Step, texts: list[str], patience: Patience, tokens: int | None = None
     ) -> Reply:
-        messages = conversation.second_turn(answer) if answer else conversation.first_turn()
+        roles = cycle(("user", "assistant"))
+        messages = [{"role": next(roles), "content": text} for text in texts]
         length = self.writer.answer_tokens
         expected = step.depth - 2 * length
         return await self.client.chat(
             messages, tokens or length, step.temperature, patience, expected
         )
+
+    def _sample(self, turn: Turn, reply: Reply) -> Sample:
+        return Sample(turn, reply.observation, self._flaw(reply), reply.answered)
 
     def _flaw(self, reply: Reply) -> Flaw | None:
         if reply.cut:

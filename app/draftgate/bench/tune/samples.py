@@ -1,21 +1,18 @@
 """Single measurements, and the journal that lets an interrupted tune resume."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
 from draftgate.bench.tune.grid import Step
 from draftgate.errors import DraftgateError
 from draftgate.policy.types import Observation, Turn
+from draftgate.state.tune import Flaw, RunState
 
-MAX_AGE = 7 * 86400  # an older run says little of the machine as it is now
-
-# cut: stopped as hopeless. short: too few tokens to trust. looping: the text repeats itself.
-Flaw = Literal["cut", "short", "looping"]
+MAX_AGE = 7 * 86400  # seconds; an older run says little of the machine as it is now
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +40,18 @@ class Run:
     seeded: bool = False
 
 
+def runs_of_cell(runs: Iterable[Run], step: Step) -> list[Run]:
+    return [run for run in runs if run.step.cell == step.cell]
+
+
+def samples_of(runs: Iterable[Run]) -> list[Sample]:
+    return [sample for run in runs for sample in run.samples]
+
+
+def decode_speeds(samples: Iterable[Sample]) -> list[float]:
+    return [speed for sample in samples if (speed := sample.observation.tokens_per_second)]
+
+
 _RUN = TypeAdapter(Run)
 
 
@@ -57,23 +66,18 @@ class Journal:
         with self._reporting(), suppress(FileNotFoundError), self.path.open("rb") as lines:
             for line in lines:
                 with suppress(ValidationError):
-                    self.runs.append(_RUN.validate_json(line))
+                    stored = RunState.model_validate_json(line)
+                    self.runs.append(_RUN.validate_python(stored.model_dump()))
         self.runs = [run for run in self.runs if now - run.time < MAX_AGE]
-
-    def of(self, key: str) -> list[Run]:
-        return [run for run in self.runs if run.key == key]
 
     def add(self, run: Run) -> None:
         self.runs.append(run)
         with self._reporting(), self.path.open("ab") as file:
             file.write(_RUN.dump_json(run) + b"\n")
 
-    def forget(self, keys: Iterable[str]) -> None:
-        unwanted = set(keys)
-        self.runs = [run for run in self.runs if run.key not in unwanted]
-        self.rewrite()
-
-    def rewrite(self) -> None:
+    def forget(self, keys: Container[str]) -> None:
+        """Writes the file anew, without the runs that have these keys."""
+        self.runs = [run for run in self.runs if run.key not in keys]
         partial = self.path.with_suffix(".partial")
         with self._reporting():
             self.path.parent.mkdir(exist_ok=True)

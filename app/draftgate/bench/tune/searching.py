@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import httpx
 import orjson
@@ -38,15 +38,6 @@ def can_search(config: Config) -> bool:
     return launched == config.models.keys()
 
 
-@dataclass(frozen=True, slots=True)
-class Served:
-    """Models that are known only by their names in a running gateway."""
-
-    url: str
-    key: str = field(repr=False)
-    models: list[str]
-
-
 def search(config: Config, settings: Settings, tokens: int | None, progress: Progress) -> Report:
     request, gateways = _request(settings, tokens), running_gateways(config.state_dir)
     if gateways:
@@ -61,11 +52,12 @@ def search(config: Config, settings: Settings, tokens: int | None, progress: Pro
 
 
 def search_served(
-    served: Served, settings: Settings, tokens: int | None, progress: Progress
+    url: str, key: str, names: list[str], settings: Settings, tokens: int | None, progress: Progress
 ) -> Report:
-    _refuse_no_seed(settings, served.url)
-    requests = [replace(_request(settings, tokens), model=name) for name in served.models]
-    outcomes = _search_through(served.url, served.key, requests, progress)
+    """For models that are known only by their names in a running gateway."""
+    _refuse_no_seed(settings, url)
+    requests = [replace(_request(settings, tokens), model=name) for name in names]
+    outcomes = _search_through(url, key, requests, progress)
     return _report(outcomes, {}, settings, interrupted=False)
 
 

@@ -1,29 +1,25 @@
-"""A whole sweep: resume, measure, seed the router, and write the report."""
+"""A whole sweep: resume, measure, and seed the router."""
 
 import asyncio
 import signal
-import tempfile
 import time
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
-from pathlib import Path
 
-from draftgate.bench.tune.formats import as_csv, as_json, as_markdown
+from draftgate.bench.tune.cells import is_trusted
 from draftgate.bench.tune.grid import Settings
-from draftgate.bench.tune.page import as_html
 from draftgate.bench.tune.progress import Progress
 from draftgate.bench.tune.report import Report, describe_hardware, model_result
 from draftgate.bench.tune.samples import Journal
-from draftgate.bench.tune.seeding import seed_store
 from draftgate.bench.tune.sweep import Subject, Sweep
 from draftgate.bench.tune.variants import with_draft_lengths
 from draftgate.config.schema import Config
-from draftgate.errors import ConfigError, DraftgateError
+from draftgate.policy.types import Situation
 from draftgate.pool.backends.workspace import Workspace
 from draftgate.pool.models.plan import digest
+from draftgate.pool.models.stored import restore_router, store_router
 from draftgate.prompts.filler import Filler
-
-FORMATS = {"html": as_html, "md": as_markdown, "csv": as_csv, "json": as_json}
+from draftgate.state.store import Store
 
 
 async def tune(config: Config, settings: Settings, progress: Progress) -> Report:
@@ -38,7 +34,8 @@ async def tune(config: Config, settings: Settings, progress: Progress) -> Report
         keys = [subject.key for subject in subjects]
         await asyncio.to_thread(journal.forget, keys if settings.fresh else [])
         for subject in subjects:
-            subject.runs = [run for run in journal.of(subject.key) if settings.asks_for(run.step)]
+            own = (run for run in journal.runs if run.key == subject.key)
+            subject.runs = [run for run in own if settings.asks_for(run.step)]
         if earlier := sum(len(subject.runs) for subject in subjects):
             progress.say(f"Resuming after {earlier} runs. --fresh starts again.")
 
@@ -48,7 +45,7 @@ async def tune(config: Config, settings: Settings, progress: Progress) -> Report
         seeded = settings.seed and any(subject.runs for subject in subjects)
         if seeded:
             for model in models:
-                seed_store(space.store, model)
+                _seed_store(space.store, model)
             await space.save()
         # With a profile still to mend, the next tune need not measure the others again.
         is_over = complete and not any(subject.error for subject in subjects)
@@ -66,15 +63,41 @@ def _subjects(space: Workspace, config: Config, model: str, prompts: str) -> Seq
     return [Subject(p, digest(model, p.key, prompts), p.name not in written, []) for p in plans]
 
 
+def _seed_store(store: Store, subjects: Sequence[Subject]) -> None:
+    """Adds one model's new runs to the speeds that a gateway starts from."""
+    model = subjects[0].plan.model
+    subjects = [subject for subject in subjects if not subject.trial]
+    plans = {subject.plan.name: subject.plan for subject in subjects}
+    router = restore_router(store, model, plans)
+    conversation = 0
+    for subject in subjects:
+        plan = subject.plan
+        if subject.load_seconds:
+            router.observe_load(plan.name, subject.load_seconds)
+        for run in (run for run in subject.runs if not run.seeded):
+            conversation += 1
+            for sample in filter(is_trusted, run.samples):
+                seen = sample.observation
+                situation = Situation(
+                    conversation,
+                    context=seen.prompt_tokens + seen.cached_tokens,
+                    turn=int(sample.turn == "follow-up"),
+                    content=run.step.content,
+                    temperature=run.step.temperature,
+                )
+                router.seed(plan.name, situation, seen)
+            run.seeded = True
+    store_router(store, model, plans, router)
+
+
 async def until_stopped(work: Awaitable[None]) -> bool:
     """Whether it was interrupted. asyncio.run turns Ctrl-C into a cancellation."""
     task = asyncio.current_task()
     assert task
     with suppress(NotImplementedError, RuntimeError):  # Windows, or not the main thread
         for name in ("SIGTERM", "SIGHUP"):
-            if (number := getattr(signal, name, None)) and signal.getsignal(
-                number
-            ) != signal.SIG_IGN:
+            number = getattr(signal, name, None)
+            if number and signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     try:
         await work
@@ -82,21 +105,3 @@ async def until_stopped(work: Awaitable[None]) -> bool:
         task.uncancel()
         return True
     return False
-
-
-def prepare_folder(folder: Path) -> None:
-    """Before measuring, so that an hour's results do not end with nowhere to go."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise ConfigError(f"cannot write to {folder}: {error.strerror}. Change --out.") from None
-
-
-def write_report(report: Report, folder: Path) -> None:
-    for suffix, render in FORMATS.items():
-        path = folder / f"tune.{suffix}"
-        try:
-            path.write_text(render(report), encoding="utf-8", errors="replace")
-        except OSError as error:
-            raise DraftgateError(f"cannot write {path}: {error.strerror}. Change --out.") from None

@@ -8,14 +8,7 @@ from dataclasses import dataclass, field
 from draftgate.bench.tune import pacing
 from draftgate.bench.tune.client import Client
 from draftgate.bench.tune.cliffs import find_cliff
-from draftgate.bench.tune.grid import (
-    ASSUMED_CONTEXT,
-    ASSUMED_SLOTS,
-    Limits,
-    Settings,
-    Step,
-    plan_steps,
-)
+from draftgate.bench.tune.grid import Limits, Settings, Step, plan_steps
 from draftgate.bench.tune.progress import Progress
 from draftgate.bench.tune.prompts import Writer
 from draftgate.bench.tune.runs import Runner
@@ -27,8 +20,10 @@ from draftgate.pool.backends.workspace import Workspace
 from draftgate.pool.models.plan import ProfilePlan
 from draftgate.prompts.filler import Filler
 
-MAX_FAILURES = 3
-PASSES = 3
+ASSUMED_CONTEXT = 8192  # tokens, of an attached server that does not say
+ASSUMED_SLOTS = 4
+MAX_FAILURES = 3  # of one profile; each costs a load
+PASSES = 3  # over the profiles; a later one spends the time that others have left
 
 
 @dataclass(slots=True, eq=False)
@@ -109,17 +104,14 @@ class Sweep:
         left = self._end - time.monotonic() - (subject.load_seconds or 0)
         if subject.error or left <= 0:
             return False
-        costs = (pacing.expected_seconds(step, subject.runs) or 0 for step in self.pending(subject))
+        costs = (pacing.expected_seconds(step, subject.runs) for step in self.pending(subject))
         return subject.steps is None or any(cost < left for cost in costs)
 
     def _next(self, subject: Subject, seconds: float) -> Step | None:
         """The first step that should end in time, and that has something to be compared with."""
         unmatched = set(self.pending(self._first(subject)) if self._baseline(subject) else ())
         for step in self.pending(subject):
-            if (
-                step not in unmatched
-                and (pacing.expected_seconds(step, subject.runs) or 0) < seconds
-            ):
+            if step not in unmatched and pacing.expected_seconds(step, subject.runs) < seconds:
                 return step
         return None
 
@@ -184,9 +176,8 @@ class Sweep:
         if subject.steps is None:
             subject.steps, subject.notes = plan_steps(self._settings, _limits(plan, server))
             if not facts.context:
-                subject.notes += [
-                    f"it does not state its context, so {ASSUMED_CONTEXT} is assumed."
-                ]
+                note = f"it does not state its context, so {ASSUMED_CONTEXT} is assumed."
+                subject.notes.append(note)
             if server.child and (warning := server.child.log.warning()):
                 subject.notes += [f"{warning}."]
         await client.warm_up()
@@ -217,7 +208,7 @@ class Sweep:
         left = 0.0
         for subject in self._subjects:
             runs = subject.runs or self._first(subject).runs
-            left += sum(pacing.expected_seconds(step, runs) or 0 for step in self.pending(subject))
+            left += sum(pacing.expected_seconds(step, runs) for step in self.pending(subject))
             left += (self._first(subject).load_seconds or 0) if subject.steps is None else 0
         now = time.monotonic()
         self._progress.forecast(now - self._began, min(left, self._end - now))
