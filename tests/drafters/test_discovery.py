@@ -123,6 +123,12 @@ def test_subfolders_the_snapshot_and_other_repositories_are_searched(cache, find
     assert found.target.repository == "quants/Big-GGUF"
 
 
+def test_a_link_that_cannot_be_followed_hides_no_drafter(tmp_path, find):
+    (tmp_path / "a-loop").symlink_to("a-loop")
+    drafter = dflash(tmp_path / "z.gguf")
+    assert [each.path for each in find("-m", model(tmp_path / "m.gguf")).drafters] == [drafter]
+
+
 def test_one_quantisation_is_tried_and_it_is_the_users_where_they_named_one(tmp_path, find):
     file = model(tmp_path / "model.gguf")
     for name, bits in {"BF16": "f16", "Q8_0": "q8", "UD-Q4_K_XL": "q4", "IQ2_XXS": "q2"}.items():

@@ -156,6 +156,15 @@ def test_the_drafter_is_the_one_that_the_bare_server_would_load(tmp_path, era, f
     assert args.spec_types() == kinds and args.drafts()
 
 
+def test_a_flag_with_underscores_is_translated_and_checked_like_any_other(tmp_path):
+    binary = fake_binary(tmp_path)
+    args, _ = translate(read_args("--flash_attn"), inspect_binary(Program(binary)))
+    assert args.value("-fa") == "on"
+    model = write_model(tmp_path / "m.gguf", layers=1, layer_mib=1, keys={"context_length": 512})
+    found = problems(binary, "-m", model, "--batch_size", cwd=tmp_path)
+    assert found == ["bad-value: --batch_size has no value."]
+
+
 def test_import_leaves_a_repositorys_drafter_to_the_binary(tmp_path):
     config, _ = imported("/opt/llama-server -hf u/r -hfd u/r", tmp_path)
     assert config.args_of("u/r", "draft") == read_args("-hf u/r -hfd u/r")
@@ -239,6 +248,7 @@ LLAMA_ARG_BATCH = 64
 spec-type = ngram-mod
 no-mmap = true
 jinja = false
+top_k = 20
 tools = all
 system-prompt = of another program
 [a-model]
@@ -268,6 +278,7 @@ def test_the_users_config_ini_is_honoured_under_run(tmp_path, monkeypatch, binar
         == read_args("-b 64 --no-mmap --no-jinja -m a -c 512").as_dict()
     )
     assert config.args_of("a", "ngram").spec_types() == ["ngram-mod"]
+    assert any(notice.startswith("top_k in") and "skipped" in notice for notice in notices)
     older, _ = config_from_command([str(fake_binary(tmp_path)), "-m", "a"], {}, tmp_path)
     assert older.listen.port == 8080  # that build would not have read it
 

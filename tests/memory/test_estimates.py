@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from draftgate.engine.args.llama_args import LlamaArgs
@@ -131,6 +131,7 @@ VALUES = ["0", "-5", "1", "9" * 400, "x", "none", "0,0", "1.5", "(=CPU", "CUDA9"
     st.dictionaries(st.sampled_from(FLAGS.split()), st.sampled_from(VALUES)),
     st.sampled_from([SERVER, SPARK, TWO_CARDS]),
 )
+@example({"-ot": "a{99999999999}=CPU"}, SERVER)
 def test_no_value_breaks_an_estimate(need, flags, devices):
     command = " ".join(f"{flag} {value}" for flag, value in flags.items())
     footprint = need(f"-m 8g.gguf {command}", devices)

@@ -33,7 +33,7 @@ def check_arguments(subject: Subject) -> Iterator[Finding]:
     faults += [
         error("bad-value", f"{option.flag} has no value.", f"Write it as {option.flag} {wanted}.")
         for option in (args.options if launch.dialect.lists_every_flag else ())
-        if (wanted := subject.info.placeholders.get(option.flag)) and not option.values
+        if (wanted := subject.info.placeholder(option.flag)) and not option.values
     ]
     yield from faults
     if faults or not subject.is_complete:

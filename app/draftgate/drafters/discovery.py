@@ -134,8 +134,9 @@ def _entries(top: Path) -> Iterator[os.DirEntry[str]]:
         with suppress(OSError), os.scandir(folder) as listing:
             for entry in sorted(islice(listing, MOST_ENTRIES), key=lambda entry: entry.name):
                 yield entry
-                if level < MOST_LEVELS and not entry.name.startswith(".") and entry.is_dir():
-                    folders.append((entry.path, level + 1))
+                with suppress(OSError):  # a link that cannot be followed must not hide the rest
+                    if level < MOST_LEVELS and not entry.name.startswith(".") and entry.is_dir():
+                        folders.append((entry.path, level + 1))
 
 
 def _stamp(path: Path) -> Stamp | None:

@@ -3,6 +3,7 @@
 import platform
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -78,8 +79,6 @@ def _cpu_patterns(overrides: Sequence[str]) -> list[re.Pattern[str]]:
     for override in ",".join(overrides).split(","):
         pattern, _, buffer = override.rpartition("=")
         if buffer.upper() == "CPU":
-            try:
+            with suppress(re.error, OverflowError):
                 patterns.append(re.compile(pattern))
-            except re.error:
-                continue
     return patterns

@@ -50,7 +50,8 @@ def read_settings(text: str, binary: BinaryInfo) -> tuple[LlamaArgs, list[str]]:
         spellings = (binary.variables.get(key, ""), f"--{key}", f"-{key}")
         if key == "version":
             continue
-        if flag := next(filter(binary.accepts, spellings), None):
+        # Unlike the command line, this file takes a name only as the help spells it.
+        if flag := next((each for each in spellings if each in binary.placeholders), None):
             options.append(_option(flag, value, binary))
         else:
             skipped.append(key)

@@ -63,7 +63,7 @@ def _respell(option: Option, _args: LlamaArgs, binary: BinaryInfo) -> Rewrite:
     if spelling is None:
         return None
     # --flash-attn was a switch before it took on, off or auto.
-    was_switch = option.name == "--flash-attn" and binary.placeholders.get(spelling)
+    was_switch = option.name == "--flash-attn" and binary.placeholder(spelling)
     values = option.values or (("on",) if was_switch else ())
     return None if Option(spelling, values) == option else [Option(spelling, values)]
 

@@ -66,9 +66,13 @@ class BinaryInfo:
         stated = self.defaults.get("--spec-type", "").split(",")
         return [kind for kind in stated if kind in self.spec_types and kind != "none"]
 
-    def accepts(self, spelling: str) -> bool:
+    def placeholder(self, spelling: str) -> str | None:
+        """None where the binary would refuse it. In a long flag, it reads `_` as `-`."""
         written = spelling.replace("_", "-") if spelling.startswith("--") else spelling
-        return written in self.placeholders
+        return self.placeholders.get(written)
+
+    def accepts(self, spelling: str) -> bool:
+        return self.placeholder(spelling) is not None
 
     def spelling_of(self, flag: str) -> str | None:
         """The way to write this flag for this binary, as near as can be to how it was written."""
