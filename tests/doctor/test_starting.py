@@ -103,17 +103,17 @@ def test_a_healthy_real_set_up_gets_no_warning(doctor, one_short_run, build):
 
 @pytest.mark.real
 def test_real_drafters_that_need_a_fork_never_draft_or_are_slower(doctor, one_short_run, tmp_path):
-    small = real.model("135m-q8")
-    data = small.read_bytes()
-    (tmp_path / "fork.gguf").write_bytes(data[:256].replace(b"llama", b"ggfrk", 1) + data[256:])
+    tiny = real.tiny_model("moe")
+    data = tiny.read_bytes()
+    (tmp_path / "fork.gguf").write_bytes(data[:256].replace(b"qwen3", b"ggfrk", 1) + data[256:])
     report = doctor(
         real.llama_server(),
-        ["-m", small, "-c", 1024, "-t", 1],
+        ["-m", tiny, "-c", 1024, "-t", 1],
         start=True,
         fork="-md fork.gguf",
         idle="--spec-type ngram-simple --spec-ngram-simple-size-n 500",
-        # It drafts 6 tokens, mostly wrong, for each one, with a model larger than the target.
-        slow={"args": ["-md", real.model("360m-q8"), "--draft-max", 6, "--draft-p-min", 0]},
+        # It drafts 2 wrong tokens for each one, with a model many times the target's size.
+        slow={"args": ["-md", real.model("135m-q8"), "--draft-max", 2, "--draft-p-min", 0]},
     )
     assert report.problems == ["needs-fork", "never-drafts", "slower-than-off"]
     assert "m@fork" in report["needs-fork"] and "unknown model architecture" in report["needs-fork"]

@@ -1,6 +1,5 @@
 """The gateway on the fake of each dialect."""
 
-import time
 from pathlib import Path
 
 import httpx
@@ -136,18 +135,20 @@ def test_waking_is_no_collapse_and_wakes_one_backend(tmp_path):
     setup = scene(
         tmp_path, "--fake-load-seconds", 1.5, args="--sleep-idle-seconds 4", era="current"
     )
+
+    def sleeping():
+        keys = {each.url: {"x-api-key": each.env["LLAMA_API_KEY"]} for each in setup.launches()}
+        replies = (gateway.http.get(f"{url}/props", headers=key) for url, key in keys.items())
+        return sorted(reply.json()["is_sleeping"] for reply in replies)
+
     with serve(tmp_path, setup.config) as gateway:
         talk = user(filler(600))
         for pin in ("off", "draft"):
             reply = gateway.chat(talk, pin=pin)
-        time.sleep(4.5)
+        wait_until(lambda: sleeping() == [True, True])
         assert text_of(gateway.chat(next_turn(talk, reply), stream=True)) == answer()
         assert len(profiles_tried(gateway)) == 1 and gateway.model()["handoff"] == "works"
-        sleeping = [
-            httpx.get(f"{each.url}/props", headers={"x-api-key": each.env["LLAMA_API_KEY"]}).json()
-            for each in setup.launches()
-        ]
-        assert sorted(props["is_sleeping"] for props in sleeping) == [False, True]
+        assert sleeping() == [False, True]
 
 
 def test_newer_routes_are_passed_on_and_closed_ones_say_so(tmp_path):

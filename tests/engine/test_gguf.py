@@ -67,7 +67,7 @@ def test_vocabularies_suit_as_llama_cpp_judges_them(tmp_path):
 
     words = [f"w{n}" for n in range(500)]
     target = vocabulary(words)
-    assert target.fingerprint == vocabulary(words).fingerprint != vocabulary(words[1:]).fingerprint
+    assert target == vocabulary(words) != vocabulary(words[1:])
     assert target.suits(vocabulary(["<s>", *words[1:], *["pad"] * 128]))
     assert not target.suits(vocabulary([*words, *["pad"] * 129]))
     assert not target.suits(vocabulary([*words[:-1], "other"]))

@@ -42,6 +42,12 @@ def sending(reply, heads=None):
     return handle
 
 
+async def turns(count):
+    """Both ends share this loop, so its turns measure their progress, however busy the machine."""
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
 async def fetch(upstream, target="/", **options):
     async with upstream.open("GET", target, **options) as reply:
         return reply.status, await reply.read()
@@ -90,7 +96,7 @@ async def test_an_unread_reply_holds_the_server_back_and_loses_nothing():
             sent.append(number)
 
     async with served(handle) as upstream, upstream.open("GET", "/") as reply:
-        await asyncio.sleep(0.5)
+        await turns(5000)  # a client that read on would have all of it after a few hundred
         assert len(sent) < megabytes / 2
         assert sum([len(chunk) async for chunk in reply.chunks()]) == megabytes * 2**20
 
@@ -101,7 +107,7 @@ async def test_giving_up_closes_the_connection(sent):
 
     async def handle(head, reader, writer):
         writer.write(sent)
-        await asyncio.sleep(0.05)
+        await turns(100)
         asked.set()
         await reader.read()
         closed.set()

@@ -26,9 +26,8 @@ def check_arguments(subject: Subject) -> Iterator[Finding]:
     if subject.name != OFF and not (own.args or own.env or own.llama_server):
         cause = "The profile has no args of its own, so it runs as off does."
         yield warning("no-speculation", cause, "Add its speculative flags, or remove it.")
-    if subject.binary is None or not subject.info.placeholders:
+    if not (launch := subject.launch) or not subject.info.placeholders:
         return
-    launch = Launch(subject.binary, args, subject.env, subject.cwd, subject.info)
     faults = [*_unknown_flags(launch), *_unknown_types(subject)]
     faults += [
         error("bad-value", f"{option.flag} has no value.", f"Write it as {option.flag} {wanted}.")

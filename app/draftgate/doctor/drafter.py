@@ -8,34 +8,26 @@ from draftgate.doctor.speed import bytes_per_token
 from draftgate.doctor.subject import Subject
 from draftgate.drafters.discovery import find_drafters
 from draftgate.drafters.target import Target
-from draftgate.engine.args import flags
-from draftgate.engine.args.drafters import (
-    MTP,
-    PLAIN,
-    TYPES,
-    drafter_type,
-    has_mtp_head,
-    longest_draft,
-)
+from draftgate.engine.args import drafters, flags
+from draftgate.engine.args.drafters import DSPARK, MTP, PLAIN, TYPES, has_mtp_head
 from draftgate.engine.args.speculation import Drafter
 from draftgate.engine.args.translation import translate
 from draftgate.engine.files.gguf import Gguf
 from draftgate.engine.files.hub import COMPANIONS, with_cached_files
 
 _KINDS = {kind: row.title for kind, row in TYPES.items()}
+_NO_WEIGHTS = ("ngram-", "suffix")
 _SAME_MODEL = "Use a drafter that was made for this very model and size."
 
 
 def check_drafter(subject: Subject) -> Iterator[Finding]:
-    named = [
-        kind for kind in subject.written.draft_kinds() if not kind.startswith(("ngram-", "suffix"))
-    ]
+    named = [kind for kind in subject.written.draft_kinds() if not kind.startswith(_NO_WEIGHTS)]
     if not subject.args.has(*flags.DRAFTER_SOURCES):
         yield from _without_a_drafter(subject, named)
         return
     finds = subject.dialect.finds_drafters
     args = with_cached_files(subject.args, subject.env)
-    kind = drafter_type(args, subject.cwd, prefers_head=finds and not named)
+    kind = drafters.drafter_type(args, subject.cwd, prefers_head=finds and not named)
     is_found = finds and not subject.written.spec_types() and kind != "draft-eagle3"
     if kind != PLAIN and not named and not is_found:
         yield _type_is_missing(subject, kind)
@@ -58,7 +50,7 @@ def check_drafter(subject: Subject) -> Iterator[Finding]:
 def check_unused(subjects: Sequence[Subject], *, searches: bool) -> Iterator[Finding]:
     """`subjects` are one model's."""
     first = subjects[0] if subjects else None
-    if first is None or first.target is None or first.args.has("--embeddings", "--reranking"):
+    if first is None or first.target is None or not first.args.generates():
         return
     in_use = {s.drafter.files[0].resolve() for s in subjects if s.drafter}
     uses_head = any(MTP in s.args.draft_kinds() and not s.drafter for s in subjects)
@@ -87,10 +79,10 @@ def _without_a_drafter(subject: Subject, named: list[str]) -> Iterator[Finding]:
     if subject.dialect.finds_drafters and subject.args.has("--hf-repo"):
         named = [kind for kind in named if kind not in COMPANIONS]  # they come with the model
     for kind in named:
-        if kind in _KINDS and kind != "draft-mtp":
+        if kind in _KINDS and kind != MTP:
             cause = f"--spec-type {kind} needs {_KINDS[kind]}, and none is named."
             yield error("no-drafter", cause, "Add -md FILE.gguf to this profile.")
-        elif kind == "draft-mtp" and subject.target and not has_mtp_head(subject.target):
+        elif kind == MTP and subject.target and not has_mtp_head(subject.target):
             cause = "--spec-type draft-mtp needs an MTP head, and the model's file has none."
             yield error("no-drafter", cause, "Use a GGUF that keeps it, or name one with -md.")
 
@@ -111,7 +103,7 @@ def _type_is_missing(subject: Subject, kind: str) -> Finding:
 def _wrong_type(drafter: Gguf, kind: str, named: list[str]) -> Iterator[Finding]:
     # DSpark extends DFlash, and their headers cannot always be told apart.
     alike = {kind for kind, row in TYPES.items() if row.anchors is not None}
-    fits = alike if kind in alike else {kind} | ({"draft-mtp"} if has_mtp_head(drafter) else set())
+    fits = alike if kind in alike else {kind} | ({MTP} if has_mtp_head(drafter) else set())
     if drafter.architecture == "clip" or "bert" in drafter.architecture:
         yield error(
             "drafter-architecture",
@@ -130,8 +122,8 @@ def _wrong_type(drafter: Gguf, kind: str, named: list[str]) -> Iterator[Finding]
 def _draft_length(subject: Subject, drafter: Gguf, kind: str) -> Iterator[Finding]:
     flag = "--spec-draft-n-max" if subject.args.has("--spec-draft-n-max") else "--draft-max"
     length = subject.args.integer(flag) or 0
-    is_dspark = kind != PLAIN and "draft-dspark" in subject.args.draft_kinds()
-    most = longest_draft(drafter, "draft-dspark" if is_dspark else kind)
+    is_dspark = kind != PLAIN and DSPARK in subject.args.draft_kinds()
+    most = drafters.longest_draft(drafter, DSPARK if is_dspark else kind)
     if most and most < length:
         yield warning(
             "draft-length",
@@ -168,28 +160,20 @@ def _shape(target: Gguf, drafter: Gguf, kind: str) -> Iterator[Finding]:
     # These read the model's hidden states, so they fit one model only.
     own_width = drafter.number("embedding_length") if kind.startswith("draft-d") else 0
     width = drafter.number("target_hidden_size", own_width)
-    if width and target.number("embedding_length", width) != width:
-        cause = (
-            f"The drafter's architecture is for a model {width} wide, "
-            f"and this one is {target.number('embedding_length')}."
-        )
+    layers, reads = target.number("block_count"), drafter.number("target_layers")
+    if width and (actual := target.number("embedding_length", width)) != width:
+        cause = f"The drafter's architecture is for a model {width} wide, and this one is {actual}."
         yield error("drafter-architecture", cause, _SAME_MODEL)
-    elif 0 < (layers := target.number("block_count")) < drafter.number("target_layers"):
-        cause = (
-            f"The drafter's architecture reads layer {drafter.number('target_layers')}, "
-            f"and the model has {layers}."
-        )
+    elif 0 < layers < reads:
+        cause = f"The drafter's architecture reads layer {reads}, and the model has {layers}."
         yield error("drafter-architecture", cause, _SAME_MODEL)
 
 
 def _trained_context(subject: Subject, target: Gguf, drafter: Gguf) -> Iterator[Finding]:
     args, trained = subject.args, drafter.number("context_length")
-    context = args.integer("--ctx-size") or target.number("context_length")
-    if not args.switch("--kv-unified"):
-        context //= max(args.integer("--parallel") or 1, 1)
-    reach = min(
-        context, subject.settings.max_context or context, target.number("context_length", context)
-    )
+    context = args.context_per_request(args.integer("-c") or target.number("context_length"))
+    allowed = subject.settings.max_context or context
+    reach = min(context, allowed, target.number("context_length", context))
     if 0 < trained < reach:
         yield warning(
             "drafter-context",

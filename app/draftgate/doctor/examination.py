@@ -25,7 +25,6 @@ from draftgate.doctor.settings import check_settings
 from draftgate.doctor.speed import check_ceiling
 from draftgate.doctor.subject import Subject, gather
 from draftgate.doctor.trial import try_profiles
-from draftgate.engine.args.launch import Launch
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.memory import Budget, with_listed
 
@@ -70,7 +69,7 @@ def _of_profile(subject: Subject, machine: Machine) -> Iterator[Finding]:
 def _of_memory(config: Config, subjects: Sequence[Subject], machine: Machine) -> Iterator[Finding]:
     for subject in subjects:
         yield from (finding.at(subject.label) for finding in check_peers(subject))
-    launches = [Launch(s.binary, s.args, s.env, s.cwd, s.info) for s in subjects if s.binary]
+    launches = [subject.launch for subject in subjects if subject.launch]
     machine = replace(machine, devices=with_listed(machine.devices, launches))
     # Weights that are missing, or not yet downloaded, have no size to go by.
     sized = (s for s in subjects if s.settings.memory or (s.target and s.is_complete))

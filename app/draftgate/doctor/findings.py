@@ -31,7 +31,7 @@ def warning(code: str, cause: str, fix: str) -> Finding:
     return Finding(Level.WARNING, code, cause, fix)
 
 
-def note(code: str, cause: str, fix: str) -> Finding:
+def note(code: str, cause: str, fix: str = "None is needed.") -> Finding:
     return Finding(Level.NOTE, code, cause, fix)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import psutil
@@ -68,9 +68,8 @@ def check_gpu_use(subject: Subject, devices: Devices) -> Iterator[Finding]:
         return
     if layers == "0" or subject.args.value("--device") == "none":
         if devices.visible(subject.env):
-            yield note(
-                "gpu-unused", "Its flags keep the model on the CPU.", "For the GPU, use -ngl 99."
-            )
+            cause = "Its flags keep the model on the CPU."
+            yield note("gpu-unused", cause, "For the GPU, use -ngl 99.")
         return
     if peers_of(subject.args) or (layers is None and not devices.gpus):
         return
@@ -78,10 +77,8 @@ def check_gpu_use(subject: Subject, devices: Devices) -> Iterator[Finding]:
     if sees_one:
         return
     if devices.gpus and not devices.visible(subject.env):
-        why, fix = (
-            "CUDA_VISIBLE_DEVICES hides every GPU",
-            "Unset it, or correct it by nvidia-smi -L.",
-        )
+        why = "CUDA_VISIBLE_DEVICES hides every GPU"
+        fix = "Unset it, or correct it by nvidia-smi -L."
     elif failure:
         why, fix = f'llama-server says "{failure}"', CUDA_FIX
     elif devices.gpus:
@@ -129,10 +126,8 @@ def check_driver(machine: Machine) -> Iterator[Finding]:
 
 
 def footprint_of(subject: Subject, devices: Devices) -> Footprint:
-    return stated(
-        subject.settings.memory,
-        estimate(subject.args, subject.env, subject.cwd, devices, subject.info),
-    )
+    estimated = estimate(subject.args, subject.env, subject.cwd, devices, subject.info)
+    return stated(subject.settings.memory, estimated)
 
 
 def check_room(footprint: Footprint, budget: Budget, machine: Machine) -> Iterator[Finding]:
@@ -178,18 +173,15 @@ def check_fit(footprints: Mapping[str, Footprint], budget: Budget) -> Iterator[F
     if len(groups) > 1:
         has_peers = any(footprint.peers for footprint in footprints.values())
         way = "An RPC server takes one at a time." if has_peers else "A smaller -c may avoid it."
+        turns = ", then ".join(map(" with ".join, groups))
         yield note(
             "memory",
-            f"{sizes} They do not all fit together, and take turns: {_turns(groups)}.",
+            f"{sizes} They do not all fit together, and take turns: {turns}.",
             f"A switch between those costs a load, so it is made rarely. {way}",
         )
     elif not budget.excess(footprints.values()):
         together = _sizes(total(footprints.values()))
-        yield note("memory", f"{sizes} All fit together, in {together}.", "None is needed.")
-
-
-def _turns(groups: Sequence[Sequence[str]]) -> str:
-    return ", then ".join(" with ".join(group) for group in groups)
+        yield note("memory", f"{sizes} All fit together, in {together}.")
 
 
 def _sizes(by_device: Mapping[str, int]) -> str:

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from draftgate.doctor.findings import Finding, note, warning
 from draftgate.doctor.subject import Subject
-from draftgate.engine.args import variables
-from draftgate.engine.args.llama_args import LlamaArgs
+from draftgate.engine.args import answers, variables
 from draftgate.engine.files.gguf import Gguf
 from draftgate.pool.models.plan import cache_layout_of
 
@@ -26,9 +25,7 @@ def check_profiles(subjects: Sequence[Subject], handoff: bool) -> Iterator[Findi
     """`subjects` are one model's."""
     if len(subjects) < 2:
         return
-    plain = [subject.args.non_speculative().as_dict() for subject in subjects]
-    flags = dict.fromkeys(flag for settings in plain for flag in settings)
-    differing = [flag for flag in flags if len({settings.get(flag) for settings in plain}) > 1]
+    differing = answers.differing([each.args.non_speculative().as_dict() for each in subjects])
     if extras := list(_extras(subjects, differing)):
         yield warning(
             "profiles-differ",
@@ -56,7 +53,8 @@ def _extras(subjects: Sequence[Subject], differing: list[str]) -> Iterator[str]:
 
 
 def _obstacles(subjects: Sequence[Subject], differing: list[str]) -> Iterator[Finding]:
-    unequal = [f for f in differing if len({_layout(s, s.args.only(f)) for s in subjects}) > 1]
+    layouts = {f: {cache_layout_of(s.args.only(f), s.cwd) for s in subjects} for f in differing}
+    unequal = [flag for flag, found in layouts.items() if len(found) > 1]
     unequal += ["the binary"] * (len({subject.binary for subject in subjects} - {None}) > 1)
     if unequal:
         yield warning(
@@ -69,9 +67,8 @@ def _obstacles(subjects: Sequence[Subject], differing: list[str]) -> Iterator[Fi
         needs_slots = args.integer("--parallel") != 1
         for flag in ("--no-cache-prompt", *["--no-slots"] * needs_slots):
             if args.switch(flag):
-                yield warning(
-                    "handoff-blocked", f"{flag} prevents hand-off, so {REREAD}.", "Remove it."
-                )
+                cause = f"{flag} prevents hand-off, so {REREAD}."
+                yield warning("handoff-blocked", cause, "Remove it.")
         if args.has("--mmproj"):
             cause = "With --mmproj, older builds refuse to save a slot, which prevents hand-off."
             yield note("handoff-doubtful", cause, "`draftgate doctor --start` tests this build.")
@@ -81,10 +78,6 @@ def _obstacles(subjects: Sequence[Subject], differing: list[str]) -> Iterator[Fi
                 f"On many builds, the cache of a {kind} model does not survive a hand-off.",
                 "`draftgate doctor --start` tests it. Without hand-off, the first turn decides.",
             )
-
-
-def _layout(subject: Subject, args: LlamaArgs) -> str:
-    return cache_layout_of(args, subject.cwd)
 
 
 def _checkpointed(model: Gguf) -> str | None:

@@ -22,4 +22,4 @@ def check_status(status: dict[str, Any]) -> Iterator[Finding]:
         on_drafters = (model.get("drafters") or {}).get("advice", ())  # doctor finds these itself
         for advice in model["advice"]:
             if advice not in on_drafters:
-                yield note("advice", advice, "None is needed.").at(name)
+                yield note("advice", advice).at(name)

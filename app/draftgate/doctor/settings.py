@@ -9,7 +9,7 @@ from draftgate.doctor.findings import Finding, error, note, warning
 from draftgate.engine.args import config_ini
 from draftgate.notices import WARNING
 
-# Of the notices that another check reports more fully.
+# Notices with these words are left out, since another check reports them more fully.
 _COVERED = (" has no key, ", "the profiles of ")
 
 
@@ -25,11 +25,10 @@ def check_settings(config: Config) -> Iterator[Finding]:
             f"{config.listen} has no key, so anyone on the network can use it.",
             "Set api_keys or DRAFTGATE_API_KEYS, or pass --api-key in the command.",
         )
-    existing = next(p for p in (config.state_dir, *config.state_dir.parents) if os.path.lexists(p))
+    folder = config.state_dir
+    existing = next(filter(os.path.lexists, (folder, *folder.parents)))
     if not (os.access(existing, os.W_OK | os.X_OK) and existing.is_dir()):
-        cause = (
-            f"state_dir is {config.state_dir}, but {existing} is not a folder that can be written."
-        )
+        cause = f"state_dir is {folder}, but {existing} is not a folder that can be written."
         yield error("state-dir", cause, "Set state_dir to a folder that this user can write.")
     if config.launched():
         yield from _llama_config_files(config.notices)

@@ -70,12 +70,9 @@ def _seconds_on_gpus(subject: Subject, model: Gguf, devices: Devices) -> float |
     layers = model.number("block_count")
     seconds: dict[int, float] = defaultdict(float)
     for tensor, size in _reads(model):
-        is_tied_output = "token_embd" in tensor.name
-        gpu = (
-            placement.of_layer(layers, layers)
-            if is_tied_output
-            else placement.of_tensor(tensor, layers)
-        )
+        gpu = placement.of_tensor(tensor, layers)
+        if "token_embd" in tensor.name:  # it is read whole only where it doubles as the output
+            gpu = placement.of_layer(layers, layers)
         # A GPU with no memory of its own shares the host's, and its speed.
         gpu = gpu or next((gpu for gpu in devices.gpus if not gpu.total), None)
         known = (v for name, v in _BANDWIDTH.items() if gpu and re.search(f"{name}$", gpu.model))

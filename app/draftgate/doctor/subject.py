@@ -6,7 +6,7 @@ from pathlib import Path
 from draftgate.config.files import binary_of, missing_files
 from draftgate.config.schema import Config, ProfileConfig
 from draftgate.doctor.findings import Finding, error, from_message, note
-from draftgate.engine.args.launch import kept_from_backends
+from draftgate.engine.args.launch import Launch, kept_from_backends
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.args.translation import translate
 from draftgate.engine.dialects import Dialect, dialect_of_binary
@@ -16,6 +16,7 @@ from draftgate.engine.process.binary import BinaryInfo, Program, inspect_binary
 from draftgate.errors import ConfigError, DraftgateError
 
 MISSING = ("missing-binary", "missing-file")
+_DONE_AT_LAUNCH = "None is needed: draftgate does it at launch."
 
 
 @dataclass
@@ -42,15 +43,20 @@ class Subject:
         return dialect_of_binary(self.info)
 
     @property
+    def launch(self) -> Launch | None:
+        if self.binary is None:
+            return None
+        return Launch(self.binary, self.args, self.env, self.cwd, self.info)
+
+    @property
     def is_complete(self) -> bool:
         return not any(finding.code in MISSING for finding in self.findings)
 
 
 def gather(config: Config, model: str, name: str) -> Subject:
     args, settings = config.args_of(model, name), config.models[model].profiles[name]
-    subject = Subject(
-        model, name, settings, config.base_dir, config.env_of(model, name), args, args
-    )
+    env = config.env_of(model, name)
+    subject = Subject(model, name, settings, config.base_dir, env, written=args, args=args)
     try:
         binary = binary_of(config, model, name)
         subject.info, subject.binary = inspect_binary(binary, subject.env), binary
@@ -60,11 +66,8 @@ def gather(config: Config, model: str, name: str) -> Subject:
     subject.args, notices = translate(args, subject.info, config.base_dir, subject.env)
     subject.findings += [
         *(error("missing-file", cause, fix) for cause, fix in missing_files(config, model, name)),
-        *(
-            note("translated-flag", n, "None is needed: draftgate does it at launch.")
-            for n in notices
-        ),
-        *(note("notice", n, "None is needed.") for n in kept_from_backends(subject.args)),
+        *(note("translated-flag", notice, _DONE_AT_LAUNCH) for notice in notices),
+        *(note("notice", notice) for notice in kept_from_backends(subject.args)),
     ]
     subject.target, subject.drafter = _header(subject, "--model"), _header(subject, "--model-draft")
     _header(subject, "--mmproj")

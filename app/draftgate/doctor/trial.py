@@ -32,7 +32,7 @@ async def try_profiles(config: Config, say: Callable[[str], None]) -> list[Findi
     async with Workspace.open(config, "doctor") as workspace:
         for plans in workspace.plans.values():
             trial = _ModelTrial(workspace)
-            # `off` first, so that a fault of the model is not laid at a drafter's door.
+            # `off` goes first, so that a drafter is not blamed for a fault of the model.
             for plan in sorted(plans.values(), key=lambda plan: not plan.baseline):
                 say(f"{'Starting' if plan.launch else 'Calling'} {plan.label}")
                 findings += [finding.at(plan.label) for finding in await trial.run(plan)]
@@ -53,13 +53,13 @@ class _ModelTrial:
         except LoadError as fault:
             return [self._load_failure(plan, fault)]
         if server.child is None:
-            return [note("attached", f"{plan.config.url} answers.", "None is needed.")]
+            return [note("attached", f"{plan.config.url} answers.")]
         try:
             if self.defaults is None:
                 self.defaults = server.resolved_defaults()
             findings = list(_from_log(server, server.child.log))
-            if server.args.has("--embeddings", "--reranking"):
-                return [*findings, note("loads", "It loads.", "None is needed.")]
+            if not server.args.generates():
+                return [*findings, note("loads", "It loads.")]
             return findings + await self._exercise(plan, server, server.child.log)
         finally:
             await server.stop()
@@ -77,10 +77,9 @@ class _ModelTrial:
                 "names.",
             )
         if fault.out_of_memory:
+            cause = f"{what} does not fit in memory, even alone: {fault}"
             fix = "Free the GPU, or use a smaller -c, a lower -ngl or --n-cpu-moe."
-            return error(
-                "out-of-memory", f"{what} does not fit in memory, even alone: {fault}", fix
-            )
+            return error("out-of-memory", cause, fix)
         logs = self.workspace.config.state_dir / "logs"
         fix = f"Correct what that line names. The whole log is in {logs}."
         return error("load-failed", f"{what} fails to load: {fault}", fix)
@@ -94,7 +93,7 @@ class _ModelTrial:
         if plan.baseline:
             self.baseline_speed = self.baseline_speed or run.tokens_per_second
             cause = f"It decodes {run.tokens_per_second:.1f} tok/s on short prose."
-            findings = [note("speed", cause, "None is needed.")]
+            findings = [note("speed", cause)]
         elif run.drafted or await probe.probe_drafting(server) is not False:
             findings = [self._compared(server, run, run.tokens_per_second), *await _toggle(server)]
         else:
@@ -128,35 +127,27 @@ class _ModelTrial:
         if plan.launch is None or not self.workspace.config.handoff:
             return []
         layout = plan.launch.cache_layout
+        file = layout + SUFFIX
         if layout not in self.saved:
-            self.saved[layout] = (
-                plan.name,
-                await handoff_probe.save_probe_cache(server, layout + SUFFIX),
-            )
+            self.saved[layout] = plan.name, await handoff_probe.save_probe_cache(server, file)
             return []
         source, is_saved = self.saved[layout]
         window = await handoff_probe.sliding_window(server, plan.launch.cwd)
         with suppress(UpstreamError):
-            if (
-                window
-                and await handoff_probe.probe_handoff(server, f"own{SUFFIX}", window)
-                is handoff_probe.Moved.CHANGED
-            ):
+            moved = window and await handoff_probe.probe_handoff(server, f"own{SUFFIX}", window)
+            if moved is handoff_probe.Moved.CHANGED:
                 cause = f"This build answers differently from a restored cache, so {REREAD}."
-                return [
-                    warning("handoff-unsafe", cause, "Remove --swa-full, or use another build.")
-                ]
-        if is_saved and await handoff_probe.restore_probe_cache(server, layout + SUFFIX):
-            return [note("handoff-works", f"Hand-off from {source} works.", "None is needed.")]
+                fix = "Remove --swa-full, or use another build."
+                return [warning("handoff-unsafe", cause, fix)]
+        if is_saved and await handoff_probe.restore_probe_cache(server, file):
+            return [note("handoff-works", f"Hand-off from {source} works.")]
         cause = f"Hand-off from {source} does not work, so {REREAD}."
         if toggles and self.workspace.plans[plan.model][source].baseline:
             cause = f"Hand-off from {source} does not work, but the toggle needs none."
-            return [note("handoff-fails", cause, "None is needed.")]
+            return [note("handoff-fails", cause)]
         if log.needs_checkpoints() or server.args.has("--mmproj"):
-            fix = (
-                "That is usual for hybrid, sliding-window and vision models. Routing allows for it."
-            )
-            return [note("handoff-fails", cause, fix)]
+            usual = "That is usual for hybrid, sliding-window and vision models."
+            return [note("handoff-fails", cause, f"{usual} Routing allows for it.")]
         fix = "Give the profiles the same -c, -np, -fa, -ctk and -ctv, and leave room in state_dir."
         return [warning("handoff-fails", cause, fix)]
 
@@ -174,7 +165,7 @@ async def _toggle(server: Server) -> list[Finding]:
     works = await probe.probe_toggle(server)
     if works:
         cause = "The toggle works: one process serves both this profile and off."
-        return [note(TOGGLE_WORKS, cause, "None is needed.")]
+        return [note(TOGGLE_WORKS, cause)]
     cause = "This build has no toggle: it ignores per-request draft settings."
     fix = "None is needed: the gateway runs a process for each profile."
     return [] if works is None else [note("no-toggle", cause, fix)]

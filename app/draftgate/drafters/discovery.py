@@ -14,7 +14,7 @@ from draftgate.drafters.matching import LARGEST_SHARE, Match, match, preference
 from draftgate.drafters.target import Target
 from draftgate.engine.args.drafters import MTP, TYPES, has_mtp_head, type_by_name
 from draftgate.engine.args.launch import Launch
-from draftgate.engine.files.gguf import Gguf, GgufError, is_first_part, read_gguf
+from draftgate.engine.files.gguf import Gguf, is_first_part, try_gguf
 from draftgate.engine.files.hub import is_projector, snapshots_in, with_cached_files
 
 # The gateway looks every few seconds, and a model can lie in a folder as large as a home folder.
@@ -34,7 +34,7 @@ class Found:
     stamps: dict[Path, Stamp] = field(default_factory=dict)  # of those drafters' files
 
     def to_try(self) -> list[Match]:
-        """Those that the binary can run."""
+        """The drafters that the binary can run, up to a limit for each type."""
         chosen, taken = [], Counter[str]()
         for drafter in filter(self.target.runs, self.drafters or ()):
             if taken[drafter.kind] < MOST_OF_A_TYPE:
@@ -61,11 +61,9 @@ class Found:
 
 
 def header_of(launch: Launch, flag: str) -> Gguf | None:
-    """Of the file that a flag names. None where there is none yet, or it is damaged."""
-    for _, name in with_cached_files(launch.args, launch.env).inputs(flag):
-        with suppress(GgufError):
-            return read_gguf(launch.cwd / name)
-    return None
+    """The header of the file that a flag names. None where it is not here yet, or is damaged."""
+    named = with_cached_files(launch.args, launch.env).inputs(flag)
+    return next((try_gguf(launch.cwd / name) for _, name in named), None)
 
 
 def binary_needed(drafter: Match) -> str:
@@ -94,10 +92,8 @@ def find_drafters(target: Target) -> Found:
 
 @lru_cache(maxsize=16 * MOST_HEADERS)
 def _match(model: Path, _model_stamp: Stamp, file: Path, _stamp: Stamp) -> Match | None:
-    try:
-        return match(read_gguf(model), read_gguf(file))
-    except GgufError:  # a download or a copy may be under way
-        return None
+    ours, theirs = try_gguf(model), try_gguf(file)
+    return match(ours, theirs) if ours and theirs else None
 
 
 def _candidates(model: Gguf, target: Target) -> dict[Path, Stamp]:

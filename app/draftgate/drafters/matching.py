@@ -13,7 +13,7 @@ from draftgate.engine.files.gguf import Gguf
 # Shares of the model's size. A larger file is another model, and too slow to draft with.
 LARGEST_PLAIN_SHARE = 0.25
 LARGEST_SHARE = 0.5  # a drafter in BF16 can be two fifths of a small model in Q4
-FEWEST_BITS = 4  # a weight. Coarser quantisations guess worse, and finer ones only take memory
+FEWEST_BITS = 4  # per weight. Coarser quantisations guess worse, and finer ones only use memory
 
 _QUANTISATION = re.compile(
     r"(?<![a-z0-9])(ud-)?(i?q\d(_[a-z0-9]{1,3})*|b?fp?(16|32)|(mx|nv)fp4)(?![a-z0-9])"
@@ -42,10 +42,9 @@ class Match:
 
 def match(model: Gguf, drafter: Gguf) -> Match | None:
     kind = type_by_header(drafter)
-    suits = _suits_as_plain if kind == PLAIN else _suits_hidden_states
     share = LARGEST_PLAIN_SHARE if kind == PLAIN else LARGEST_SHARE
     is_small = 0 < drafter.weights <= share * model.weights
-    if not (is_small and drafter.number("block_count") and suits(model, drafter, kind)):
+    if not (is_small and drafter.number("block_count") and _suits(model, drafter, kind)):
         return None
     return Match(
         kind,
@@ -78,7 +77,7 @@ def preference(size: int, parameters: int) -> tuple[bool, int]:
     return is_coarse, -size if is_coarse else size
 
 
-def _suits_as_plain(model: Gguf, drafter: Gguf, _kind: str) -> bool:
+def _suits_as_plain(model: Gguf, drafter: Gguf) -> bool:
     embeds = (
         "bert" in drafter.architecture
         or drafter.number("pooling_type")
@@ -88,8 +87,10 @@ def _suits_as_plain(model: Gguf, drafter: Gguf, _kind: str) -> bool:
     return not (embeds or is_the_model) and model.shares_tokenizer_with(drafter)
 
 
-def _suits_hidden_states(model: Gguf, drafter: Gguf, kind: str) -> bool:
-    """These read the model's hidden states, so they were trained for one model."""
+def _suits(model: Gguf, drafter: Gguf, kind: str) -> bool:
+    if kind == PLAIN:
+        return _suits_as_plain(model, drafter)
+    # Every other type reads the model's hidden states, so it was trained for one model.
     keys = ("target_hidden_size", "embedding_length_out", "embedding_length")
     width = next(filter(None, map(drafter.number, keys)), 0)
     if width != model.number("embedding_length"):
@@ -101,10 +102,9 @@ def _suits_hidden_states(model: Gguf, drafter: Gguf, kind: str) -> bool:
     if not drafter.vocabulary.size:  # nothing but a name can tell
         return _name_one_model(_names(model), _names(drafter))
     # Two releases of a model can have one shape and one tokenizer.
-    if model.base_repositories and drafter.base_repositories:
-        is_for_another = not _name_one_model(_names(model), drafter.base_repositories)
-        if is_for_another:
-            return False
+    bases = drafter.base_repositories
+    if model.base_repositories and bases and not _name_one_model(_names(model), bases):
+        return False
     return model.vocabulary.suits(drafter.vocabulary)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -18,7 +18,7 @@ from draftgate.drafters.matching import (
 )
 from draftgate.drafters.target import Target
 from draftgate.engine.args.drafters import type_by_name
-from draftgate.engine.files.gguf import Gguf, GgufError, is_part, read_gguf
+from draftgate.engine.files.gguf import Gguf, is_part, try_gguf
 from draftgate.engine.files.hub import is_projector, repository_of
 from draftgate.memory.caches import CacheShape, kv_by_layer
 
@@ -42,7 +42,7 @@ class Offer:
 
     @property
     def name(self) -> str:
-        """As --pick takes it. Outside a cache it is the path, and a built-in head has none."""
+        """The name that --pick takes. Outside a cache it is the path; a built-in head has none."""
         path = self.drafter.path.as_posix() if self.drafter.path else ""
         inside = re.sub(".*/snapshots/[^/]+/", "", path)
         return f"{self.repository}/{inside}" if path and self.repository else path
@@ -92,7 +92,7 @@ class Offers:
         if hub.is_repository(picked) and (repository := self._open(picked)):
             yield repository
             return
-        for name in self.origins:  # it grows
+        for name in self.origins:  # the loop appends the bases that it finds
             if repository := self._open(name):
                 bases = repository.bases[:MOST_BASES] if name == self.target.repository else []
                 self.origins += [base for base in bases if base not in self.origins]
@@ -120,7 +120,7 @@ class Offers:
         return listed
 
     def _name(self) -> str | None:
-        """The model's, where one has a size or a version in it, unlike `model.gguf`."""
+        """The model's name to search by. It needs a size or a version, unlike `model.gguf`."""
         names = [
             (self.target.repository or "").rpartition("/")[2],
             self._model.files[0].stem if self._model.files[0].suffix else "",
@@ -156,14 +156,12 @@ class Offers:
         return sorted(chosen.values(), key=lambda file: not type_by_name(file.path))
 
     def _local(self, drafter: Match, stamps: dict[Path, Stamp]) -> Offer:
-        path, fits = drafter.path, True
-        if path and path not in self.target.named:
-            with suppress(GgufError):
-                fits = self._fits(read_gguf(path))
-        repository = repository_of(path) if path else self.target.repository
-        return Offer(
-            drafter, repository, self.target.runs(drafter), fits, stamps[path][0] if path else 0
-        )
+        path, runs = drafter.path, self.target.runs(drafter)
+        if path is None:
+            return Offer(drafter, self.target.repository, runs, has_room=True, size=0)
+        header = None if path in self.target.named else try_gguf(path)
+        fits = header is None or self._fits(header)
+        return Offer(drafter, repository_of(path), runs, fits, stamps[path][0])
 
     def _fits(self, drafter: Gguf) -> bool:
         shape = CacheShape(self.target.context or self._model.number("context_length"))

@@ -13,7 +13,7 @@ from draftgate.drafters.matching import Match
 from draftgate.engine.args.drafters import PLAIN, TYPES
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.dialects import dialect_of_binary
-from draftgate.engine.files.gguf import Gguf, GgufError, read_gguf
+from draftgate.engine.files.gguf import Gguf, try_gguf
 from draftgate.engine.files.hub import cache_folder, repository_of, with_cached_files
 from draftgate.engine.process.binary import BinaryInfo
 
@@ -60,10 +60,7 @@ class Target:
 
     def header(self) -> Gguf | None:
         """None where the file is not here yet, or is damaged. Blocks."""
-        try:
-            return read_gguf(self.file) if self.file else None
-        except GgufError:
-            return None
+        return try_gguf(self.file)
 
     def runs(self, drafter: Match) -> bool:
         return drafter.kind in self.types and (self.is_fork or not drafter.is_for_a_fork)

@@ -21,12 +21,12 @@ class Dialect:
     props_show: Callable[[Mapping[str, Any]], bool] = lambda _: False
 
     # Its command line.
-    respell: eras.Rule = eras.to_new_era  # speculation that was written for another dialect
+    respell: eras.Rule = eras.to_new_era  # rewrites speculation written for another dialect
     with_type: Callable[[LlamaArgs, str], LlamaArgs] = eras.with_type
     type_names: Mapping[str, str] = field(default_factory=dict)  # where they are not mainline's
-    finds_drafters: bool = False  # in a repository, and their types by their headers
+    finds_drafters: bool = False  # in a repository, and reads their types from their headers
     lists_every_flag: bool = True
-    unlisted_flags: tuple[str, ...] = ()  # of those that the gateway adds
+    unlisted_flags: tuple[str, ...] = ()  # that the gateway adds, and that its help leaves out
     implied: LlamaArgs = field(default_factory=LlamaArgs)  # defaults that are not mainline's
     reads_key_variable: bool = True
 
@@ -56,7 +56,7 @@ class Dialect:
     )
 
     def with_implied(self, args: LlamaArgs) -> LlamaArgs:
-        """The arguments as mainline would need them to behave alike. Not for launching."""
+        """The arguments with this build's own defaults spelled out. For reading, not launching."""
         return self.implied + args
 
 

@@ -25,7 +25,5 @@ def advice_on_room(workspace: Workspace, model: ServedModel, backend: Backend) -
     if not (own and theirs and room):
         return ""
     context = (room.defaults + theirs.args).integer("-c") or room.context
-    shorter = context_with_room(
-        own.args, theirs.args, context, own.env, own.cwd, workspace.devices, own.info
-    )
+    shorter = context_with_room(own, theirs.args, context, workspace.devices)
     return f". By an estimate, -c {shorter} in place of {context} makes room" if shorter else ""

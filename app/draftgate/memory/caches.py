@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.args.loading import whole_number
+from draftgate.engine.client.prompt_cache import USUAL_MIB
 from draftgate.engine.files.gguf import TENSOR_TYPES, Gguf
 from draftgate.memory.footprint import GIB, MIB
 
 AUTO_SLOTS = 4
-DEFAULT_CACHE_RAM = 8 * GIB
 CACHED_CONTEXTS = 8
 SMALL_MODEL = 2 * GIB
 MAX_LAYERS = 4096
@@ -16,7 +16,7 @@ MAX_LAYERS = 4096
 _BYTES_PER_VALUE = {name: size / block for name, block, size in TENSOR_TYPES.values()}
 # One layer in this many sees the whole context, where the file has a window but no pattern.
 _WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4, "exaone4": 4}
-# These keep such states beside their cache. Others go back to a checkpoint in the host's memory.
+# These keep a recurrent state for each drafted token. Others go back to a checkpoint in RAM.
 _KEEP_DRAFT_STATES = ("qwen35", "nemotron_h")
 
 
@@ -77,12 +77,12 @@ def prompt_cache(args: LlamaArgs, kv: int, weights: int) -> int:
     The default limit is many times a small model's whole size, and counting it would keep a
     laptop to one profile.
     """
-    limit = whole_number(args, "--cache-ram", -1)
+    limit = whole_number(args, "--cache-ram", -1, least=-1)
     if limit >= 0:
         return min(limit * MIB, CACHED_CONTEXTS * kv)
     if args.has("--cache-ram"):
         return CACHED_CONTEXTS * kv
-    return min(DEFAULT_CACHE_RAM, kv if weights < SMALL_MODEL else CACHED_CONTEXTS * kv)
+    return min(USUAL_MIB * MIB, kv if weights < SMALL_MODEL else CACHED_CONTEXTS * kv)
 
 
 def _width(cache_type: str | None) -> float:

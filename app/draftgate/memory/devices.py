@@ -57,7 +57,7 @@ class Devices:
         return tuple(chosen)
 
     def usable(self, args: LlamaArgs, env: Mapping[str, str]) -> tuple[Gpu, ...]:
-        """In llama.cpp's order, which has RPC servers first. One that gave no list has one GPU."""
+        """The GPUs in llama.cpp's order, remote ones first. A silent RPC server counts as one."""
         remote: list[Gpu] = []
         for peer in peers_of(args):
             known = [gpu for gpu in self.remote if gpu.peer == peer]
@@ -92,18 +92,14 @@ def with_listed(devices: Devices, launches: Iterable[Launch]) -> Devices:
             every = {**launch.env, VISIBLE: ",".join(map(str, range(len(by_nvml))))}
             devices = replace(devices, cuda_order=_ordered(by_nvml, list_devices(program, every)))
         if unknown := [peer for peer in peers if all(g.peer != peer for g in devices.remote)]:
-            listed = [
-                device for device in list_devices(program, launch.env, unknown) if device.peer
-            ]
-            remote = (
-                Gpu(n, d.peer, "", d.total, d.free, peer=d.peer) for n, d in enumerate(listed)
-            )
+            listed = enumerate(d for d in list_devices(program, launch.env, unknown) if d.peer)
+            remote = (Gpu(n, d.peer, "", d.total, d.free, peer=d.peer) for n, d in listed)
             devices = replace(devices, remote=(*devices.remote, *remote))
     return devices
 
 
 def read_free(devices: Devices, launch: Launch, labels: Sequence[str]) -> dict[str, int]:
-    """Bytes by llama.cpp's label. NVML is asked first, as a CUDA process takes memory itself."""
+    """Free bytes by llama.cpp's label. NVML comes first, as asking a binary takes GPU memory."""
     now = {gpu.index: gpu.free if gpu.total else read_host()[1] for gpu in read_gpus()}
     free = {f"CUDA{n}": now.get(gpu.index) for n, gpu in enumerate(devices.visible(launch.env))}
     if all(free.get(label) is not None for label in labels):

@@ -12,7 +12,7 @@ import psutil
 from draftgate.engine.args import loading
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.process.buffers import LoadedModel, loaded_models, on_devices
-from draftgate.engine.process.devices import REMOTE
+from draftgate.engine.process.devices import REMOTE, family_of
 from draftgate.memory import nvml
 from draftgate.memory.caches import prompt_cache
 from draftgate.memory.devices import memory_of
@@ -28,15 +28,13 @@ def measure(pid: int, log_lines: Iterable[str], args: LlamaArgs, estimated: Foot
     """
     if estimated.source == "stated":
         return estimated
-    family = _family(pid)
+    family = family_of(pid)
     on_gpus = _gpu_bytes(family)
     models = loaded_models(log_lines)
     if not models:
         seen = on_gpus + Counter({HOST: _private_bytes(family)})
-        private = dict(Counter(estimated.private) | seen)
-        return replace(estimated, private=private)
-    cwd = _cwd(family)
-    in_ram, logged, shared = _from_log(models, args, cwd, estimated.gpus)
+        return replace(estimated, private=dict(Counter(estimated.private) | seen))
+    in_ram, logged, shared = _from_log(models, args, _cwd(family), estimated.gpus)
     kv = sum(model.kv.total() for model in models)
     weights = sum(model.weights.total() for model in models)
     in_ram = max(in_ram + PROCESS + prompt_cache(args, kv, weights), _private_bytes(family))
@@ -48,7 +46,7 @@ def measure(pid: int, log_lines: Iterable[str], args: LlamaArgs, estimated: Foot
 
 def usage(pid: int) -> dict[str, int]:
     """Bytes in use now, mapped weights included. A GPU with no figure by process is left out."""
-    family = _family(pid)
+    family = family_of(pid)
     resident = 0
     for process in family:
         with suppress(psutil.Error, OSError):
@@ -84,7 +82,7 @@ def _from_log(
     sizes = on_devices(buffers)
     local = [device for device in sizes if not device.startswith(REMOTE)]
     in_ram, projector = buffers.total() - sizes.total(), projector_size(args, cwd)
-    if local and loading.offloads_projector(args):
+    if local and args.switch("--mmproj-offload", default=True):
         sizes[min(local)] += projector
     else:
         in_ram += projector
@@ -96,15 +94,6 @@ def _from_log(
         bus_id = next((m.bus_ids[device] for m in models if device in m.bus_ids), "unknown")
         on_gpus[by_bus.get(bus_id.lower(), by_number)] += sizes[device] + CUDA_CONTEXT
     return in_ram, on_gpus, dict(shared)
-
-
-def _family(pid: int) -> list[psutil.Process]:
-    """The binary may be a script that starts the real server."""
-    try:
-        process = psutil.Process(pid)
-        return [process, *process.children(recursive=True)]
-    except (psutil.Error, OSError):
-        return []
 
 
 def _cwd(family: Sequence[psutil.Process]) -> Path:

@@ -58,11 +58,7 @@ def read_processes() -> dict[int, dict[int, int | None]]:
     processes: dict[int, dict[int, int | None]] = {}
     with _handles() as handles:
         for index, handle in handles.items():
-            try:
-                running = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-            except pynvml.NVMLError:
-                continue
-            for process in running:
+            for process in _answer(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ():
                 processes.setdefault(process.pid, {})[index] = process.usedGpuMemory
     return processes
 

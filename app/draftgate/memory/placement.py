@@ -35,14 +35,14 @@ class Placement:
             for label, number in re.findall(r"([A-Za-z]+)([0-9]{1,3})\b", named):
                 gpus += [g for g in visible if bool(g.peer) == is_remote(label)][int(number) :][:1]
         if args.value("--split-mode") == "none":
-            gpus = gpus[max(whole_number(args, "--main-gpu", 0), 0) :][:1]
+            gpus = gpus[whole_number(args, "--main-gpu") :][:1]
         split = re.findall(r"[0-9]{0,9}\.?[0-9]{1,9}", args.value("--tensor-split") or "")
         weights = [float(share) for share in split[: len(gpus)]]
         if not sum(weights):
             weights = [float(gpu.total or 1) for gpu in gpus]
             weights = weights if all(gpu.total for gpu in gpus) else [1.0] * len(gpus)
-        layers = whole_number(args, f"--gpu-layers{suffix}", -1)
-        experts = whole_number(args, f"--n-cpu-moe{suffix}", 0)
+        layers = whole_number(args, f"--gpu-layers{suffix}", -1, least=-1)
+        experts = whole_number(args, f"--n-cpu-moe{suffix}")
         return cls(
             [(g, w / sum(weights)) for g, w in zip(gpus, weights, strict=False) if w and layers],
             layers if layers >= 0 else None,

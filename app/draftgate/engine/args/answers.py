@@ -25,21 +25,20 @@ CONTEXT = "--ctx-size"
 
 
 def answer_settings(args: LlamaArgs, env: Mapping[str, str]) -> dict[str, object]:
-    """By flag or variable. Equal for commands that answer alike."""
+    """The settings by flag or variable. Two commands with equal settings answer alike."""
     settings: dict[str, object] = {
         flag: tuple(map(_number_or_text, values))
         for flag, values in args.where(lambda o: _bears(o.name)).as_dict().items()
     }
     # A smaller context refuses a prompt, or ends an answer, that a larger one would not.
     if (context := args.integer(CONTEXT)) is not None:
-        slots = 1 if args.switch("--kv-unified") else max(1, args.integer("--parallel") or 1)
-        settings[CONTEXT] = context // slots
+        settings[CONTEXT] = args.context_per_request(context)
     named = {name: variables.flag_for(name) for name in env}
     return settings | {name: env[name] for name, flag in named.items() if flag and _bears(flag)}
 
 
 def differing(settings: Sequence[Mapping[str, object]]) -> list[str]:
-    """The flags and variables on which these `answer_settings` disagree."""
+    """The flags and variables on which these settings disagree."""
     names = dict.fromkeys(name for each in settings for name in each)
     return [name for name in names if len({each.get(name) for each in settings}) > 1]
 

@@ -40,7 +40,7 @@ def _unquoted(key: str, value: str) -> str:
 
 
 def read_settings(text: str, binary: BinaryInfo) -> tuple[LlamaArgs, list[str]]:
-    """Of the sections that apply to every command, with the keys that the server would skip.
+    """The arguments that the file adds to every command, and the keys that the server skips.
 
     Raises ValueError for a malformed file.
     """

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from draftgate.engine.args.llama_args import LlamaArgs
-from draftgate.engine.files.gguf import Gguf, GgufError, read_gguf
+from draftgate.engine.files.gguf import Gguf, try_gguf
 from draftgate.engine.files.hub import COMPANIONS, Repository
 
 PLAIN = "draft-simple"
@@ -55,28 +55,23 @@ def drafter_type(
     if repository and kind == MTP:  # such a repository mostly holds a whole model
         kind = PLAIN
     for _, file in args.inputs("--model-draft") if base_dir else ():
-        try:
-            read = type_by_header(read_gguf(Path(base_dir or "", file)), prefers_head=prefers_head)
-        except GgufError:
-            break
-        # A fork's DSpark header can look like DFlash, and then only the name tells.
-        kind = kind if (kind, read) == (DSPARK, DFLASH) else read
+        if header := try_gguf(Path(base_dir or "", file)):
+            read = type_by_header(header, prefers_head=prefers_head)
+            # A fork's DSpark header can look like DFlash, and then only the name tells.
+            kind = kind if (kind, read) == (DSPARK, DFLASH) else read
     return kind if kind in listed else TYPES[kind].extends or kind
 
 
 def type_in_repository(args: LlamaArgs, env: Mapping[str, str]) -> str | None:
-    """For `-hfd`, on a build that looks there for a drafter. None where the cache does not tell."""
+    """The type of drafter that the server would find in `-hfd`. None if that is not cached yet."""
     repository = Repository(args.value("--hf-repo-draft") or "", env)
     if companion := repository.companion(list(COMPANIONS)):
         return companion[0]
     # The model's own repository is named for its drafter, which may not have been fetched yet.
     if repository.name == (args.value("--hf-repo") or "").partition(":")[0]:
         return None
-    try:
-        path = repository.model()
-        kind = type_by_header(read_gguf(path), prefers_head=True) if path else None
-    except GgufError:
-        return None
+    header = try_gguf(repository.model())
+    kind = type_by_header(header, prefers_head=True) if header else None
     return kind and (TYPES[kind].extends or kind)
 
 
@@ -106,7 +101,7 @@ def type_by_name(name: str) -> str | None:
 
 
 def longest_draft(drafter: Gguf, kind: str) -> int | None:
-    """What its block allows, where it has one."""
+    """The most tokens that a block drafter can draft at once. None for any other drafter."""
     sizes = (v for k, v in drafter.metadata.items() if k.endswith(".block_size"))
     block = next((size for size in sizes if isinstance(size, int)), 0)
     anchors = TYPES[kind].anchors if kind in TYPES else None

@@ -1,4 +1,4 @@
-"""Mainline's two ways to spell speculation, before and after b9109, each from the other."""
+"""Translates between mainline's two ways to spell speculation, before and after b9109."""
 
 import re
 from collections.abc import Callable
@@ -57,7 +57,7 @@ def to_new_era(option: Option, args: LlamaArgs, binary: BinaryInfo) -> Rewrite:
 def to_old_era(option: Option, args: LlamaArgs, binary: BinaryInfo) -> Rewrite:
     if not binary.knows("--draft-max"):
         return None
-    # One kind at a time, and a draft model is not a kind. One that the binary lacks must fail.
+    # Old builds take one kind, and none for a draft model. An unknown kind is kept, to fail.
     kinds = [kind for kind in args.spec_types() if kind != PLAIN]
     kind = min(kinds, key=lambda kind: kind in binary.spec_types, default=None)
     if option.name == "--spec-type":

@@ -111,7 +111,7 @@ _SPELLINGS = """
 --draft-max --draft --draft-n
 --draft-min --draft-n-min
 """
-# Stored speeds are keyed by how these were written, as each spelling once passed for its own flag.
+# Earlier releases did not know these spellings, so the keys of stored speeds keep them as written.
 _LATER_SPELLINGS = """
 --load-mode -lm
 --checkpoint-min-step -cms
@@ -122,7 +122,7 @@ _GROUPS = [tuple(line.split()) for line in (_SPELLINGS + _LATER_SPELLINGS).split
 _GROUP_OF = {spelling: group for group in _GROUPS for spelling in group}
 ALL_SPELLINGS = tuple(_GROUP_OF)
 
-_FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
+FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 
 SECRET = frozenset({"--api-key", "--hf-token", "--mcp-servers-json", "--connect-code"})
 # Free text, which may itself look like a flag.
@@ -179,7 +179,7 @@ KEPT_FROM_BACKENDS = (
     *("--agent", "--mcp-servers-config", "--mcp-servers-json", "--tools-runtime"),
     *("--connect", "--connect-code"),
 )
-# By how a preset's name starts. Its help does not state them.
+# The default port of a preset, by how its name starts. The binary's help does not state these.
 PRESET_PORTS = {"--embd-": 8011, "--fim-": 8012, "--gpt-oss-": 8013, "--vision-": 8014}
 
 _TLS = "draftgate serves plain HTTP. Remove it, and put a TLS proxy such as Caddy in front"
@@ -206,7 +206,7 @@ UNSUPPORTED = {
 
 
 def looks_like_flag(token: str) -> bool:
-    return _FLAG.fullmatch(token) is not None
+    return FLAG.fullmatch(token) is not None
 
 
 @lru_cache(maxsize=4096)
@@ -238,6 +238,5 @@ def negation(flag: str) -> str:
 
 def is_speculative(flag: str) -> bool:
     name = canonical(flag)
-    return name.startswith(("--spec-", "--no-spec-", "--lookup-cache-")) or "draft" in name.split(
-        "-"
-    )
+    is_for_the_drafter = "draft" in name.split("-")
+    return is_for_the_drafter or name.startswith(("--spec-", "--no-spec-", "--lookup-cache-"))

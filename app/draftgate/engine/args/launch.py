@@ -20,34 +20,17 @@ NO_DRAFTING = {"speculative.n_max": 0}
 SPARE_HTTP_THREADS = 64
 _NOT_INHERITED = ("LLAMA_ARG_", "LLAMA_API_KEY", "LLAMA_LOG_", "DRAFTGATE_", "AIP_")
 _VERBOSITY = ("-lv", "--verbose", "--log-disable")
-# llama-server acts on these while it parses them.
+# llama-server acts on these while it parses them, so a check of the arguments leaves them out.
 _ACTED_ON = ("--log-file", "--rpc", *flags.SECRET)
 _NAME_DEVICES = ("--device", "--device-draft", "--override-tensor", "--override-tensor-draft")
-_ON_THE_CPU = LlamaArgs(
-    [
-        "-c",
-        "256",
-        "-np",
-        "1",
-        "-ngl",
-        "0",
-        "-ngld",
-        "0",
-        "--device",
-        "none",
-        "--fit",
-        "off",
-        "--no-repack",
-        "--no-warmup",
-        "--no-mmproj",
-        "--offline",
-    ]
-)
+_ON_THE_CPU = """
+-c 256 -np 1 -ngl 0 -ngld 0 --device none --fit off --no-repack --no-warmup --no-mmproj --offline
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class Launch:
-    """How to start one process, but for what the gateway adds."""
+    """How to start one process. `completed` adds the gateway's own flags."""
 
     program: Program
     args: LlamaArgs
@@ -64,14 +47,13 @@ class Launch:
 
     @property
     def slots(self) -> int:
-        """As far as is known before it has loaded."""
+        """The number of slots, as far as the arguments tell before a load."""
         return max(1, self.args.integer("-np") or 1)
 
     @property
     def context(self) -> int | None:
         """Tokens that one request may use, where the arguments state them."""
-        streams = 1 if self.args.switch("--kv-unified") else self.slots
-        return max(0, self.args.integer("-c") or 0) // streams or None
+        return self.args.context_per_request(max(0, self.args.integer("-c") or 0)) or None
 
     @property
     def saves_slots(self) -> bool:
@@ -88,7 +70,7 @@ class Launch:
 
     @property
     def generates(self) -> bool:
-        return not self.args.has("--embeddings", "--reranking")
+        return self.args.generates()
 
     def is_like(self, other: "Launch") -> bool:
         """Whether the two differ in nothing but their speculation."""
@@ -99,7 +81,7 @@ class Launch:
         return self.info.knows(flag) or flag in self.dialect.unlisted_flags
 
     def unknown_flags(self) -> list[str]:
-        """As far as its help tells. Where that is not complete, only `refusal` does."""
+        """The flags that its help lacks. Where the help is not complete, ask `refusal` instead."""
         is_told = self.info.placeholders and self.dialect.lists_every_flag
         options = self.args.without(*flags.KEPT_FROM_BACKENDS).options if is_told else ()
         return [o.flag for o in options if o.flag and not self.info.accepts(o.flag)]
@@ -112,7 +94,7 @@ class Launch:
         return refusal(self.program, asked.tokens, self.env, self.cwd)
 
     def completed(self, alias: str, defaults: LlamaArgs, slot_folder: Path) -> LlamaArgs:
-        """With all that the gateway adds, but for the address and the key."""
+        """The arguments with all that the gateway adds, except the address and the key."""
         args = self.args.without("--log-file", *flags.KEPT_FROM_BACKENDS)
         for option in (*defaults.options, Option("--alias", (alias,))):
             if self.takes(option.flag):
@@ -126,18 +108,17 @@ class Launch:
         return args
 
     def smallest(self) -> "Launch":
-        """Shows whether the binary reads these files, with only mapped memory and no GPU."""
+        """A launch that only shows whether the binary reads these files, with no GPU."""
         sources = (*flags.MODEL_SOURCES, *flags.DRAFTER_SOURCES, "--hf-file", "--spec-type")
         mapped = ["--load-mode", "mmap"] if self.takes("--load-mode") else ["--mmap"]
-        small = (_ON_THE_CPU + LlamaArgs(mapped)).where(lambda option: self.takes(option.flag))
+        small = LlamaArgs(_ON_THE_CPU.split() + mapped).where(lambda o: self.takes(o.flag))
         env = {**self.env, "CUDA_VISIBLE_DEVICES": ""}
         return replace(self, args=self.args.only(*sources, "--embeddings") + small, env=env)
 
     def environment(self, key: str, empty_folder: Path) -> dict[str, str]:
         env = {k: v for k, v in os.environ.items() if not k.upper().startswith(_NOT_INHERITED)}
-        env["XDG_CONFIG_HOME"] = str(
-            empty_folder
-        )  # or the user's config.ini could make `off` draft
+        # The user's config.ini is hidden, since it could make `off` draft.
+        env["XDG_CONFIG_HOME"] = str(empty_folder)
         return {**env, **self.env, "LLAMA_API_KEY": key}
 
     def toggle_for(self, guest: "Launch") -> dict[str, float] | None:
@@ -170,7 +151,7 @@ def kept_from_backends(args: LlamaArgs) -> list[str]:
 
 
 def default_port(args: LlamaArgs, info: BinaryInfo) -> tuple[int, str] | None:
-    """Where the bare server would listen with no --port, and what says so."""
+    """The port that the bare server would take with no --port, and whose default that is."""
     for preset in reversed(args.presets()):
         for start, port in flags.PRESET_PORTS.items():
             if preset.startswith(start):

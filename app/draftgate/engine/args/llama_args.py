@@ -9,6 +9,14 @@ from dataclasses import dataclass, field
 from draftgate.engine.args import flags
 
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f\udc80-\udcff]")
+# ik_llama.cpp's names for types of drafter, and mainline's.
+MAINLINE_NAMES = {"draft": "draft-simple"} | {k: f"draft-{k}" for k in ("mtp", "dflash", "dspark")}
+# With one of these, the path is where the download goes.
+_DOWNLOADED_BY = {
+    "--model": ("--model-url", "--hf-repo", "--docker-repo"),
+    "--model-draft": ("--hf-repo-draft",),
+    "--mmproj": ("--mmproj-url",),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,46 +59,42 @@ def shell_join(words: Iterable[str]) -> str:
 class LlamaArgs:
     """Immutable. `--flag=value`, which llama-server rejects, is read as two arguments."""
 
-    __slots__ = ("_options",)
+    __slots__ = ("options",)
 
     def __init__(self, tokens: Iterable[str] = ()) -> None:
-        self._options = tuple(_parse(tokens))
+        self.options = tuple(_parse(tokens))
 
     @classmethod
     def of(cls, options: Iterable[Option]) -> "LlamaArgs":
         args = cls()
-        args._options = tuple(options)
+        args.options = tuple(options)
         return args
 
     @property
-    def options(self) -> tuple[Option, ...]:
-        return self._options
-
-    @property
     def tokens(self) -> tuple[str, ...]:
-        return tuple(token for option in self._options for token in option.tokens)
+        return tuple(token for option in self.options for token in option.tokens)
 
     def __add__(self, other: "LlamaArgs") -> "LlamaArgs":
-        return LlamaArgs.of(self._options + other._options)
+        return LlamaArgs.of(self.options + other.options)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, LlamaArgs) and self._options == other._options
+        return isinstance(other, LlamaArgs) and self.options == other.options
 
     def __hash__(self) -> int:
-        return hash(self._options)
+        return hash(self.options)
 
     def __bool__(self) -> bool:
-        return bool(self._options)
+        return bool(self.options)
 
     def __str__(self) -> str:
         """Quoted for a POSIX shell, with secrets hidden: safe to log."""
-        return " ".join(map(str, self._options))
+        return " ".join(map(str, self.options))
 
     def __repr__(self) -> str:
         return f"LlamaArgs({str(self)!r})"
 
     def where(self, keep: Callable[[Option], bool]) -> "LlamaArgs":
-        return LlamaArgs.of(filter(keep, self._options))
+        return LlamaArgs.of(filter(keep, self.options))
 
     def only(self, *wanted: str) -> "LlamaArgs":
         names = set(map(flags.canonical, wanted))
@@ -118,10 +122,10 @@ class LlamaArgs:
         except ValueError:
             return None
 
-    def switch(self, flag: str) -> bool | None:
-        """True where the flag has the last word, False where its `--no-` twin has."""
+    def switch(self, flag: str, default: bool | None = None) -> bool | None:
+        """True where the flag comes last, and False where its `--no-` twin does."""
         uses = self.only(flag, flags.negation(flag)).options
-        return uses[-1].name == flags.canonical(flag) if uses else None
+        return uses[-1].name == flags.canonical(flag) if uses else default
 
     def with_default(self, flag: str, *value: str) -> "LlamaArgs":
         """Add the flag unless it, or its `--no-` twin, is there."""
@@ -144,15 +148,23 @@ class LlamaArgs:
 
     def draft_kinds(self) -> list[str]:
         """`spec_types`, under mainline's names."""
-        return [_MAINLINE_NAMES.get(kind, kind) for kind in self.spec_types()]
+        return [MAINLINE_NAMES.get(kind, kind) for kind in self.spec_types()]
 
     def drafts(self) -> bool:
         return bool(self.spec_types()) or self.has(*flags.DRAFTER_SOURCES, "--spec-default")
 
     def always_drafts(self) -> bool:
-        """Whatever the text, as a drafter with weights does."""
+        """A drafter with weights drafts on any text, while n-grams need text that repeats."""
         named = any(kind.startswith("draft-") for kind in self.draft_kinds())
         return named or self.has(*flags.DRAFTER_SOURCES)
+
+    def generates(self) -> bool:
+        return not self.has("--embeddings", "--reranking")
+
+    def context_per_request(self, context: int) -> int:
+        """The slots split a context evenly, unless they share one KV cache."""
+        slots = 1 if self.switch("--kv-unified") else self.integer("--parallel") or 1
+        return context // max(slots, 1)
 
     def names_a_model(self) -> bool:
         return self.has(*flags.MODEL_SOURCES) or bool(self.presets())
@@ -182,25 +194,13 @@ class LlamaArgs:
     def as_dict(self, named: Callable[[str], str] = flags.canonical) -> dict[str, tuple[str, ...]]:
         """What llama-server would act on: equal for lists that differ in order or spelling."""
         settings: dict[str, list[str]] = {}
-        for option in self._options:
+        for option in self.options:
             settings.pop(flags.negation(option.flag), None)
             if option.name in flags.REPEATABLE:
                 settings.setdefault(named(option.flag), []).extend(option.values)
             else:
                 settings[named(option.flag)] = list(option.values)
         return {name: tuple(values) for name, values in settings.items()}
-
-
-_MAINLINE_NAMES = {
-    "draft": "draft-simple",
-    **{kind: f"draft-{kind}" for kind in ("mtp", "dflash", "dspark")},
-}
-# With one of these, the path is where the download goes.
-_DOWNLOADED_BY = {
-    "--model": ("--model-url", "--hf-repo", "--docker-repo"),
-    "--model-draft": ("--hf-repo-draft",),
-    "--mmproj": ("--mmproj-url",),
-}
 
 
 def _parse(tokens: Iterable[str]) -> Iterator[Option]:

@@ -3,9 +3,9 @@
 from draftgate.engine.args.llama_args import LlamaArgs
 
 
-def whole_number(args: LlamaArgs, flag: str, default: int) -> int:
+def whole_number(args: LlamaArgs, flag: str, default: int = 0, *, least: int = 0) -> int:
     number = args.integer(flag)
-    return default if number is None else max(min(number, 2**31), -1)
+    return default if number is None else max(min(number, 2**31), least)
 
 
 def is_off(args: LlamaArgs, flag: str) -> bool:
@@ -21,15 +21,3 @@ def maps_weights(args: LlamaArgs) -> bool:
     mode = args.value("--load-mode") or "mmap"
     copies = args.switch("--direct-io") or args.has("-rtr", "--run-time-repack")
     return ("mmap" in mode or mode == "auto") and args.switch("--mmap") is not False and not copies
-
-
-def repacks_weights(args: LlamaArgs) -> bool:
-    return args.switch("--repack") is not False
-
-
-def offloads_cache(args: LlamaArgs) -> bool:
-    return args.switch("--kv-offload") is not False
-
-
-def offloads_projector(args: LlamaArgs) -> bool:
-    return args.switch("--mmproj-offload") is not False

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from draftgate.engine.args import flags
 from draftgate.engine.args.launch import Launch
-from draftgate.engine.args.llama_args import LlamaArgs, shell_join
+from draftgate.engine.args.llama_args import shell_join
 
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASS|PROXY", re.IGNORECASE)
 _OF_DEVICES = re.compile("(CUDA|GGML|HIP|HSA|ROCR)_")
@@ -21,7 +21,7 @@ def plain_command(launch: Launch) -> str:
     windows = sys.platform == "win32"
     env = {name: "***" if _SECRET.search(name) else value for name, value in launch.env.items()}
     args = launch.args.non_speculative() + launch.for_clients + launch.args.speculative()
-    line = quoted([*launch.program.argv, *shown(args)])
+    line = quoted([*launch.program.argv, *(token for o in args.options for token in o.shown)])
     if windows:
         line = " && ".join([*(f'set "{name}={value}"' for name, value in env.items()), line])
     else:
@@ -33,7 +33,7 @@ def plain_command(launch: Launch) -> str:
 
 
 def public_command(launch: Launch) -> str:
-    """For strangers: files go by their names, and no value that could be a prompt is left."""
+    """The command for a public report: files lose their folders, and free text is hidden."""
     words = [f"{name}={value}" for name, value in launch.env.items() if _OF_DEVICES.match(name)]
     words.append("llama-server")
     files = set(launch.args.files())
@@ -44,10 +44,6 @@ def public_command(launch: Launch) -> str:
         words += [value if _SETTING.fullmatch(value) and not is_text else "***" for value in values]
     # A file's name can hold bytes that are not UTF-8, which JSON cannot.
     return "".join(char if char.isprintable() else "?" for char in " ".join(words))
-
-
-def shown(args: LlamaArgs) -> list[str]:
-    return [token for option in args.options for token in option.shown]
 
 
 def quoted(words: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ from draftgate.engine.args.config_ini import read_sections
 from draftgate.engine.args.llama_args import LlamaArgs, Option
 
 SOURCES = ("--models-preset", "--models-dir")
-# On which models the router lists, and when it loads and stops them. No backend takes these.
+# These say which models the router lists, and when it loads and stops them. No backend takes them.
 NOT_KEPT = ("--stop-timeout", "--dedup-cache-models")
 SCHEDULING = (
     *("--models-max", "--models-autoload", "--no-models-autoload", "--load-on-startup"),

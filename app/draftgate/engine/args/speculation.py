@@ -51,7 +51,7 @@ class Speculation:
 
 
 def read_speculation(args: LlamaArgs, info: BinaryInfo) -> Speculation | None:
-    """Of translated arguments, with the build's defaults. None unless there is one drafter."""
+    """Read translated arguments, with the build's defaults. None unless there is one drafter."""
     kinds = args.draft_kinds()
     ngrams = [kind for kind in kinds if not kind.startswith("draft-")]
     weighted = [kind for kind in kinds if kind not in ngrams]

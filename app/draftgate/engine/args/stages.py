@@ -3,21 +3,18 @@
 import re
 
 from draftgate.engine.args.eras import Rewrite
-from draftgate.engine.args.llama_args import LlamaArgs, Option
+from draftgate.engine.args.llama_args import MAINLINE_NAMES, LlamaArgs, Option
 from draftgate.engine.process.binary import BinaryInfo
 
-TYPE_NAMES = {
-    "draft-simple": "draft",
-    **{f"draft-{kind}": kind for kind in ("mtp", "dflash", "dspark")},
-}
+TYPE_NAMES = {mainline: own for own, mainline in MAINLINE_NAMES.items()}
 _PER_REQUEST = ("n_max", "n_min", "p_min")
 # Mainline's flags of either era, and the key that each becomes.
-_DRAFTER_KEYS = {
+_ANY_STAGES_KEYS = {"--draft-max": "n_max", "--draft-min": "n_min"}
+_DRAFTER_KEYS = _ANY_STAGES_KEYS | {
     "--spec-draft-n-max": "n_max",
     "--spec-draft-n-min": "n_min",
     "--draft-p-min": "p_min",
 }
-_ANY_STAGES_KEYS = {"--draft-max": "n_max", "--draft-min": "n_min"}
 _NGRAM_KEYS = {
     "size-n": "ngram_size_n",
     "n-match": "ngram_size_n",
@@ -35,10 +32,11 @@ def to_stages(option: Option, args: LlamaArgs, binary: BinaryInfo) -> Rewrite:
     if option.name == "--spec-default":
         return [Option("--spec-type", (_SPEC_DEFAULT,))]
     if option.name != "--spec-type" or not option.values:
-        return [] if _is_mainlines(option) and not binary.accepts(option.flag) else None
+        is_key = option.name in _DRAFTER_KEYS or _NGRAM_FLAG.fullmatch(option.name)
+        return [] if is_key and not binary.accepts(option.flag) else None
     listed, _, keys = option.values[0].partition(":")
     kinds = [TYPE_NAMES.get(kind, kind) for kind in map(str.strip, listed.split(","))]
-    kinds.sort(key=lambda kind: kind in TYPE_NAMES.values())  # an n-gram stage is first
+    kinds.sort(key=lambda kind: kind in MAINLINE_NAMES)  # an n-gram stage is first
     stages = [_stage(kind, [keys, *_keys_for(kind, keys, args, binary)]) for kind in kinds]
     return None if stages == [option.values[0]] else [Option(option.flag, (s,)) for s in stages]
 
@@ -49,7 +47,7 @@ def with_type(args: LlamaArgs, kind: str) -> LlamaArgs:
 
 
 def per_request_settings(args: LlamaArgs) -> tuple[LlamaArgs, dict[str, str]]:
-    """What is fixed at launch, and what a request could set instead. That reaches every stage."""
+    """As in `eras`. A request's settings reach every stage, so a chain of stages takes none."""
     stages = args.values("--spec-type")
     if len(stages) != 1:
         return args, {}
@@ -73,12 +71,6 @@ def _stage(kind: str, keys: list[str]) -> str:
     return f"{kind}:{','.join(filter(None, keys))}".removesuffix(":")
 
 
-def _is_mainlines(option: Option) -> bool:
-    return option.name in _DRAFTER_KEYS | _ANY_STAGES_KEYS or bool(
-        _NGRAM_FLAG.fullmatch(option.name)
-    )
-
-
 def _keys_for(kind: str, written: str, args: LlamaArgs, binary: BinaryInfo) -> list[str]:
     keys = {}
     for option in args.options:
@@ -93,5 +85,4 @@ def _key(flag: str, kind: str) -> str | None:
     if found := _NGRAM_FLAG.fullmatch(flag):
         applies = found[1] == kind or (found[1] == "ngram" and kind.startswith("ngram"))
         return _NGRAM_KEYS[found[2]] if applies else None
-    drafter_keys = _DRAFTER_KEYS if kind in TYPE_NAMES.values() else {}
-    return (drafter_keys | _ANY_STAGES_KEYS).get(flag)
+    return (_DRAFTER_KEYS if kind in MAINLINE_NAMES else _ANY_STAGES_KEYS).get(flag)

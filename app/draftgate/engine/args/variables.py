@@ -65,7 +65,7 @@ _NAMED_OTHERWISE = {
 
 
 def flag_for(variable: str) -> str | None:
-    """Under its usual name. None for a variable that stands for no flag."""
+    """The usual name of the flag that a variable stands for, if it stands for one."""
     flag = VALUED.get(variable) or TWO_WAY.get(variable) or _NAMED_OTHERWISE.get(variable)
     if flag is None and variable.startswith("LLAMA_ARG_"):
         flag = variable.replace("LLAMA_ARG_", "--").lower()

@@ -12,7 +12,7 @@ _LISTS = frozenset({"next_token", "lora", "samplers"})
 
 
 def public_slots(reply: object, *, in_use: bool) -> list[dict[str, Any]]:
-    """With no client's text. Unless `in_use`, whatever runs in them is the gateway's own."""
+    """The slots without any client's text. Unless `in_use`, they show as idle, hiding replays."""
     slots = [_without_text(slot) for slot in loose.mappings(reply)]
     idle = {} if in_use else {"is_processing": False, "state": 0}
     return [slot | {key: idle[key] for key in idle.keys() & slot.keys()} for slot in slots]

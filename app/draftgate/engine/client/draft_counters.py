@@ -20,7 +20,7 @@ _SAMPLE = re.compile(
 
 
 def read_counters(page: bytes) -> Counts | None:
-    """Over all its engines. None where it does not speculate."""
+    """The sums over all of vLLM's engines. None where it does not speculate."""
     samples = [(kind, int(float(value))) for kind, value in _SAMPLE.findall(page)]
     drafted = sum(value for kind, value in samples if kind == b"draft")
     return (drafted, sum(value for _, value in samples) - drafted) if samples else None
@@ -33,7 +33,7 @@ def share_of(before: Counts | None, after: Counts | None, generated: int) -> Cou
     drafted, accepted = after[0] - before[0], after[1] - before[1]
     if not 0 <= accepted <= drafted:
         return 0, 0  # it has restarted
-    # Answers that ran beside it are counted too. The ratio stands for this one; the amounts cannot.
+    # Answers that ran beside it are counted too, so keep the ratio and scale the amounts down.
     share = min(1.0, generated / accepted) if accepted else 1.0
     return round(drafted * share), round(accepted * share)
 

@@ -1,13 +1,13 @@
 """Greedy runs token by token, with the probabilities behind them. All raise UpstreamError."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from draftgate import loose
 from draftgate.engine.client.server import Server
-from draftgate.engine.client.upstream import UpstreamError
+from draftgate.engine.client.text import apply_template, tokenize
 
 # The probabilities are the model's own, so nothing of the user's command may steer the choice.
 _UNSTEERED = {
@@ -26,9 +26,10 @@ class Greedy:
 
     async def prompt_of(self, body: Mapping[str, Any]) -> list[int]:
         """The tokens that a chat or a text completion begins with."""
+        upstream, text = self.server.upstream, loose.text(body.get("prompt"))
         if "messages" in body:
-            body = await self._post("/apply-template", body)
-        return await self._tokenize(loose.text(body.get("prompt")), add_special=True)
+            text = await apply_template(upstream, dict(body), self.timeout)
+        return await tokenize(upstream, text, add_special=True, timeout=self.timeout)
 
     async def write(
         self, prompt: list[int], count: int, ranks: int = 0
@@ -36,10 +37,10 @@ class Greedy:
         """The tokens, and the `ranks` likeliest at as many of their places as can be trusted."""
         asked = {"prompt": prompt, "n_predict": count, "n_probs": ranks, "return_tokens": True}
         reply = await self._post("/completion", {**_UNSTEERED, **self.fields, **asked})
-        places = list(map(_ranks, loose.mappings(reply.get("completion_probabilities"))))
+        places = [dict(place) for place in likeliest_tokens(reply)]
         if not isinstance(tokens := reply.get("tokens"), list) or not tokens:
-            # ik_llama.cpp gives text alone.
-            return await self._tokenize(loose.text(reply.get("content"))), places[:1]
+            text = loose.text(reply.get("content"))  # ik_llama.cpp gives text alone
+            return await tokenize(self.server.upstream, text, timeout=self.timeout), places[:1]
         # Drafted tokens have no probabilities, and half a character shares its entry with the rest.
         is_whole = len(places) == len(tokens)
         is_drafted = loose.mapping(reply.get("timings")).get("draft_n")
@@ -51,18 +52,15 @@ class Greedy:
             return token
         return loose.text((await self._post("/detokenize", {"tokens": [token]})).get("content"))
 
-    async def _tokenize(self, text: str, *, add_special: bool = False) -> list[int]:
-        reply = await self._post("/tokenize", {"content": text, "add_special": add_special})
-        if not isinstance(tokens := reply.get("tokens"), list):
-            raise UpstreamError("/tokenize gave no tokens", 200)
-        return tokens
-
-    async def _post(self, path: str, body: Mapping[str, Any]) -> dict[str, Any]:
-        return loose.mapping(await self.server.upstream.post(path, dict(body), self.timeout))
+    async def _post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        return loose.mapping(await self.server.upstream.post(path, body, self.timeout))
 
 
-def _ranks(place: dict[str, Any]) -> Ranks:
-    by_text = loose.mappings(place.get("probs"))
-    return {each["id"]: each["logprob"] for each in loose.mappings(place.get("top_logprobs"))} | {
-        each["tok_str"]: math.log(each["prob"]) for each in by_text if each["prob"]
-    }
+def likeliest_tokens(reply: Mapping[str, Any]) -> Iterator[list[tuple[Hashable, float]]]:
+    """For each place in a reply, its likeliest tokens and the logs of their probabilities."""
+    for place in loose.mappings(reply.get("completion_probabilities")):
+        by_id, by_text = (loose.mappings(place.get(key)) for key in ("top_logprobs", "probs"))
+        logs = [(each.get("id"), each.get("logprob")) for each in by_id]
+        odds = [(each.get("tok_str"), loose.amount(each.get("prob"))) for each in by_text]
+        logs += [(name, math.log(p)) for name, p in odds if p]
+        yield [(name, log) for name, log in logs if isinstance(log, int | float)]

@@ -4,25 +4,19 @@ No prompt here is ever exactly what a slot holds, as that aborts some builds on 
 """
 
 import asyncio
-import math
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from random import Random
 from typing import Any
 
-from draftgate import loose
+from draftgate.engine.client import slots
+from draftgate.engine.client.greedy import likeliest_tokens
 from draftgate.engine.client.probe import PROBE_TIMEOUT, complete, observed
 from draftgate.engine.client.server import Server
-from draftgate.engine.client.slots import (
-    erase_slot,
-    latest_slot,
-    restore_slot,
-    save_slot,
-    vacate_slot,
-)
 from draftgate.engine.client.text import tokenize
 from draftgate.engine.client.upstream import UpstreamError
-from draftgate.engine.files.gguf import GgufError, read_gguf
+from draftgate.engine.files.gguf import try_gguf
 
 SHORTEST = 80  # tokens; builds keep no checkpoint of a shorter prompt
 ROOM_FOR_AN_ANSWER = 32
@@ -40,27 +34,27 @@ class Moved(StrEnum):
 async def sliding_window(server: Server, cwd: Path) -> int:
     """In tokens; 0 for a model that has none."""
     logged = server.child.log.sliding_window() if server.child else 0
-    try:
-        model = await asyncio.to_thread(read_gguf, cwd / server.facts.weights)
-    except GgufError:
-        return logged
-    return logged or model.number("attention.sliding_window")
+    model = await asyncio.to_thread(try_gguf, cwd / server.facts.weights)
+    return logged or (model.number("attention.sliding_window") if model else 0)
 
 
 async def probe_handoff(server: Server, name: str, window: int) -> Moved | None:
-    """Within one idle server, by way of the slot file `name`. None where that did not show.
+    """Move a cache within one idle server, through the slot file `name`. None if that is unclear.
 
     Raises UpstreamError where a slot action fails.
     """
     longest = (server.facts.context or SHORTEST * 2) - ROOM_FOR_AN_ANSWER
-    texts = await _texts(server, min(longest, SHORTEST + 2 * window))
-    if texts is None or not await _read_and_save(server, texts[0], name):
+    try:
+        prompt, turn = await _texts(server, min(longest, SHORTEST + 2 * window))
+    except UpstreamError:
         return None
-    (prompt, turn), slot = texts, await latest_slot(server, PROBE_TIMEOUT)
+    if not await _read_and_save(server, prompt, name):
+        return None
+    slot = await slots.latest_slot(server, PROBE_TIMEOUT)
     # A file may hold only the last window, which a prompt that steps far back then lacks most of.
     stepped_back = prompt[: len(prompt) - min(window * 3 // 4, len(prompt) // 3)] + turn
     unmoved = await _next_token(server, stepped_back)
-    await erase_slot(server, slot, PROBE_TIMEOUT)
+    await slots.erase_slot(server, slot, PROBE_TIMEOUT)
     moved = await _after_a_restore(server, name, stepped_back)
     if not (unmoved and moved):
         return None
@@ -74,47 +68,43 @@ async def probe_handoff(server: Server, name: str, window: int) -> Moved | None:
 
 async def save_probe_cache(server: Server, name: str) -> bool:
     """With `restore_probe_cache`, a test between two servers that need not run side by side."""
-    texts = await _texts(server, SHORTEST)
-    try:
-        return texts is not None and await _read_and_save(server, texts[0], name)
-    except UpstreamError:
-        return False
+    with suppress(UpstreamError):
+        prompt, _ = await _texts(server, SHORTEST)
+        return await _read_and_save(server, prompt, name)
+    return False
 
 
 async def restore_probe_cache(server: Server, name: str) -> bool:
-    texts = await _texts(server, SHORTEST)
-    try:
-        reply = await _after_a_restore(server, name, texts[0] + texts[1]) if texts else {}
-    except UpstreamError:
-        return False
-    return 2 * _reused(reply) >= SHORTEST
+    with suppress(UpstreamError):
+        prompt, turn = await _texts(server, SHORTEST)
+        return 2 * _reused(await _after_a_restore(server, name, prompt + turn)) >= SHORTEST
+    return False
 
 
-async def _texts(server: Server, length: int) -> tuple[list[int], list[int]] | None:
+async def _texts(server: Server, length: int) -> tuple[list[int], list[int]]:
     """A prompt that does not repeat, so that every part of it counts, and what follows it."""
     text = " ".join(Random(0).choices(_WORDS.split(), k=max(1, length)))
-    try:
-        prompt = await tokenize(server.upstream, text, add_special=True)
-        return prompt[:length], await tokenize(server.upstream, _ANOTHER_TURN)
-    except UpstreamError:
-        return None
+    prompt = await tokenize(server.upstream, text, add_special=True)
+    return prompt[:length], await tokenize(server.upstream, _ANOTHER_TURN)
 
 
 async def _read_and_save(server: Server, prompt: list[int], name: str) -> bool:
     if not await complete(server, {"prompt": prompt, "n_predict": 4, "cache_prompt": False}):
         return False
-    saved = await save_slot(server, await latest_slot(server, PROBE_TIMEOUT), name, PROBE_TIMEOUT)
+    slot = await slots.latest_slot(server, PROBE_TIMEOUT)
+    saved = await slots.save_slot(server, slot, name, PROBE_TIMEOUT)
     if not (saved.tokens and saved.size):
         raise UpstreamError("nothing was written", 200)
     return True
 
 
 async def _after_a_restore(server: Server, name: str, prompt: list[int]) -> dict[str, Any]:
-    slot = await vacate_slot(server, PROBE_TIMEOUT)
-    await restore_slot(server, slot, name, PROBE_TIMEOUT)
+    slot = await slots.vacate_slot(server, PROBE_TIMEOUT)
+    await slots.restore_slot(server, slot, name, PROBE_TIMEOUT)
     reply = await _next_token(server, prompt)
-    if reply:  # or the prompt cache would have it for the next run
-        await erase_slot(server, await latest_slot(server, PROBE_TIMEOUT), PROBE_TIMEOUT)
+    if reply:  # the slot is erased, or the next run would find it in the prompt cache
+        slot = await slots.latest_slot(server, PROBE_TIMEOUT)
+        await slots.erase_slot(server, slot, PROBE_TIMEOUT)
     return reply
 
 
@@ -129,14 +119,7 @@ def _reused(reply: dict[str, Any]) -> int:
 
 def _alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
     """The odds of the likeliest tokens show a damage that the greedy one may hide."""
-    pairs = list(zip(_log_odds(one), _log_odds(other), strict=False))
-    if not pairs:
+    ours, theirs = (next(likeliest_tokens(reply), []) for reply in (one, other))
+    if not (ours and theirs):
         return one.get("content") == other.get("content")
-    return all(abs(ours - theirs) < SAME_ODDS for ours, theirs in pairs)
-
-
-def _log_odds(reply: dict[str, Any]) -> list[float]:
-    first = next(iter(loose.mappings(reply.get("completion_probabilities"))), {})
-    logs = [entry.get("logprob") for entry in loose.mappings(first.get("top_logprobs"))]
-    odds = [loose.amount(entry.get("prob")) for entry in loose.mappings(first.get("probs"))]
-    return [log for log in logs if isinstance(log, float)] + [math.log(p) for p in odds if p]
+    return all(abs(a - b) < SAME_ODDS for (_, a), (_, b) in zip(ours, theirs, strict=False))

@@ -80,18 +80,12 @@ def _call(block: dict[str, Any]) -> dict[str, Any]:
 
 
 def _result(block: dict[str, Any], conversion: Conversion) -> dict[str, Any]:
-    content = block.get("content")
+    call_id, content = loose.text(block.get("tool_use_id")), block.get("content")
     if not isinstance(content, str):
-        parts = _parts(content)
-        has_image = conversion.passes_result_images and any(
-            part["type"] != "text" for part in parts
-        )
-        content = parts if has_image else "".join(_fields(parts, "text"))
-    return {
-        "role": "tool",
-        "tool_call_id": loose.text(block.get("tool_use_id")),
-        "content": content,
-    }
+        content = _parts(content)
+        if not conversion.passes_result_images or all(part["type"] == "text" for part in content):
+            content = "".join(_fields(content, "text"))
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:

@@ -21,8 +21,8 @@ _VERSE = (
 _REPETITIVE = _VERSE * 3 + "one red fox, two"
 _PROSE = "The road to the harbour ran downhill past the old mill, and on the morning of the fair"
 _GRAMMARS = ("--grammar", "--grammar-file", "--json-schema", "--json-schema-file")
-# In place of --reverse-prompt. A run that stops at its first token leaves exactly its prompt in the
-# cache, and on a hybrid model the next one then aborts some builds.
+# This replaces the user's --reverse-prompt. A run that stops at its first token leaves exactly its
+# prompt in the cache, and on a hybrid model the next one then aborts some builds.
 _NEVER_SAID = "\x01\x02\x03"
 _PROMPT_WORDS = (100, 600)
 _SLOW_READING = 0.4  # seconds for the shorter prompt, after which the longer one is left out
@@ -48,7 +48,7 @@ async def _complete(server: Server, body: Mapping[str, Any]) -> Observation | No
 
 
 async def speculates(server: Server) -> bool | None:
-    """By its own word. None where it does not say."""
+    """Whether /slots says that it speculates. None where it does not say."""
     with suppress(UpstreamError):
         slots = loose.mappings(await server.upstream.get("/slots"))
         if said := [slot["speculative"] for slot in slots if "speculative" in slot]:
@@ -88,7 +88,7 @@ async def warm_up(server: Server) -> None:
 
 
 async def probe_speed(server: Server, fields: Mapping[str, float]) -> Observation | None:
-    """Prose after a prompt long enough to time: `off`'s speeds, or a drafter broken outright."""
+    """Time a short answer in prose. That gives `off`'s speeds, and shows a broken drafter."""
     await warm_up(server)
     seen = None
     for length in _PROMPT_WORDS:

@@ -17,7 +17,7 @@ OVERWRITES_A_SLOT, TAKES_A_SAVED_PROMPT = 0.5, 0.25
 
 @dataclass(frozen=True, slots=True)
 class PromptCache:
-    """By default, one of which nothing is known: every prompt fits."""
+    """The defaults stand for a cache of which nothing is known, in which every prompt fits."""
 
     limit: int = USUAL_MIB * MIB  # bytes
     in_slots: int = 1  # the latest conversations, which stay in their slots
@@ -40,5 +40,5 @@ def limit_of(args: LlamaArgs, kv_bytes: int) -> int:
 
 
 def clears_idle_slots(args: LlamaArgs) -> bool:
-    """Of a server whose slots share their KV cache."""
+    """Whether idle slots move to the prompt cache. Ask only where slots share their KV cache."""
     return args.integer(FLAG) != 0 and args.switch("--cache-idle-slots") is not False

@@ -8,7 +8,7 @@ from draftgate.engine.client.timings import ASK_LIVE_TIMINGS, ASK_PROGRESS
 
 # The server passes every other field on to chat.
 _CONVERTED = ("input", "instructions", "tools", "max_output_tokens", "reasoning")
-# What these ask for is the server's to give, or to refuse.
+# A request with one of these is not converted, since only the server can honour or refuse it.
 _ITS_OWN = ("previous_response_id", "n", "n_cmpl", ASK_PROGRESS, ASK_LIVE_TIMINGS)
 
 

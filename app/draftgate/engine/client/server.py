@@ -134,10 +134,8 @@ class Server:
         """What the user left to llama-server, spelled out for this model's other profiles."""
         found: list[str] = []
         if self.facts.context and not self.args.has("-c"):
-            found += [
-                "-c",
-                str(self.facts.context * (1 if self.shares_context else self.facts.slots)),
-            ]
+            caches = 1 if self.shares_context else self.facts.slots
+            found += ["-c", str(self.facts.context * caches)]
         if self.child and not self.args.has("-fa") and (mode := self.child.log.flash_attention()):
             found += ["-fa", mode]
         return LlamaArgs(found)

@@ -85,7 +85,7 @@ async def restore_slot(server: Server, slot: int, name: str, timeout: float) -> 
 async def _act(
     server: Server, slot: int, action: str, body: dict[str, Any], timeout: float
 ) -> dict[str, Any]:
-    """An action may be repeated without harm, so one whose reply is lost is."""
+    """Sends the action again where its reply is lost, which does no harm."""
     for _ in range(TRIES):
         if (reply := await _ask(server, slot, action, body, timeout)) is not None:
             return reply
@@ -106,7 +106,7 @@ async def _ask(
 
 
 async def _is_lost(server: Server, asking: "asyncio.Task[Any]", timeout: float) -> bool:
-    """Slots are described in their turn, so once they are idle the action is done."""
+    """/slots waits in the same queue as the action, so idle slots mean that the action is done."""
     is_done = False
     while not (await asyncio.wait([asking], timeout=REPLY_DELAY))[0]:
         if is_done:

@@ -24,7 +24,7 @@ _asking: WeakKeyDictionary[Server, asyncio.Lock] = WeakKeyDictionary()
 
 
 async def refused_by(server: Server) -> Refused:
-    """Nothing, for a server that cannot be asked. Everything, while it gives no answer."""
+    """A server with no such route counts as refusing nothing, and a silent one as refusing all."""
     if not server.dialect.has_native_routes:
         return Refused()
     async with _asking.setdefault(server, asyncio.Lock()):

@@ -8,8 +8,10 @@ from draftgate.engine.client.upstream import Upstream, UpstreamError
 TIMEOUT = 3.0
 
 
-async def apply_template(upstream: Upstream, chat: bytes | dict[str, Any]) -> str:
-    reply = await upstream.post("/apply-template", chat, TIMEOUT)
+async def apply_template(
+    upstream: Upstream, chat: bytes | dict[str, Any], timeout: float = TIMEOUT
+) -> str:
+    reply = await upstream.post("/apply-template", chat, timeout)
     return loose.text(loose.mapping(reply).get("prompt"))
 
 

@@ -1,6 +1,5 @@
 """What a GGUF file's header says. The weights are never read."""
 
-import hashlib
 import math
 import re
 import struct
@@ -69,10 +68,6 @@ class Vocabulary:
     def size(self) -> int:
         return len(self.checksums) // 4
 
-    @property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(self.checksums).hexdigest()[:16]
-
     def suits(self, other: "Vocabulary") -> bool:
         """llama.cpp's test of a drafter: at most 128 more tokens, and the same from id 5 on."""
         common = slice(5 * 4, min(self.size, other.size) * 4)
@@ -99,7 +94,7 @@ class Gguf:
 
     @property
     def base_repositories(self) -> list[str]:
-        """On Hugging Face, of the models that this file was converted or trained from."""
+        """The Hugging Face repositories that this file was converted or trained from."""
         urls = (str(v) for key, v in self.metadata.items() if _REPOSITORY_KEY.fullmatch(key))
         return [found[1] for found in map(_REPOSITORY_URL.match, urls) if found]
 
@@ -121,7 +116,7 @@ class Gguf:
         return self.metadata.get(f"{self.architecture}.{key}")
 
     def number(self, key: str, default: int = 0) -> int:
-        """As `get`, for a count. Of one given per layer, the largest."""
+        """As `get`, for a count. Where the file has one for each layer, this is the largest."""
         value = self.get(key)
         values = value if isinstance(value, tuple) else (value,)
         return max((int(v) for v in values if isinstance(v, int) and v >= 0), default=default)
@@ -152,11 +147,16 @@ def read_gguf(path: Path | str) -> Gguf:
     )
 
 
-def read_header(read: Callable[[int], bytes], size: int, name: str) -> Gguf:
-    """Of a remote file of `size` bytes. `read` gives its next bytes, and none at the end.
+def try_gguf(path: Path | None) -> Gguf | None:
+    """As `read_gguf`, but None for a file that is missing or damaged, or still being written."""
+    try:
+        return read_gguf(path) if path else None
+    except GgufError:
+        return None
 
-    Raises GgufError.
-    """
+
+def read_header(read: Callable[[int], bytes], size: int, name: str) -> Gguf:
+    """Read a remote file's header. `read` gives its next bytes, if any. Raises GgufError."""
     try:
         return _parse(_Header(read, size), Path(name), size)
     except _Damage as error:
@@ -290,7 +290,7 @@ class _Header:
         return self.unpack("QQ")
 
     def _strings(self, count: int) -> Iterator[bytearray]:
-        """As `_bytes`, with no call for each: a tokenizer has half a million of them."""
+        """Reads in one tight loop, since a tokenizer has half a million strings."""
         data, end = self._data, self.position
         for _ in range(count):
             start = end + 8
@@ -305,30 +305,22 @@ class _Header:
     def unpack(self, layout: str) -> tuple[int, ...]:
         return struct.unpack("<" + layout, self._take(struct.calcsize("<" + layout)))
 
-    def _bytes(self) -> bytes | None:
-        length = int.from_bytes(self._take(8), "little")
+    def _string(self) -> str | None:
+        """The next string, or None for one too long to keep."""
+        (length,) = self.unpack("Q")
         if length <= KEPT_STRING_BYTES:
-            return self._take(length)
+            return self._take(length).decode(errors="replace")
         self._skip(length)
         return None
 
     def name(self) -> str:
-        data = self._bytes()
-        if not data:
+        if not (name := self._string()):
             raise _Damage(_CUT_SHORT)
-        return data.decode(errors="replace")
-
-    def _array_start(self) -> tuple[int, int]:
-        kind, count = self.unpack("IQ")
-        if count > MAX_ARRAY_ITEMS or not (kind in _NUMBERS or kind == _STRING):
-            raise _Damage(_CUT_SHORT)
-        return kind, count
+        return name
 
     def vocabulary(self) -> Vocabulary:
-        if self.unpack("I") != (_ARRAY,):
-            raise _Damage(_CUT_SHORT)
-        kind, count = self._array_start()
-        if kind != _STRING:
+        kind, item_kind, count = self.unpack("IIQ")
+        if (kind, item_kind) != (_ARRAY, _STRING) or count > MAX_ARRAY_ITEMS:
             raise _Damage(_CUT_SHORT)
         checksums = array("I", map(zlib.crc32, self._strings(count)))
         return Vocabulary(checksums.tobytes())
@@ -339,14 +331,15 @@ class _Header:
         if kind in _NUMBERS:
             return self.unpack(_NUMBERS[kind])[0]
         if kind == _STRING:
-            data = self._bytes()
-            return None if data is None else data.decode(errors="replace")
+            return self._string()
         if kind != _ARRAY:
             raise _Damage(_CUT_SHORT)
-        kind, count = self._array_start()
+        kind, count = self.unpack("IQ")
+        if count > MAX_ARRAY_ITEMS or not (kind in _NUMBERS or kind == _STRING):
+            raise _Damage(_CUT_SHORT)
         if kind == _STRING:
             if count <= KEPT_ARRAY_ITEMS:
-                return tuple((self._bytes() or b"").decode(errors="replace") for _ in range(count))
+                return tuple(self._string() or "" for _ in range(count))
             for _ in self._strings(count):
                 pass
         elif count <= KEPT_ARRAY_ITEMS:

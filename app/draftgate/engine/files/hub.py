@@ -33,7 +33,7 @@ CACHE_FOLDERS = {
 
 class Repository:
     def __init__(self, named: str, env: Mapping[str, str]) -> None:
-        """`named` is USER/REPOSITORY[:QUANTIZATION]. `env` is a profile's, over ours."""
+        """`named` is USER/REPOSITORY[:QUANTIZATION]. `env` is as for `cache_folder`."""
         self.name, _, self._quantization = named.partition(":")
         folder = cache_folder(env) / f"models--{self.name.replace('/', '--')}"
         try:
@@ -115,7 +115,7 @@ def repository_of(file: Path) -> str | None:
 
 
 def snapshots_in(cache: Path) -> list[Path]:
-    """Of every commit of every model's repository."""
+    """The folders of every commit of every model's repository."""
     try:
         return sorted(cache.glob("models--*/snapshots/*"))
     except (OSError, ValueError):
@@ -123,7 +123,7 @@ def snapshots_in(cache: Path) -> list[Path]:
 
 
 def cache_folder(env: Mapping[str, str]) -> Path:
-    """`env` is a profile's, over ours."""
+    """`env` is a profile's variables, which override the gateway's."""
     env = {**os.environ, **env}
     stated = (Path(env[name], below) for name, below in CACHE_FOLDERS.items() if env.get(name))
     return next(stated, None) or Path(os.path.expanduser("~/.cache/huggingface/hub"))  # noqa: PTH111

@@ -15,7 +15,7 @@ from draftgate.errors import DraftgateError
 
 HELP_TIMEOUT = 60  # a CUDA build sets up its devices first
 
-_FLAG = r"--?[A-Za-z][\w.-]*"
+_FLAG = flags.FLAG.pattern
 # ik_llama.cpp indents a lone long flag by nine, and may put a value between two spellings.
 _ENTRY = re.compile(
     rf"^ {{0,9}}(?P<spellings>{_FLAG}(?:(?: [A-Z]+)?, +{_FLAG})*)"
@@ -149,7 +149,7 @@ def list_gpus(program: Program, env: Mapping[str, str]) -> tuple[bool, str | Non
 def refusal(
     program: Program, tokens: Sequence[str], env: Mapping[str, str], cwd: Path
 ) -> str | None:
-    """What the binary has against these arguments. It reads them in order, up to --version."""
+    """Why the binary refuses these arguments, if it does. A last --version prevents a load."""
     status, output = run_binary(program, [*tokens, "--version"], env, cwd)
     if status == 0:
         return None

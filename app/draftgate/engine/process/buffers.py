@@ -42,7 +42,7 @@ class LoadedModel:
 
     @property
     def is_partly_on_cpu(self) -> bool:
-        """Although it had a device. With none, some builds still count every layer as offloaded."""
+        """False with no device at all, where the log's count of offloaded layers means nothing."""
         has_a_device = bool(self.free or on_devices(self.weights))
         return has_a_device and (self.layers[0] < self.layers[1] or self.has_experts_on_cpu)
 
@@ -91,7 +91,7 @@ def loaded_models(lines: Iterable[str]) -> list[LoadedModel]:
 
 
 def free_at_start(lines: Iterable[str]) -> dict[str, int]:
-    """Bytes by device. A load that failed tells these too."""
+    """The bytes that were free on each device. Even a load that failed logs them."""
     return next((model.free for model in _loads(lines) if model.free), {})
 
 

@@ -148,7 +148,7 @@ class ChildLog:
         return any(map(_CHECKPOINTED.search, self.startup))
 
     def sliding_window(self) -> int:
-        """The model's, which is logged before a drafter's."""
+        """The model's window in tokens, or 0. It is logged before a drafter's."""
         return next((int(found[1]) for line in self.startup if (found := _WINDOW.search(line))), 0)
 
     def _pass_on(self, lines: Iterable[bytes], part_of: Callable[[str], str | None]) -> None:

@@ -86,17 +86,25 @@ def unreachable_peers(lines: Iterable[str]) -> list[str]:
 
 
 def absent_devices(lines: Sequence[str], known: Container[str]) -> list[str]:
-    """That a load's log complains of. A name that is not `known` may just be misspelt."""
+    """The devices that a load's log misses. A name that is not `known` may just be misspelt."""
     refused = [m[1] for line in lines if (m := _INVALID.search(line)) and m[1] in known]
     return [REMOTE + peer for peer in unreachable_peers(lines)] or refused
 
 
+def family_of(pid: int) -> list[psutil.Process]:
+    """A process and its descendants, as the binary may be a script that starts the real server."""
+    try:
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
+    except (psutil.Error, OSError):
+        return []
+
+
 def departed_peers(pid: int, peers: Sequence[str]) -> list[str]:
-    """Those that have closed their end. llama-server aborts only at its next request. Blocks."""
+    """The RPC servers that have hung up, which llama-server notices only at a request. Blocks."""
     closed = set()
     with suppress(psutil.Error):
-        process = psutil.Process(pid)
-        for member in (process, *process.children(recursive=True)):
+        for member in family_of(pid):
             links = member.net_connections("tcp")
             closed |= {c.raddr for c in links if c.raddr and c.status == psutil.CONN_CLOSE_WAIT}
     ports = {peer.rpartition(":")[2] for peer in peers}

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 class LogFile:
-    """One server's way into the file."""
+    """Appends one server's output to the file."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
