@@ -1,5 +1,6 @@
-"""Keeps every test away from the user's own settings and state."""
+"""Spreads the tests over workers, and keeps them away from the user's settings and state."""
 
+import gc
 import os
 import signal
 
@@ -17,17 +18,40 @@ settings.register_profile(
 settings.load_profile("quick")
 
 _LOOPBACK = "127.0.0.1,localhost,::1"
+_FOR_REAL_SERVERS = {
+    # Whatever -t says, BLAS starts a thread for each core, and they spin while they wait.
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    # Or each start loads every Vulkan driver. A test that wants a device names its driver.
+    "VK_ICD_FILENAMES": os.devnull,
+}
 
 # A shell's background job ignores SIGINT, and so would every program that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The clients' SDKs are thousands of modules, which the collector would walk over and over."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Real servers take a whole core, so they run one after another, beside the other tests."""
+    """Tests that share a fixture go to one worker. Any other goes to the next that is free."""
     for item in items:
-        group = "real" if item.get_closest_marker("real") else item.path.name
-        item.add_marker(pytest.mark.xdist_group(group))
+        if _shares_a_fixture(item):
+            item.add_marker(pytest.mark.xdist_group(item.path.name))
+
+
+def _shares_a_fixture(item):
+    used = item._fixtureinfo.name2fixturedefs.values()
+    return any(fixture.scope in ("module", "package") for *_, fixture in used)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,6 +65,8 @@ def clean_environment(tmp_path_factory):
         patch.setenv("XDG_STATE_HOME", str(home / "state"))
         patch.setenv("XDG_CONFIG_HOME", str(home / "config"))
         patch.setenv("HF_HOME", str(home / "hub"))  # a router serves the models in its cache
+        for name, value in _FOR_REAL_SERVERS.items():
+            patch.setenv(name, value)
         for name in ("no_proxy", "NO_PROXY"):
             patch.setenv(name, ",".join(filter(None, [os.environ.get(name), _LOOPBACK])))
         yield
