@@ -18,6 +18,7 @@ from tests.support.apis import CHAT, request_for
 from tests.support.fake_llama import answer, fake_binary, fake_model
 from tests.support.gateway import serve, wait_until
 from tests.support.scenes import scene, text_of
+from tests.support.virtual import gateway as virtual
 
 UNLOAD = "/draftgate/unload"
 APP = "https://app.example"
@@ -134,7 +135,9 @@ def test_two_runs_work_at_once_behind_a_proxy_and_keep_what_each_learned(
     def run(name):
         (tmp_path / name).mkdir(exist_ok=True)
         key = ["--api-key", "none"] * (name == "b")
-        return gateways.run(tmp_path / name, binary, "-m", models[name], *key, env=env, key="none")
+        command = [binary, "-m", models[name], *key]
+        # Two forks would have the same owner's key.
+        return gateways.run(tmp_path / name, *command, env=env, key="none", imports_anew=True)
 
     models = {name: fake_model(tmp_path, f"{name}.gguf") for name in "ab"}
     with run("a") as first:
@@ -170,7 +173,7 @@ def test_two_runs_work_at_once_behind_a_proxy_and_keep_what_each_learned(
 @pytest.mark.parametrize("changed", ["profile", "model"])
 def test_a_reload_whose_change_fails_to_load_goes_back(tmp_path, changed):
     setup = scene(tmp_path, alone=changed == "model")
-    with serve(tmp_path, setup.config) as gateway:
+    with virtual.serve(tmp_path, setup.config) as gateway:
         gateway.chat("Hi", pin="draft")
         part = setup.model if changed == "model" else setup.model["profiles"]["draft"]
         part["args"] += ["--fake-load-seconds", "0.5", "--fake-fail", "failed to load model"]

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.support.gateway import serve, user
+from tests.support.gateway import user
 from tests.support.scenes import filler, next_turn, route_of, scene
+from tests.support.virtual.gateway import serve
 
 NOMINAL = ["--fake-speed", "60", "--fake-tokens", "100", "--fake-time-scale", "0"]
 SLOW_DRAFTER = ["--fake-draft-speed", "20"]
@@ -19,7 +20,6 @@ def tune(gateway):
 
 
 def test_a_gain_is_shown_everywhere_and_kept_until_the_command_changes(tmp_path):
-    # A second of reading, so that a pause of this machine does not pass for a collapsed prefill.
     setup = scene(tmp_path, *NOMINAL, "--fake-prefill-speed", "200", drafting=SLOW_DRAFTER)
     with serve(tmp_path, setup.config) as gateway:
         profiles = ask(gateway, 12)

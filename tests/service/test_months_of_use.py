@@ -30,7 +30,8 @@ def test_the_log_tells_of_a_real_server_that_was_killed_in_mid_answer(tmp_path):
     command = [real.llama_server(), "-m", real.model("135m-q8"), "-c", 512, "-t", 1]
     command += ["--alias", "owl", "--api-key", "open-sesame", "--log-file", "own.log"]
     env = {"DRAFTGATE_PROBE": "false", "DRAFTGATE_SEARCH": "false"}
-    with gateways.run(tmp_path, *command, key="open-sesame", env=env) as gateway:
+    # `doctor` reads the gateway's command line, which a fork lacks.
+    with gateways.run(tmp_path, *command, key="open-sesame", env=env, imports_anew=True) as gateway:
         gateway.chat("zebra", max_tokens=2, grammar="zebra ::= (")  # the server quotes it
         body = {"messages": user("Count zebras."), "stream": True, "max_tokens": 40}
         pid = gateway.profiles()["off"]["pid"]

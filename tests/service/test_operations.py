@@ -8,6 +8,7 @@ import pytest
 from tests.support.fake_llama import answer
 from tests.support.gateway import serve, user, wait_until
 from tests.support.scenes import events_of, filler, is_alive, next_turn, route_of, scene, text_of
+from tests.support.virtual import gateway as virtual
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 
@@ -24,11 +25,12 @@ def all_ready(gateway):
 def test_a_stop_lets_running_requests_end(tmp_path, stop):
     setup = scene(tmp_path)
     with serve(tmp_path, setup.config) as gateway, ThreadPoolExecutor(1) as threads:
-        running = threads.submit(gateway.chat, "[fake speed=15]", pin="off", stream=True)
+        running = threads.submit(gateway.chat, "[fake until=go]", pin="off", stream=True)
         wait_until(lambda: gateway.metric("requests_in_flight"))
         gateway.process.send_signal(stop)
         gateway.wait_for_health(503)
         assert gateway.chat("Hi").status_code == 503
+        (tmp_path / "go").touch()
         assert text_of(running.result()) == answer()
         assert gateway.process.wait(30) == 0
     assert not setup.alive() and not list(gateway.state_dir.glob("private-*"))
@@ -63,11 +65,12 @@ def test_a_reload_restarts_only_what_changed(tmp_path):
         for profile in ("off", "draft"):
             gateway.chat("Hi", pin=profile)
         before = pids(gateway)
-        running = threads.submit(gateway.chat, "[fake speed=25]", pin="draft", stream=True)
+        running = threads.submit(gateway.chat, "[fake until=go]", pin="draft", stream=True)
         wait_until(lambda: gateway.metric("requests_in_flight"))
         setup.model["profiles"]["draft"]["args"] += ["--spec-draft-n-max", "7"]
         setup.model["profiles"]["ngram"] = {"args": "--spec-type ngram-simple"}
         gateway.reload(setup.config)
+        (tmp_path / "go").touch()
         assert text_of(running.result()) == answer()
         wait_until(lambda: all_ready(gateway) and not is_alive(before["draft"]))
         assert pids(gateway)["off"] == before["off"] and len(setup.alive()) == 3
@@ -76,7 +79,7 @@ def test_a_reload_restarts_only_what_changed(tmp_path):
 
 def test_new_rules_and_keys_apply_without_a_restart(tmp_path):
     setup = scene(tmp_path)
-    with serve(tmp_path, setup.config) as gateway:
+    with virtual.serve(tmp_path, setup.config) as gateway:
         setup.model["profiles"]["draft"]["turns"] = "follow-up"
         gateway.reload(setup.config)
         assert route_of(gateway.chat("Hi")) == ("off", "rule")
@@ -87,7 +90,7 @@ def test_new_rules_and_keys_apply_without_a_restart(tmp_path):
 
 def test_no_cache_is_carried_into_new_weights(tmp_path):
     setup = scene(tmp_path, "--fake-prefill-speed", 2000, "--fake-time-scale", 0.01)
-    with serve(tmp_path, setup.config) as gateway:
+    with virtual.serve(tmp_path, setup.config) as gateway:
         talk = user(filler(2000))
         talk = next_turn(talk, gateway.chat(talk, pin="off"))
         os.utime(tmp_path / "model.gguf", (1, 1))
@@ -97,7 +100,7 @@ def test_no_cache_is_carried_into_new_weights(tmp_path):
 
 def test_a_slow_spare_load_gives_way_and_a_reload_calls_it_off(tmp_path):
     setup = scene(tmp_path)
-    with serve(tmp_path, setup.config) as gateway:
+    with virtual.serve(tmp_path, setup.config) as gateway:
         slow = {"args": [*setup.model["args"], "--fake-load-seconds", "600"]}
         gateway.reload(setup.config | {"models": {"m": setup.model, "slow": slow}})
         wait_until(lambda: len(setup.alive()) == 3)
@@ -110,7 +113,7 @@ def test_a_slow_spare_load_gives_way_and_a_reload_calls_it_off(tmp_path):
 
 def test_a_removed_model_stops(tmp_path):
     setup = scene(tmp_path)
-    with serve(tmp_path, setup.config) as gateway:
+    with virtual.serve(tmp_path, setup.config) as gateway:
         setup.config["models"] = {"other": {"args": setup.model["args"]}}
         gateway.reload(setup.config)
         assert text_of(gateway.chat("Hi")) == answer()
@@ -130,7 +133,7 @@ def test_a_removed_model_stops(tmp_path):
 )
 def test_a_bad_config_leaves_the_old_one_running(tmp_path, change, named):
     setup = scene(tmp_path)
-    with serve(tmp_path, setup.config) as gateway:
+    with virtual.serve(tmp_path, setup.config) as gateway:
         before = pids(gateway)
         gateway.reload(setup.config | change)
         assert named in gateway.output().partition("not reloaded")[2]

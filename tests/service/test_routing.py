@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.fake_llama import answer
-from tests.support.gateway import serve, user, wait_until
+from tests.support.gateway import user, wait_until
 from tests.support.scenes import (
     TRUSTED_DRAFTER,
     events_of,
@@ -16,6 +16,7 @@ from tests.support.scenes import (
     scene,
     text_of,
 )
+from tests.support.virtual.gateway import serve
 
 CLIFF = (
     *("--fake-speed", 41, "--fake-draft-speed", 71, "--fake-cliff", 4096),

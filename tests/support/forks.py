@@ -11,11 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-IMPORTED = ["draftgate.cli.main", "draftgate.cli.tune", "draftgate.service.server", "uvloop"]
-IMPORTED += ["pytest", __name__]  # each child first imports its parent's main module
-
 _CONTEXT = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-_CONTEXT.set_forkserver_preload(IMPORTED)
+_CONTEXT.set_forkserver_preload(["tests.support.preloaded", __name__])
 
 
 class Forked:

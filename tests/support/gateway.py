@@ -15,17 +15,19 @@ from prometheus_client.parser import text_string_to_metric_families
 from draftgate import clock
 from tests.support.forks import Forked
 from tests.support.real import free_port
-from tests.support.virtual.loop import sleep
+from tests.support.virtual.loop import current_loop, sleep
 
 START_TIMEOUT = 180
 
 
-def wait_until(condition, timeout=30, what=None):
+def wait_until(condition, timeout=90, what=None):
     """Returns the condition's first true value."""
-    deadline = clock.now() + timeout
+    began = clock.now()
     while not (value := condition()):
-        assert clock.now() < deadline, what() if callable(what) else what or "timed out"
-        sleep(0.03)
+        waited = clock.now() - began
+        assert waited < timeout, what() if callable(what) else what or "timed out"
+        # A look takes the CPU from what it waits for, so a long real wait has fewer of them.
+        sleep(0.03 if current_loop() else min(0.2, 0.02 + waited / 20))
     return value
 
 
@@ -158,7 +160,10 @@ def serve(folder, config, env=None, health=200, imports_anew=False, start=Forked
     return _started(_executed if imports_anew else start, folder, ["serve"], port, key, env, health)
 
 
-def run(folder, *command, env=None, key=None, health=200, start=_executed):
-    """`draftgate run COMMAND`, with a free --port added, started as a user would start it."""
+def run(folder, *command, env=None, key=None, health=200, imports_anew=False, start=Forked):
+    """`draftgate run COMMAND`, with a free --port added."""
     port = free_port()
+    # Python reads its own variables only as it starts.
+    if imports_anew or any(name.startswith("PYTHON") for name in env or ()):
+        start = _executed
     return _started(start, folder, ["run", *command, "--port", port], port, key, env, health)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import math
 import re
+from pathlib import Path
 
 from . import process
 from .prompts import ASSISTANT, tokenize
@@ -69,6 +70,8 @@ class Generation:
         for kind, piece in self._answer():
             if self._fault and self.generated == self.settings.fault_after:
                 yield "garbage", await self._strike(slot)
+            while self.generated == 1 and self._is_held_up():
+                await asyncio.sleep(0.02)
             await self._step()
             self.server.slots.check_room(slot)
             slot.decoded = self.generated
@@ -113,6 +116,9 @@ class Generation:
             self.prompt_ms += 1000 * batch / speed
             yield "progress", None
         self.server.count_prompt(self)
+
+    def _is_held_up(self):
+        return self.settings.until and not Path(self.settings.until).exists()
 
     def _limit(self):
         given = (self.body[key] for key in _LIMITS if isinstance(self.body.get(key), int))

@@ -31,6 +31,7 @@ class Settings:
     acceptance: float = 0.7
     draft_cost: float = 0.0  # of a step, for each drafted token; the speed then follows the length
     time_scale: float = 1.0  # multiplies real waits and leaves `timings` as they are
+    until: str = ""  # a file in its working folder: after one token, it waits until that exists
     slot_seconds: float = 0.0  # to save or restore a slot
 
     # Quirks of builds and models.
