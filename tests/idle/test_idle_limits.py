@@ -1,20 +1,17 @@
 """What idle work gives way to, and where it never begins."""
 
 import os
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
 
-from draftgate.idle.worker import TICK
 from draftgate.pool.backends.life import LONGEST_REST
 from draftgate.pool.models.searcher import Searcher
 from draftgate.search import OFF, Candidate
-from tests.support import gateway as gateways
-from tests.support.fake_llama import fake_server
-from tests.support.gateway import serve, wait_until
+from tests.support.fake_nvml import one_gpu
+from tests.support.gateway import wait_until
 from tests.support.scenes import route_of
 from tests.support.searches import (
     headed_binary,
@@ -23,24 +20,11 @@ from tests.support.searches import (
     searching,
     wait_for_the_end,
 )
-
-ONE_GPU = """
-from pathlib import Path
-from types import SimpleNamespace as Record
-
-class NVMLError(Exception): ...
-nvmlInit = nvmlShutdown = lambda: None
-nvmlDeviceGetCount = lambda: 1
-nvmlDeviceGetHandleByIndex = nvmlDeviceGetName = nvmlDeviceGetUUID = str
-nvmlDeviceGetPciInfo = lambda _: Record(busId="00000000:01:00.0")
-nvmlDeviceGetMemoryInfo = lambda _: Record(total=32 << 30, free=8 << 30)
-nvmlDeviceGetComputeRunningProcesses = lambda _: []
-nvmlDeviceGetUtilizationRates = lambda _: Record(gpu=90 * Path("a game").exists())
-"""
+from tests.support.virtual.gateway import fake_server, run, serve, sleep
 
 
 def let_it_try():
-    time.sleep(6 * TICK)
+    sleep(10)
 
 
 def wait_for_a_replay(setup):
@@ -82,11 +66,11 @@ def test_it_holds_off_neither_a_ttl_nor_the_servers_sleep(tmp_path, rest):
         assert listed["status"]["value"] == ("sleeping" if rest == "sleep" else "unloaded")
 
 
-def test_it_keeps_off_a_busy_gpu_and_not_off_one_whose_memory_is_held(tmp_path):
-    (tmp_path / "pynvml.py").write_text(ONE_GPU)  # found first, in the gateway's folder
+def test_it_keeps_off_a_busy_gpu_and_not_off_one_whose_memory_is_held(tmp_path, monkeypatch):
+    one_gpu(monkeypatch, lambda: 8192, utilisation=lambda: 90 * (tmp_path / "a game").exists())
     (tmp_path / "a game").touch()
     setup = searching(tmp_path, memory="auto")
-    with serve(tmp_path, setup.config, imports_anew=True) as gateway:
+    with serve(tmp_path, setup.config) as gateway:
         wait_until(lambda: "the GPU is busy" in gateway.output())
         assert not replays(setup.binary)
         (tmp_path / "a game").unlink()
@@ -115,7 +99,7 @@ def test_a_setting_turns_it_off(tmp_path, settings):
 def test_nothing_is_replayed_to_a_server_that_logs_prompts(tmp_path):
     command = [headed_binary(tmp_path, era="current"), "-m", headed_model(tmp_path)]
     env = {"DRAFTGATE_IDLE_AFTER": "0.05"}
-    with gateways.run(tmp_path, *command, "--log-prompts-dir", tmp_path, env=env) as gateway:
+    with run(tmp_path, *command, "--log-prompts-dir", tmp_path, env=env) as gateway:
         gateway.chat("Hello")
         let_it_try()
         assert "while prompts are logged" in gateway.model()["advice"][0]
@@ -134,7 +118,7 @@ def test_an_attached_server_is_left_alone(tmp_path):
 
 def test_a_variable_keeps_run_to_the_released_profiles(tmp_path):
     command = [headed_binary(tmp_path), "-m", headed_model(tmp_path)]
-    with gateways.run(tmp_path, *command, env={"DRAFTGATE_SEARCH": "false"}) as gateway:
+    with run(tmp_path, *command, env={"DRAFTGATE_SEARCH": "false"}) as gateway:
         assert (set(gateway.profiles()), gateway.model()["search"]) == ({"off", "ngram"}, None)
 
 

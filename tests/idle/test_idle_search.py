@@ -2,10 +2,9 @@
 
 import pytest
 
-from tests.support import gateway as gateways
 from tests.support.apis import AGENT_PATHS, CHAT, PATHS, request_for
 from tests.support.fake_llama import fake_binary, fake_model, launches, received
-from tests.support.gateway import serve, user
+from tests.support.gateway import user
 from tests.support.scenes import filler, is_alive, next_turn, route_of
 from tests.support.searches import (
     SPEEDS,
@@ -16,6 +15,7 @@ from tests.support.searches import (
     searching,
     wait_for_the_end,
 )
+from tests.support.virtual.gateway import run, serve
 
 RUN = {"DRAFTGATE_IDLE_AFTER": "0.05", "DRAFTGATE_MEMORY": "1MiB"}
 READING_AGAIN = 2  # the limit on an answer that is only there to fill the cache
@@ -29,7 +29,7 @@ def measured(search):
 def test_run_ends_on_the_head_unasked_and_a_restart_goes_on_from_there(tmp_path):
     binary = headed_binary(tmp_path)
     command = [binary, "-m", headed_model(tmp_path), "-c", 4096, "--temp", 0.6]
-    with gateways.run(tmp_path, *command, env=RUN) as gateway:
+    with run(tmp_path, *command, env=RUN) as gateway:
         search = wait_for_the_end(gateway)
         assert (search["command"], search["winner"]) == ("off", "mtp-n3")
         assert 1.5 < measured(search)["mtp-n3"] < 1.75
@@ -47,13 +47,13 @@ def test_run_ends_on_the_head_unasked_and_a_restart_goes_on_from_there(tmp_path)
     assert all({"4096", "0.6"} <= set(launch.argv) for launch in launches(binary))
 
     before = len(launches(binary))
-    with gateways.run(tmp_path, *command, env=RUN | {"DRAFTGATE_IDLE_AFTER": "1h"}) as gateway:
+    with run(tmp_path, *command, env=RUN | {"DRAFTGATE_IDLE_AFTER": "1h"}) as gateway:
         assert route_of(gateway.chat("Hello")) == ("mtp-n3", "best")
         assert measured(gateway.model()["search"]) == measured(search)
     assert len(launches(binary)) == before + 1
 
     command[0] = headed_binary(tmp_path, era="current")
-    with gateways.run(tmp_path, *command, env=RUN | {"DRAFTGATE_IDLE_AFTER": "1h"}) as gateway:
+    with run(tmp_path, *command, env=RUN | {"DRAFTGATE_IDLE_AFTER": "1h"}) as gateway:
         assert gateway.model()["search"]["measured"] == []
 
 
@@ -93,7 +93,7 @@ def test_reading_again_spares_the_latest_conversation_and_never_ends_on_its_prom
 def test_a_process_with_ngrams_is_scored_on_no_request_that_it_has_seen(tmp_path):
     binary = fake_binary(tmp_path, *SPEEDS.split(), "--fake-draft-speed", 90)
     command = [binary, "-m", fake_model(tmp_path), "--spec-type", "ngram-simple"]
-    with gateways.run(tmp_path, *command, env={"DRAFTGATE_IDLE_AFTER": "0.7"}) as gateway:
+    with run(tmp_path, *command, env={"DRAFTGATE_IDLE_AFTER": "0.7"}) as gateway:
         for number in range(6):
             gateway.chat(f"Request {number}.", pin="ngram")
         assert wait_for_the_end(gateway)["winner"] == "ngram"

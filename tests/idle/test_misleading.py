@@ -1,13 +1,13 @@
 """Cases in which a gateway might crown the wrong config, or claim a gain that it did not make."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.gateway import serve, user, wait_until
+from tests.support.gateway import user, wait_until
 from tests.support.scenes import filler, next_turn, route_of
 from tests.support.searches import replays, searching, wait_for_the_end
+from tests.support.virtual.gateway import Threads, serve
 
 HEAD = "--spec-type draft-mtp --spec-draft-n-max 3"
 
@@ -70,7 +70,7 @@ def test_the_status_names_the_users_own_drafter_if_its_answers_are_wrong(tmp_pat
 def test_traffic_of_four_streams_is_replayed_as_four(tmp_path):
     flags = "--fake-busy-speed", 40, "--fake-time-scale", 0.1, "--fake-tokens", 80
     setup = head_or_off(tmp_path, *flags, args="-np 4", idle_after=1)
-    with serve(tmp_path, setup.config) as gateway, ThreadPoolExecutor(4) as streams:
+    with serve(tmp_path, setup.config) as gateway, Threads(4) as streams:
         list(streams.map(lambda n: gateway.chat(filler(50, f"q{n}"), pin="mine"), range(24)))
         assert wait_for_the_end(gateway)["winner"] == "off"
         assert ask(gateway, 1) == ["off"]

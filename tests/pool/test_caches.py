@@ -10,8 +10,9 @@ from draftgate.engine.client.prompt_cache import PromptCache
 from draftgate.pool.cache.caches import Cached, Caches
 from tests.support.apis import MESSAGES
 from tests.support.fake_llama import answer
-from tests.support.gateway import serve, user
+from tests.support.gateway import user
 from tests.support.scenes import filler, profiles_tried, scene
+from tests.support.virtual.gateway import serve
 
 
 def filled(cache, sizes):

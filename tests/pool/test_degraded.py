@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import time
 from dataclasses import replace
 
 import pytest
@@ -11,23 +10,11 @@ import pytest
 from draftgate.pool.backends.allocation import Allocation
 from draftgate.state.store import FILE_NAME
 from tests.support.fake_llama import launches
-from tests.support.gateway import serve, wait_until
+from tests.support.fake_nvml import one_gpu
+from tests.support.gateway import wait_until
 from tests.support.scenes import route_of
 from tests.support.searches import searching
-
-NVML = """
-from pathlib import Path
-from types import SimpleNamespace as Record
-free = lambda: int(Path("free").read_text()) << 20
-class NVMLError(Exception): ...
-nvmlInit = nvmlShutdown = lambda: None
-nvmlDeviceGetCount = lambda: int(free() > 0)
-nvmlDeviceGetHandleByIndex = nvmlDeviceGetName = nvmlDeviceGetUUID = str
-nvmlDeviceGetPciInfo = lambda _: Record(busId="00000000:01:00.0")
-nvmlDeviceGetMemoryInfo = lambda _: Record(total=32 << 30, free=free())
-nvmlDeviceGetComputeRunningProcesses = lambda _: []
-nvmlDeviceGetUtilizationRates = lambda _: Record(gpu=0)
-"""
+from tests.support.virtual.gateway import serve, sleep
 
 
 @pytest.fixture
@@ -67,7 +54,7 @@ def test_under_a_neighbour_it_serves_learns_nothing_and_waits_for_the_room(tmp_p
         assert route_of(gateway.chat("Hello"))[0] == "off"
         assert (gateway.metric("backend_degraded"), requests_learned(gateway)) == (1, 0)
         set_free(tmp_path, 100)  # what the degraded process leaves
-        time.sleep(0.5)
+        sleep(10)
         assert len(launches(box.binary)) == 2
         set_free(tmp_path, 26000)
         assert ready(gateway, unlike=degraded["pid"])["degraded"] is None
@@ -75,13 +62,13 @@ def test_under_a_neighbour_it_serves_learns_nothing_and_waits_for_the_room(tmp_p
         assert (gateway.metric("backend_degraded"), requests_learned(gateway)) == (0, 1)
 
 
-def test_a_gateway_that_starts_without_its_gpu_says_so_and_takes_it_back(tmp_path, box):
+def test_a_gateway_started_without_its_gpu_says_so_and_takes_it_back(tmp_path, box, monkeypatch):
     box.model["search"] = False
-    (tmp_path / "pynvml.py").write_text(NVML)  # found first, in the gateway's folder
-    with serve(tmp_path, box.config, imports_anew=True) as gateway:
+    one_gpu(monkeypatch, lambda: int((tmp_path / "free").read_text()))
+    with serve(tmp_path, box.config) as gateway:
         gateway.chat("Hello")
     set_free(tmp_path, 0)
-    with serve(tmp_path, box.config, imports_anew=True) as gateway:
+    with serve(tmp_path, box.config) as gateway:
         assert (degraded := ready(gateway))["degraded"] == "the device CUDA0 has gone"
         set_free(tmp_path, 30000)
         assert ready(gateway, unlike=degraded["pid"])["degraded"] is None

@@ -2,8 +2,9 @@ import shutil
 
 import pytest
 
-from tests.support.gateway import serve, user, wait_until
+from tests.support.gateway import user, wait_until
 from tests.support.scenes import filler, next_turn, scene
+from tests.support.virtual.gateway import serve
 
 
 def handoff_scene(tmp_path, *flags, **settings):

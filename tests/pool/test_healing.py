@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import psutil
@@ -16,10 +15,13 @@ import pytest
 
 from draftgate.config.load import validate
 from draftgate.pool.backends.workspace import Workspace
+from tests.support import gateway as real_time
 from tests.support.fake_llama import answer, fake_binary, fake_model
-from tests.support.gateway import Gateway, serve, user, wait_until
+from tests.support.forks import finished
+from tests.support.gateway import Gateway, user, wait_until
 from tests.support.real import free_port
 from tests.support.scenes import filler, is_alive, next_turn, scene, text_of
+from tests.support.virtual.gateway import Threads, serve
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and prlimit")
 
@@ -50,14 +52,13 @@ def test_a_deleted_state_folder_is_made_again(tmp_path):
         moved = gateway.chat(next_turn(talk, gateway.chat(talk, pin="draft")), pin="off")
         assert moved.json()["timings"]["prompt_n"] < 50
         wait_until((gateway.state_dir / "speeds.json").exists)
-        command = [sys.executable, "-m", "draftgate", "serve", "--listen", str(free_port())]
-        second = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
-        assert "is in use by" in second.stderr
+        _, _, errors = finished(tmp_path, "serve", "--listen", free_port())
+        assert "is in use by" in errors
 
 
 def test_a_gateway_out_of_descriptors_kills_no_backend(tmp_path):
     setup = scene(tmp_path, stall_timeout=2)
-    with serve(tmp_path, setup.config) as gateway, ExitStack() as crowd:
+    with real_time.serve(tmp_path, setup.config) as gateway, ExitStack() as crowd:
         assert text_of(gateway.chat("Hi")) == answer()  # and its connection stays open
         process = psutil.Process(gateway.process.pid)
         limits = process.rlimit(psutil.RLIMIT_NOFILE)
@@ -95,7 +96,7 @@ def test_a_small_model_that_fits_does_not_wait_for_another_models_swap(tmp_path)
     setup = scene(tmp_path, alone=True, probe=False)
     small = {"args": ["-m", fake_model(tmp_path, "small")], "ttl": 1}
     setup.config["models"]["small"] = small | {"profiles": {"off": {"memory": "100MiB"}}}
-    with serve(tmp_path, setup.config) as gateway, ThreadPoolExecutor(1) as threads:
+    with serve(tmp_path, setup.config) as gateway, Threads(1) as threads:
         wait_until(lambda: gateway.profiles("small")["off"]["state"] == "stopped")
         body = {"model": "m@draft", "messages": user("[fake speed=2 tokens=999]"), "stream": True}
         with gateway.http.stream("POST", "/v1/chat/completions", json=body):

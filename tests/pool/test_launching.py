@@ -1,19 +1,21 @@
-import os
-import subprocess
 import sys
 
 import pytest
 
-from tests.support.fake_llama import answer, fake_model, fake_server
-from tests.support.gateway import run, serve, wait_until
+from tests.support import fake_llama
+from tests.support import gateway as real_time
+from tests.support.fake_llama import answer, fake_model
+from tests.support.forks import finished
+from tests.support.gateway import wait_until
 from tests.support.real import free_port
 from tests.support.scenes import is_alive, route_of, scene, text_of
+from tests.support.virtual.gateway import fake_server, serve
 
 
 def test_children_get_a_clean_environment_and_a_key_of_their_own(tmp_path):
     setup = scene(tmp_path, draft={"env": {"CUDA_VISIBLE_DEVICES": "1"}}, api_keys=["client-key"])
     inherited = {"LLAMA_ARG_CTX_SIZE": "7", "LLAMA_API_KEY": "stale", "AIP_MODE": "PREDICTION"}
-    with serve(tmp_path, setup.config, env=inherited) as gateway:
+    with real_time.serve(tmp_path, setup.config, env=inherited) as gateway:
         assert text_of(gateway.chat("Hi")) == answer()
         draft, off = setup.launches()
     assert draft.env["CUDA_VISIBLE_DEVICES"] == "1" != off.env.get("CUDA_VISIBLE_DEVICES")
@@ -49,7 +51,7 @@ def test_a_profile_that_fails_says_why_and_the_others_serve(tmp_path):
 
 def test_run_exits_with_the_cause_when_nothing_can_start(tmp_path):
     setup = scene(tmp_path, "--fake-fail", "gguf_init: invalid magic characters")
-    with run(tmp_path, setup.binary, "-m", fake_model(tmp_path), health=None) as gateway:
+    with real_time.run(tmp_path, setup.binary, "-m", fake_model(tmp_path), health=None) as gateway:
         assert gateway.process.wait(60) == 1
     assert "no profile could start" in gateway.output() and "invalid magic" in gateway.output()
 
@@ -85,7 +87,7 @@ def test_no_child_or_slot_file_outlives_a_killed_gateway(tmp_path, wrapped):
         wrapper.write_text(f'#!/bin/sh\n"{setup.binary}" "$@"\nexit $?\n')
         wrapper.chmod(0o755)
         setup.config["llama_server"] = str(wrapper)
-    with serve(tmp_path, setup.config) as gateway:
+    with real_time.serve(tmp_path, setup.config) as gateway:
         [private] = gateway.state_dir.glob("private-*")
         assert private.stat().st_mode & 0o077 == 0
         (private / "slots" / "1.slot").write_text("a user's text")
@@ -103,26 +105,18 @@ def test_slot_files_left_by_a_power_cut_are_removed(tmp_path):
 
 
 def test_a_second_gateway_names_the_holder_of_the_state_folder(tmp_path):
-    with serve(tmp_path, scene(tmp_path).config) as gateway:
-        command = [
-            sys.executable,
-            "-m",
-            "draftgate",
-            "serve",
-            "--listen",
-            f"127.0.0.1:{free_port()}",
-        ]
-        second = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert second.returncode == 1
-        assert f"draftgate serve (pid {gateway.process.pid})" in second.stderr
+    with real_time.serve(tmp_path, scene(tmp_path).config) as gateway:
+        status, _, errors = finished(tmp_path, "serve", "--listen", f"127.0.0.1:{free_port()}")
+        assert status == 1
+        assert f"draftgate serve (pid {gateway.process.pid})" in errors
         assert gateway.chat("Hi").status_code == 200
 
 
 def test_a_port_in_use_is_named_before_anything_loads(tmp_path):
     setup = scene(tmp_path)
-    with fake_server() as other:
+    with fake_llama.fake_server() as other:
         setup.config["listen"] = other.url.removeprefix("http://")
-        with serve(tmp_path, setup.config, health=None) as gateway:
+        with real_time.serve(tmp_path, setup.config, health=None) as gateway:
             assert gateway.process.wait(60) == 1
     assert "another program has that port" in gateway.output()
     assert not setup.launches()
@@ -169,17 +163,10 @@ def test_an_attached_server_that_refuses_the_key_says_so(tmp_path):
 
 
 def test_an_attached_server_may_come_up_later(tmp_path):
-    setup, port = scene(tmp_path), free_port()
+    port = free_port()
     config = {"models": {"m": {"profiles": {"off": {"url": f"http://127.0.0.1:{port}"}}}}}
     with serve(tmp_path, config, health=503) as gateway:
         assert gateway.chat("Hi").status_code == 503
-        env = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_")}
-        server = subprocess.Popen(
-            [setup.binary, "--port", str(port)], env=env, stderr=subprocess.DEVNULL
-        )
-        try:
+        with fake_server(port=port):
             gateway.wait_for_health()
             assert text_of(gateway.chat("Hi")) == answer()
-        finally:
-            server.kill()
-            server.wait()

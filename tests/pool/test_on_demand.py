@@ -1,11 +1,9 @@
 """Models that load when they are asked for, as under llama-server's router or llama-swap."""
 
-import subprocess
-import sys
-
-from tests.support import gateway
 from tests.support.fake_llama import fake_binary, fake_model, launches
+from tests.support.forks import finished
 from tests.support.hub_cache import put_in_cache
+from tests.support.virtual.gateway import run, serve
 
 QUICK = {"DRAFTGATE_PROBE": "false", "DRAFTGATE_SEARCH": "false"}
 
@@ -21,7 +19,7 @@ def test_a_router_loads_what_is_asked_for_within_its_limit(tmp_path):
     put_in_cache(tmp_path / "hub", "birds/Tit", "tit-Q8_0.gguf", weights)
     (tmp_path / "p.ini").write_text(f"[default]\nmodel = {weights}\n[gone]\nmodel = gone.gguf\n")
     command = [binary, "--models-preset", "p.ini", "--models-max", 1]
-    with gateway.run(tmp_path, *command, env=QUICK | {"LLAMA_CACHE": "hub"}) as served:
+    with run(tmp_path, *command, env=QUICK | {"LLAMA_CACHE": "hub"}) as served:
         assert "gone.gguf does not exist" in served.output()
         refused = served.chat("Hi", model="birds/Jay:Q8_0")
         assert (refused.status_code, refused.json()["error"]["code"]) == (400, "model_not_found")
@@ -38,7 +36,7 @@ def test_the_models_of_a_group_take_turns_beside_the_others(tmp_path):
     in_turn = model | {"preload": False, "group": "chat"}
     config = {"llama_server": fake_binary(tmp_path), "probe": False}
     models = {"always": model, "a": in_turn, "b": in_turn}
-    with gateway.serve(tmp_path, config | {"models": models}) as served:
+    with serve(tmp_path, config | {"models": models}) as served:
         assert loaded(served) == ["always"]
         for name in "ab":
             served.chat("Hi", model=name).raise_for_status()
@@ -48,11 +46,5 @@ def test_the_models_of_a_group_take_turns_beside_the_others(tmp_path):
 def test_a_router_with_a_flag_that_its_binary_lacks_does_not_start(tmp_path):
     fake_model(tmp_path)
     command = [fake_binary(tmp_path), "--models-dir", ".", "--colour", "red", "--port", "0"]
-    done = subprocess.run(
-        [sys.executable, "-m", "draftgate", "run", *command],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        timeout=60,
-    )
-    assert done.returncode and "does not know --colour" in done.stderr
+    status, _, errors = finished(tmp_path, "run", *command)
+    assert status and "does not know --colour" in errors

@@ -13,8 +13,8 @@ from draftgate.api.wire.responses import Responses
 from draftgate.pool.cache.differences import Item, Outline, first_difference
 from draftgate.telemetry.requests import Where
 from tests.support.apis import CHAT, MESSAGES, RESPONSES
-from tests.support.gateway import serve
 from tests.support.scenes import filler, scene
+from tests.support.virtual.gateway import serve
 
 ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
 # Each word is a message, whose first letter is its role. In capitals, it is a tool.

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from tests.support import gateway as real_time
 from tests.support.fake_llama import answer
-from tests.support.gateway import serve, user, wait_until
+from tests.support.gateway import user, wait_until
 from tests.support.scenes import (
     events_of,
     is_alive,
@@ -16,6 +17,7 @@ from tests.support.scenes import (
     scene,
     text_of,
 )
+from tests.support.virtual.gateway import Threads, serve, sleep
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 
@@ -53,8 +55,6 @@ def test_a_dead_backend_restarts_and_a_crash_loop_stops(tmp_path):
 @pytest.mark.parametrize("stream", [True, False])
 def test_an_answer_survives_its_backend(tmp_path, fault, after, stream):
     setup = faulty(tmp_path, f"--fake-{fault}-on", "boom", "--fake-fault-after", after)
-    # A read that is said to be slow, so that a pause of this machine brings no rescue.
-    setup.model["args"] += ["--fake-prefill-speed", "5", "--fake-time-scale", "0"]
     with serve(tmp_path, setup.config) as gateway:
         options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
         reply = gateway.chat("boom", max_tokens=20, **options)
@@ -98,10 +98,11 @@ def test_an_answer_that_cannot_go_on_ends_with_an_error_or_starts_again_unseen(t
 
 def test_a_request_that_kills_backends_never_kills_them_all(tmp_path):
     setup = scene(tmp_path, "--fake-crash-on", "poison", "--fake-load-seconds", 0.3)
-    with serve(tmp_path, setup.config) as gateway, ThreadPoolExecutor(1) as threads:
+    with serve(tmp_path, setup.config) as gateway, Threads(1) as threads:
         poison = threads.submit(gateway.chat, "poison")
         while not poison.done():
             assert "ready" in {profile["state"] for profile in gateway.profiles().values()}
+            sleep(0.01)
         assert poison.result().status_code == gateway.chat("poison").status_code == 422
         assert gateway.metric("backend_restarts_total") == 2
         assert text_of(gateway.chat("Hi")) == answer()
@@ -110,7 +111,7 @@ def test_a_request_that_kills_backends_never_kills_them_all(tmp_path):
 
 def test_those_who_ran_beside_a_poison_request_are_served(tmp_path):
     setup = scene(tmp_path, "--fake-crash-on", "poison", explore=False)
-    with serve(tmp_path, setup.config) as gateway, ThreadPoolExecutor(3) as threads:
+    with serve(tmp_path, setup.config) as gateway, Threads(3) as threads:
         others = [
             threads.submit(gateway.chat, f"{n} [fake speed=20]", stream=True) for n in range(3)
         ]
@@ -121,7 +122,7 @@ def test_those_who_ran_beside_a_poison_request_are_served(tmp_path):
 
 def test_a_frozen_process_is_killed_and_its_answer_goes_on(tmp_path):
     setup = faulty(tmp_path, stall_timeout=2, rescue=False)
-    with serve(tmp_path, setup.config) as gateway, ThreadPoolExecutor(1) as threads:
+    with real_time.serve(tmp_path, setup.config) as gateway, ThreadPoolExecutor(1) as threads:
         pid = ready_pid(gateway)
         reply = threads.submit(gateway.chat, "[fake draft-speed=20]", stream=True)
         wait_until(lambda: setup.received())
@@ -157,7 +158,7 @@ def test_a_long_silence_of_honest_work_is_no_hang(tmp_path, slow):
 
 def test_a_client_that_leaves_stops_the_generation(tmp_path):
     setup = faulty(tmp_path)
-    with serve(tmp_path, setup.config) as gateway:
+    with real_time.serve(tmp_path, setup.config) as gateway:
         body = {"messages": user("[fake tokens=5000 speed=50]"), "stream": True}
         with gateway.http.stream("POST", "/v1/chat/completions", json=body) as reply:
             next(reply.iter_raw())

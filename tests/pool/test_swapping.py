@@ -1,10 +1,7 @@
-import time
-from concurrent.futures import ThreadPoolExecutor
-
 from tests.support.fake_llama import answer, fake_model
-from tests.support.gateway import serve, user, wait_until
-from tests.support.processes import most_alive
+from tests.support.gateway import user, wait_until
 from tests.support.scenes import filler, next_turn, route_of, scene, text_of
+from tests.support.virtual.gateway import Threads, serve, sleep, virtual_time
 
 SLOW_PREFILL = ("--fake-prefill-speed", 2000, "--fake-time-scale", 0.01)
 
@@ -15,7 +12,7 @@ def states(gateway, model=None):
 
 def test_a_rule_forces_a_swap_that_keeps_every_conversations_cache(tmp_path):
     setup = scene(tmp_path, *SLOW_PREFILL, alone=True, draft={"max_context": 3000}, explore=False)
-    with serve(tmp_path, setup.config) as gateway, most_alive(gateway.process.pid) as seen:
+    with virtual_time() as loop, serve(tmp_path, setup.config) as gateway:
         assert states(gateway) == {"draft": "ready", "off": "stopped"}
         wait_until(lambda: "forces a swap" in gateway.output())
         talks = [user(filler(2000, word)) for word in ("alpha", "bravo")]
@@ -25,7 +22,7 @@ def test_a_rule_forces_a_swap_that_keeps_every_conversations_cache(tmp_path):
             assert route_of(reply) == ("off", "rule")
             assert reply.json()["timings"]["cache_n"] >= 2000
         assert gateway.metric("switches_total", kind="swap") == 1
-    assert seen.most == 1
+    assert loop.most_alive == 1
     assert "to make room for m@off, as a rule leaves" in gateway.output()
 
 
@@ -39,7 +36,7 @@ def test_off_is_timed_once_before_the_drafter_takes_the_memory(tmp_path):
 
 def test_one_swap_serves_many_and_nobody_starves(tmp_path):
     setup = scene(tmp_path, "--fake-speed", 400, args="-np 1", alone=True, probe=False)
-    with serve(tmp_path, setup.config) as gateway, ThreadPoolExecutor(24) as threads:
+    with serve(tmp_path, setup.config) as gateway, Threads(24) as threads:
         pins = ["draft", "off"] * 12
         replies = list(threads.map(lambda pin: gateway.chat("Hi", pin=pin), pins))
         assert [route_of(reply)[0] for reply in replies] == pins
@@ -49,7 +46,7 @@ def test_one_swap_serves_many_and_nobody_starves(tmp_path):
 
 def test_a_swap_waits_for_running_requests(tmp_path):
     setup = scene(tmp_path, alone=True, probe=False)
-    with serve(tmp_path, setup.config) as gateway, ThreadPoolExecutor(1) as threads:
+    with serve(tmp_path, setup.config) as gateway, Threads(1) as threads:
         slow = threads.submit(gateway.chat, "[fake speed=25]", pin="draft")
         wait_until(lambda: gateway.metric("requests_in_flight"))
         assert text_of(gateway.chat("Hi", pin="off")) == text_of(slow.result()) == answer()
@@ -58,7 +55,7 @@ def test_a_swap_waits_for_running_requests(tmp_path):
 
 def test_a_swap_is_called_off_when_its_client_leaves(tmp_path):
     setup = scene(tmp_path, alone=True, probe=False, heartbeat=0.3)
-    with serve(tmp_path, setup.config) as gateway, ThreadPoolExecutor(1) as threads:
+    with serve(tmp_path, setup.config) as gateway, Threads(1) as threads:
         slow = threads.submit(gateway.chat, "[fake speed=12]", pin="draft")
         wait_until(lambda: gateway.metric("requests_in_flight"))
         body = {"model": "m@off", "messages": user("Hi"), "stream": True}
@@ -85,7 +82,7 @@ def test_an_out_of_memory_load_is_retried_alone(tmp_path):
     with serve(tmp_path, setup.config) as gateway:
         assert states(gateway) == {"draft": "ready", "off": "stopped"}
         assert text_of(gateway.chat("Hi", pin="off")) == answer()
-        time.sleep(0.6)  # two turns of the loop that would bring the drafter back
+        sleep(0.6)  # two turns of the loop that would bring the drafter back
         assert states(gateway) == {"draft": "stopped", "off": "ready"}
 
 
@@ -153,7 +150,7 @@ def test_a_model_unloads_by_its_ttl_and_loads_again(tmp_path):
 
 def test_a_full_queue_refuses_at_once(tmp_path):
     setup = scene(tmp_path, args="-np 1", max_queue=2, probe=False)
-    with serve(tmp_path, setup.config) as gateway, ThreadPoolExecutor(3) as threads:
+    with serve(tmp_path, setup.config) as gateway, Threads(3) as threads:
         running = [threads.submit(gateway.chat, "[fake speed=15]", pin="off")]
         wait_until(lambda: gateway.metric("requests_in_flight"))
         running += [threads.submit(gateway.chat, "Hi", pin="off") for _ in range(2)]

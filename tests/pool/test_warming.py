@@ -1,7 +1,5 @@
 """No stop of a backend costs a long conversation its cache."""
 
-import time
-
 import pytest
 
 from draftgate.engine.client.prompt_cache import PromptCache
@@ -21,11 +19,12 @@ from draftgate.pool.cache.open_conversations import (
 from draftgate.pool.cache.warmer import RECENT, Warmer
 from draftgate.pool.queue.outcome import settle_the_cache
 from tests.support.fake_llama import fake_binary, fake_model
-from tests.support.gateway import serve, user, wait_until
+from tests.support.gateway import user, wait_until
 from tests.support.paper_pool import PaperPool
 from tests.support.scenes import Scene, filler, next_turn
 from tests.support.searches import searching
 from tests.support.stops import OFF_AND_HEAD, after_warming, kill, share_read, slot_files, stops
+from tests.support.virtual.gateway import serve, sleep
 
 LONG = 20_000
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -190,7 +189,7 @@ def test_nothing_loads_to_be_warmed_and_a_small_cache_never_evicts_a_large_one(t
         for side in range(8):
             gateway.chat(filler(300, f"side{side}"))
         wait_until(lambda: not setup.alive())
-        time.sleep(0.5)
+        sleep(0.5)
         assert len(setup.launches()) == 1
         after_warming(gateway, lambda: gateway.chat("Hello"))
         assert share_read(gateway.chat(talk)) < 0.05
@@ -203,6 +202,6 @@ def test_a_turn_that_interrupts_its_own_warming_keeps_what_was_read(tmp_path):
         talk = next_turn(talk, gateway.chat(talk), "[fake time-scale=0]")
         kill(gateway)
         wait_until(lambda: len(setup.received()) == 2)
-        time.sleep(0.3)
+        sleep(0.3)
         assert 0.05 < share_read(gateway.chat(talk)) < 0.95
         assert setup.received()[1]["outcome"] == "cancelled"

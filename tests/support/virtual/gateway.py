@@ -35,7 +35,7 @@ from draftgate.config.command import config_from_command
 from draftgate.config.load import DEFAULT_PATH, load_config
 from draftgate.engine.process import starting
 from draftgate.errors import DraftgateError
-from draftgate.service import server
+from draftgate.service import console, server
 from tests.support import gateway
 from tests.support.fake_llama import fake_binary, launches, received
 from tests.support.virtual import network, processes
@@ -125,6 +125,7 @@ class _Task:
             patch.chdir(folder)
             for name in env.keys() - {"PYTEST_CURRENT_TEST"}:
                 patch.setenv(name, env[name])
+            patch.setattr(console, "_print", lambda entries: None)
             stack.callback(gc.unfreeze)
             handler = _Output(self._output)
             for logger in map(logging.getLogger, ("draftgate", "asyncio")):
@@ -182,3 +183,4 @@ class _Output(logging.Handler):
     def write(self, text):
         with self._path.open("a", errors="backslashreplace") as file:
             print(text, file=file)
+        print(text)  # for the report of a test that fails
