@@ -48,7 +48,7 @@ def on_fake(tmp_path_factory):
             model = {"args": ["-m", str(fake_model(folder)), *args.split()], "profiles": profiles}
             config = {"llama_server": str(binary), "models": {"m": model}, "probe": False}
             server = stack.enter_context(gateway.serve(folder, config | settings))
-            server.binary = binary
+            server.binary, server.config = binary, config | settings
             return server
 
         yield start

@@ -63,6 +63,12 @@ def test_models_are_described_before_any_has_loaded(router):
     assert inputs == [["text", "image"], ["text"]]
 
 
+@pytest.mark.parametrize("path", ["/health", "/v1/models", "/v1/models/plain", "/draftgate/status"])
+def test_a_monitor_may_probe_with_head(router, path):
+    reply = router.http.head(path)
+    assert (reply.status_code, reply.content) == (200, b"")
+
+
 def test_a_look_without_autoload_loads_and_evicts_nothing(router):
     for name in ("sees", "plain"):
         router.chat("Hi", model=name).raise_for_status()

@@ -9,7 +9,8 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from draftgate.api.body import MAX_CONTAINERS, parse_body
+from draftgate.api.call import MAX_CONTAINERS, parse_body
+from draftgate.api.routes import control
 from draftgate.errors import RequestError
 from tests.support import gateway
 from tests.support.apis import CHAT, MESSAGES, PATHS, error_of, request_for
@@ -18,11 +19,20 @@ from tests.support.gateway import wait_until
 from tests.support.scripted import scripted_server
 
 LIMIT = 100_000
+UNLOAD = "/draftgate/unload"
 
 
 @pytest.fixture(scope="module")
 def server(on_fake):
-    return on_fake(args="-np 1", max_body_size=LIMIT, max_queue=1, upload_timeout=0.5)
+    return on_fake(args="-np 1", max_body_size=LIMIT, max_queue=1)
+
+
+@pytest.fixture
+def impatient(server):
+    """Only for uploads that should time out: a busy machine would make others do so too."""
+    server.reload(server.config | {"upload_timeout": 0.1})
+    yield server
+    server.reload(server.config)
 
 
 def connect(server):
@@ -105,21 +115,30 @@ def test_a_full_queue(server):
 
 @pytest.mark.parametrize(
     "start",
-    [head(CHAT, "content-length: 99") + b"{", head(CHAT)[:-2]],
-    ids=["body", "headers"],
+    [*(head(path, "content-length: 99") + b"{" for path in (CHAT, UNLOAD)), head(CHAT)[:-2]],
+    ids=["body", "a control route's body", "headers"],
 )
-def test_an_upload_that_stops(server, start):
-    assert status_for(server, start) == 408
+def test_an_upload_that_stops(impatient, start):
+    assert status_for(impatient, start) == 408
 
 
-def test_an_upload_that_drips(server):
-    with connect(server) as connection, suppress(ConnectionError):
+@pytest.mark.parametrize("path", [CHAT, *control.ROUTES])
+def test_a_client_that_leaves_in_its_upload_is_no_fault(server, path):
+    with connect(server) as connection:
+        connection.sendall(head(path, "content-length: 99", "expect: 100-continue"))
+        assert b"100 Continue" in connection.recv(4096)  # the route is reading
+    server.reload()  # its log line follows any of a fault
+    assert "fault" not in server.output()
+
+
+def test_an_upload_that_drips(impatient):
+    with connect(impatient) as connection, suppress(ConnectionError):
         connection.sendall(head(CHAT, "content-length: 9999"))
-        for _ in range(60):
+        for _ in range(1000):
             connection.sendall(b" ")
-            time.sleep(0.1)
+            time.sleep(0.02)
         pytest.fail("the gateway was still reading")
-    assert server.requests()[0]["status"] == 408
+    assert impatient.requests()[0]["status"] == 408
 
 
 def test_endless_headers(server):

@@ -2,18 +2,16 @@
 
 import logging
 import traceback
+from collections.abc import Awaitable, Callable
+from functools import partial
 
-from starlette.types import Message, Receive, Scope, Send
-
-from draftgate.api import passthrough, polling
-from draftgate.api.client import Client, ClientGone
-from draftgate.api.errors import shutting_down
-from draftgate.api.exchange import route
+from draftgate.api import exchange
+from draftgate.api.client import Client, ClientGone, Receive, Scope, Send
+from draftgate.api.errors import no_route, shutting_down
 from draftgate.api.gateway import Gateway
 from draftgate.api.guard import Guard
-from draftgate.api.info import CONTROL_ROUTES, PAGE_FILES, create_info_app
+from draftgate.api.routes import control, listing, passthrough, polling, status
 from draftgate.api.wire.chat import Chat
-from draftgate.api.wire.codec import Codec
 from draftgate.api.wire.completions import Completions
 from draftgate.api.wire.messages import Messages
 from draftgate.api.wire.responses import Responses
@@ -23,31 +21,48 @@ from draftgate.telemetry.metrics import UNKNOWN
 
 log = logging.getLogger(__name__)
 
-_CODECS: dict[str, Codec] = {
+Handler = Callable[[Gateway, Client], Awaitable[None]]
+
+_CODECS = {
     **{codec.path: codec for codec in (Chat(), Completions(), Messages(), Responses())},
     "/chat/completions": Chat(),
     "/responses": Responses(),
 }
-_POSTED = {*_CODECS, *routes.NEED_A_SLOT, *routes.NEED_NO_SLOT, routes.CONTROL}
-_READ = {*polling.PATHS, routes.ADAPTERS}
-_HEALTH = ("/health", "/v1/health")
+_POST: dict[str, Handler] = {
+    **{path: partial(exchange.serve, codec) for path, codec in _CODECS.items()},
+    **dict.fromkeys(routes.NEED_A_SLOT | routes.NEED_NO_SLOT, passthrough.pass_on),
+    routes.CONTROL: passthrough.pass_control,
+    **control.ROUTES,
+}
+_GET_FROM_A_BACKEND: dict[str, Handler] = {
+    routes.PROPS: polling.props_or_slots,
+    routes.SLOTS: polling.props_or_slots,
+    routes.ADAPTERS: passthrough.pass_on,
+}
+_GET_OR_HEAD: dict[str, Handler] = {
+    "/models": listing.all_models,
+    "/v1/models": listing.all_models,
+    "/models/sse": listing.status_changes,
+    "/metrics": status.metrics,
+    "/draftgate/status": status.status,
+    "/draftgate/requests": status.recent_requests,
+}
+_NEED_A_BACKEND = {*_POST, *_GET_FROM_A_BACKEND} - control.ROUTES.keys()
 
 
 class App:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._guard = Guard(gateway.pool.config)
-        self._info = create_info_app(gateway)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._guard.config is not self._gateway.pool.config:
+        if self._guard.config is not self._gateway.pool.config:  # it has been reloaded
             self._guard = Guard(self._gateway.pool.config)
         client = Client(scope, receive, send)
         client.reply_headers += self._guard.cors_headers(client.headers)
         self._gateway.clients.add(client)
         try:
-            if not await self._serve(client):
-                await self._info(scope, receive, _adding_headers(send, client))
+            await self._serve(client)
         except RequestError as error:
             await client.refuse(error)
         except ClientGone:
@@ -61,57 +76,49 @@ class App:
         finally:
             self._gateway.clients.discard(client)
 
-    async def _serve(self, client: Client) -> bool:
-        """False for a request that is admitted, and is the info app's to answer."""
+    async def _serve(self, client: Client) -> None:
+        """Only the last branch needs a key."""
         gateway, guard, path = self._gateway, self._guard, client.path
         reads = client.method in ("GET", "HEAD")
         if client.method == "OPTIONS" and "access-control-request-method" in client.headers:
             await client.respond(204, guard.preflight(client.headers), b"")
-        elif reads and path in _HEALTH:
-            return False
-        elif reads and (path in PAGE_FILES or path == "/draftgate"):
+        elif reads and path in ("/health", "/v1/health"):
+            await status.health(gateway, client)
+        elif reads and (path in status.PAGE_FILES or path == "/draftgate"):
             guard.admit_to_page(client.headers)
-            return False
+            await status.page(client)
         elif reads and routes.PAGE.fullmatch(path):
             guard.admit_to_page(client.headers)
             await passthrough.pass_page(gateway, client, has_key=guard.has_key(client.headers))
         else:
-            return await self._serve_api(client)
-        return True
+            self._admit(client)
+            handler = _handler_of(client)
+            if gateway.draining and path in _NEED_A_BACKEND:
+                raise shutting_down()
+            await handler(gateway, client)
 
-    async def _serve_api(self, client: Client) -> bool:
-        gateway, path = self._gateway, client.path
+    def _admit(self, client: Client) -> None:
         try:
             self._guard.admit(client.headers)
         except RequestError:
-            if path in _CODECS:
-                gateway.metrics.request_ended(UNKNOWN, UNKNOWN, UNKNOWN, "refused", 0, None)
+            if client.path in _CODECS:
+                self._gateway.metrics.request_ended(UNKNOWN, UNKNOWN, UNKNOWN, "refused", 0, None)
             raise
-        if path in CONTROL_ROUTES:
+        if client.path in control.ROUTES:
             self._guard.admit_to_control(client.headers)
-        if (path in _POSTED or path in CONTROL_ROUTES) and client.method != "POST":
+
+
+def _handler_of(client: Client) -> Handler:
+    method, path = client.method, client.path
+    if path in _POST:
+        if method != "POST":
             client.set_header(b"allow", b"POST")
             raise RequestError(405, "method_not_allowed", f"{path} takes POST.")
-        if path not in _POSTED and not (path in _READ and client.method == "GET"):
-            return False
-        if gateway.draining:
-            raise shutting_down()
-        if path in _CODECS:
-            await route(gateway, client, _CODECS[path])
-        elif path in polling.PATHS:
-            await polling.answer(gateway, client)
-        elif path == routes.CONTROL:
-            await passthrough.pass_control(gateway, client)
-        else:
-            await passthrough.pass_on(gateway, client)
-        return True
-
-
-def _adding_headers(send: Send, client: Client) -> Send:
-    async def send_with_headers(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            client.status = message["status"]
-            message["headers"] = [*message["headers"], *client.reply_headers]
-        await send(message)
-
-    return send_with_headers
+        return _POST[path]
+    if method == "GET" and path in _GET_FROM_A_BACKEND:
+        return _GET_FROM_A_BACKEND[path]
+    if method in ("GET", "HEAD") and path in _GET_OR_HEAD:
+        return _GET_OR_HEAD[path]
+    if method in ("GET", "HEAD") and path.startswith(listing.ONE_MODEL):
+        return listing.one_model
+    raise no_route(method, path)

@@ -11,7 +11,6 @@ from draftgate.api.call import Call
 from draftgate.api.client import Client
 from draftgate.api.continuation import Continuation, plan_continuation
 from draftgate.api.errors import JSON, Headers
-from draftgate.api.situate import name_at
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Answer, Carried, Crowded, Extras
 from draftgate.api.wire.meter import Meter
@@ -24,14 +23,14 @@ from draftgate.pool.backends.life import State
 from draftgate.pool.queue.lease import Lease
 from draftgate.pool.queue.scheduler import Scheduler
 
-REVIEW_EVERY = 0.25
+REVIEW_EVERY = 0.25  # seconds between two looks at whether an answer should move
 CHECKS_ALLOWED = 3  # a partial answer that a template would trim may be fine a word later
 _GONE = (502, 503, 504)
 
 
 @dataclass(frozen=True, slots=True)
 class Finished:
-    """The stream has ended. A streaming client is still owed these last bytes."""
+    """The stream has ended. A streaming client has yet to get these last bytes."""
 
     last: bytes
 
@@ -47,17 +46,27 @@ class Whole:
 
 @dataclass(frozen=True, slots=True)
 class Moved:
+    """The profile is too slow, and the answer goes on, or starts again, on another."""
+
     decision: Decision
     continuation: Continuation | None
 
 
 @dataclass(frozen=True, slots=True)
 class Broken:
+    """The backend failed."""
+
     cause: str
-    crowded: bool = False  # by the other requests in its KV cache, and by no fault
+    crowded: bool = False  # other requests filled its KV cache, which is no fault
 
 
 Ending = Finished | Whole | Moved | Broken
+
+
+def attached_name(lease: Lease, asked: str | None) -> str | None:
+    """What an attached server calls the model. Unlike llama-server, it may refuse other names."""
+    stated, known = lease.backend.plan.config.model, lease.server.facts.models
+    return stated or (asked if asked in known else next(iter(known), asked))
 
 
 class Attempt:
@@ -94,13 +103,13 @@ class Attempt:
         server, meter = self.lease.server, self.meter
         if server.dialect.has_native_routes or self.lease.is_baseline:
             return await self._run(carried)
-        # Its reply may leave the drafts out. The first reading passes while the prompt is read.
+        # Another kind of server may count drafts only in its metrics, so read those around the run.
         first_reading = asyncio.create_task(server.draft_counters.read())
         try:
             ending = await self._run(carried)
-            if not (isinstance(ending, Broken) or meter.drafted) and (
-                before := await first_reading
-            ):
+            if isinstance(ending, Broken) or meter.drafted:
+                return ending
+            if before := await first_reading:
                 after, generated = await server.draft_counters.read(), meter.observation().generated
                 meter.drafted, meter.accepted = share_of(before, after, generated)
             return ending
@@ -135,61 +144,58 @@ class Attempt:
         if self.lease.death and not self.lease.held_by_client:
             self._interruption = Broken(self.lease.death.cause)
         elif self._may_move and self._streams and not self.meter.frames:
-            fresh = not self._answer.begun or self._continuation
-            decision = self._review(now) if fresh and not self.lease.held_by_client else None
-            if decision and (not self._continuation or self._is_twin(decision)):
+            can_restart = not self._answer.begun or self._continuation
+            decision = self._review(now) if can_restart and not self.lease.held_by_client else None
+            if decision and (not self._continuation or self._has_same_layout(decision)):
                 self._interruption = Moved(decision, self._continuation)
         if self._interruption:
             self._scope.reschedule(0)
 
     def _request(self) -> tuple[bytes, Extras]:
+        """The body for this backend, and what it asks for that the client must not see."""
         call, lease, continuation = self._call, self.lease, self._continuation
-        dialect, has_timings = lease.server.dialect, call.codec.has_timings
-        is_native = dialect.has_native_routes
+        is_native, has_timings = lease.server.dialect.has_native_routes, call.codec.has_timings
         changes: dict[str, Any] = dict(lease.route.fields)
         if lease.backend.attached:
-            changes["model"] = name_at(lease.server, lease.backend.plan.config.model, call.model)
+            changes["model"] = attached_name(lease, call.model)
         if continuation and continuation.remaining:
             changes |= call.limited_to(continuation.remaining)
         watched = self._may_move or continuation is not None or not has_timings
         self._streams = call.stream or (watched and is_native and call.rebuildable)
-        progress = usage = live = False
         if self._streams:
             changes["stream"] = True
-            # Newer builds repeat a prefilled answer in their first report of progress.
-            reports = has_timings and dialect.reports_progress and not call.prefilled
-            progress = reports and not call.settings.get(ASK_PROGRESS)
-            if progress:
-                changes[ASK_PROGRESS] = True
-            # An attempt that ends early leaves no other count of its drafts, or of its prompt.
-            telling = not (lease.is_baseline and reports)
-            live = has_timings and is_native and telling and not call.settings.get(ASK_LIVE_TIMINGS)
-            if live:
-                changes[ASK_LIVE_TIMINGS] = True
-            if has_timings and not call.wants_usage and not (call.stream and is_native):
-                options = loose.mapping(call.settings.get("stream_options"))
-                changes["stream_options"] = {**options, "include_usage": True}
-                usage = call.stream
-        body = call.encode(changes, continuation.body if continuation else None)
-        return body, Extras(progress, usage, live)
+        extras = self._ask_for_reports(changes) if self._streams and has_timings else Extras()
+        return call.encode(changes, continuation.body if continuation else None), extras
+
+    def _ask_for_reports(self, changes: dict[str, Any]) -> Extras:
+        """Adds the fields that make a stream report its progress, timings and usage."""
+        call, dialect = self._call, self.lease.server.dialect
+        # Newer builds repeat a prefilled answer in their first report of progress.
+        has_progress = dialect.reports_progress and not call.prefilled
+        if progress := has_progress and not call.settings.get(ASK_PROGRESS):
+            changes[ASK_PROGRESS] = True
+        # An attempt that ends early leaves no other count of its drafts, or of its prompt.
+        needs_timings = dialect.has_native_routes and not (self.lease.is_baseline and has_progress)
+        if live := needs_timings and not call.settings.get(ASK_LIVE_TIMINGS):
+            changes[ASK_LIVE_TIMINGS] = True
+        if usage := not call.wants_usage and not (call.stream and dialect.has_native_routes):
+            options = loose.mapping(call.settings.get("stream_options"))
+            changes["stream_options"] = {**options, "include_usage": True}
+        return Extras(progress, usage and call.stream, live)
 
     async def _relay(self, body: bytes) -> Ending:
-        target, headers = (
-            self._call.codec.path + self._client.query,
-            self._client.forwarded_headers(),
-        )
+        target = self._call.codec.path + self._client.query
+        headers = self._client.forwarded_headers()
         async with self.lease.server.upstream.open("POST", target, body, headers) as reply:
             if reply.status == 200 and reply.is_stream:
                 return await self._relay_stream(reply)
             content = await reply.read()
         if reply.status == 500 and self.lease.server.dialect.has_native_routes:
-            return await self._failure(reply, content, body)
+            return await self._after_500(reply, content, body)
         return self._whole(reply, content)
 
-    async def _failure(self, reply: Reply, content: bytes, request: bytes) -> Ending:
-        error: dict[str, Any] = {}
-        with suppress(sse.BrokenStream):
-            error = loose.mapping(sse.parse(content).get("error"))
+    async def _after_500(self, reply: Reply, content: bytes, request: bytes) -> Ending:
+        error = sse.error_in(content)
         if is_crowded(error) and self._answer.retries_when_crowded:
             raise Crowded
         is_chat = self._call.codec.name == "chat" and not self._continuation
@@ -213,7 +219,7 @@ class Attempt:
     async def _relay_stream(self, reply: Reply) -> Ending:
         answer, meter, lease, splitter = self._answer, self.meter, self.lease, sse.FrameSplitter()
         async for chunk in reply.chunks():
-            # Its cancellation comes a turn of the loop later, and counts on no more text going out.
+            # `tick` cancels this task only on the loop's next turn. No text may go out till then.
             if self._interruption:
                 return self._interruption
             meter.now = now = clock.now()
@@ -232,8 +238,8 @@ class Attempt:
                     return moved
         last = await self._take(splitter.finish())
         if answer.complete or answer.ended:
-            is_owed = answer.has_its_own_ending and not answer.ended
-            return Finished(last + answer.closing() if is_owed else last)
+            needs_closing = answer.has_its_own_ending and not answer.ended
+            return Finished(last + answer.closing() if needs_closing else last)
         await self._pass_on(last)
         return Broken("its stream ended before the answer did")
 
@@ -260,8 +266,8 @@ class Attempt:
             self.lease.excuse_silence(self._client.last_write)
 
     def _cut_short(self, cause: str) -> Ending:
-        owed = self._answer.complete and (self._answer.streamed or self.meter.generated)
-        return Finished(self._answer.closing()) if owed else Broken(cause)
+        is_whole = self._answer.complete and (self._answer.streamed or self.meter.generated)
+        return Finished(self._answer.closing()) if is_whole else Broken(cause)
 
     async def _consider_moving(self, now: float) -> Moved | None:
         situation = self.lease.ticket.situation
@@ -274,7 +280,7 @@ class Attempt:
             return None
         target = self.lease.ticket.model.hosts[decision.profile][0].backend
         server = target.server if target.state is State.READY else None
-        if server is None and self._is_twin(decision):
+        if server is None and self._has_same_layout(decision):
             server = self.lease.server
         self._checks += 1
         partial = self._answer.partial()
@@ -283,12 +289,13 @@ class Attempt:
                 return Moved(decision, continuation)
         return None
 
-    def _is_twin(self, decision: Decision) -> bool:
-        """Whether what holds for continuing on this backend holds on the decision's too."""
+    def _has_same_layout(self, decision: Decision) -> bool:
+        """If so, a continuation that was checked on this backend works on the other too."""
         ours, hosts = self.lease.backend, self.lease.ticket.model.hosts[decision.profile]
         return ours.layout is not None and hosts[0].backend.layout == ours.layout
 
     def _review(self, now: float) -> Decision | None:
+        """The policy's decision, if it is to move the answer to another profile."""
         meter, lease, match = self.meter, self.lease, self.lease.ticket.match
         assert match
         prompt = meter.prompt or match.context

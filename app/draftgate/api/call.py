@@ -8,16 +8,15 @@ from typing import Any
 import orjson
 
 from draftgate import loose
-from draftgate.api.body import asks_for_logprobs, dump_body
-from draftgate.api.outline import outline_of
 from draftgate.api.wire.answer import Answer
 from draftgate.api.wire.chat import Chat
-from draftgate.api.wire.codec import Codec, is_the_models
-from draftgate.api.wire.message_teller import MessageTeller
+from draftgate.api.wire.codec import Codec, is_from_the_model
+from draftgate.api.wire.message_events import MessageEvents
+from draftgate.api.wire.outline import outline_of
 from draftgate.api.wire.quirks import mend_quirks
-from draftgate.api.wire.response_teller import ResponseTeller
-from draftgate.api.wire.retold import Retold
+from draftgate.api.wire.response_events import ResponseEvents
 from draftgate.api.wire.system_messages import may_be_refused, mended
+from draftgate.api.wire.translation import Translated
 from draftgate.engine.client.conversion import Conversion
 from draftgate.engine.client.messages_as_chat import messages_as_chat
 from draftgate.engine.client.responses_as_chat import responses_as_chat
@@ -30,6 +29,8 @@ from draftgate.policy.prompts.prompt import Prompt
 from draftgate.pool.cache.caches import Recall
 from draftgate.pool.cache.differences import Outline
 
+MAX_CONTAINERS = 1_000_000  # each costs some twenty times its text in memory
+_TOO_DEEP = "The request is nested more than 250 levels deep. Flatten it."
 # The fields that differ between attempts. The rest of the body is written only once.
 _SETTINGS = ("model", "stream", "stream_options", ASK_PROGRESS, ASK_LIVE_TIMINGS)
 # With one of these, a stream does not hold all that the whole reply would.
@@ -41,7 +42,7 @@ _SESSION_HEADERS = (
     *("x-openwebui-chat-id", "x-conversation-id"),
 )
 _AS_CHAT = {"messages": messages_as_chat, "responses": responses_as_chat}
-_TELLERS = {"messages": MessageTeller, "responses": ResponseTeller}
+_EVENT_WRITERS = {"messages": MessageEvents, "responses": ResponseEvents}
 
 
 @dataclass(slots=True)
@@ -57,12 +58,12 @@ class Call:
     prefilled: bool  # its last message is the start of the answer
     rebuildable: bool  # may be streamed upstream although the client wants it whole
     continuable: bool  # may go on from a partial answer on another backend
-    teaches: bool
+    teaches: bool  # its speed is typical enough to learn from
     uses_cache: bool
-    session: str | None
+    session: str | None  # the client's own name for the conversation
     has_stop_sequences: bool
     may_be_refused: bool  # by a strict template, for its system messages
-    echoed: dict[str, orjson.Fragment]
+    echoed: dict[str, orjson.Fragment]  # fields that its reply must repeat
     outline: Outline | None = None
     _as_chat: "dict[Conversion, Call | None]" = field(default_factory=dict)
     _mended: "dict[Refused, Call]" = field(default_factory=dict)
@@ -109,9 +110,9 @@ class Call:
         answer.echoed = self.echoed
         return answer
 
-    def retold(self, answer: Answer, dialect: Dialect) -> Answer:
-        """Takes the replies to its form in chat, and puts them into `answer`."""
-        return Retold(answer, _TELLERS[self.codec.name](dialect.conversion))
+    def translated(self, answer: Answer, dialect: Dialect) -> Answer:
+        """Takes the backend's reply to its chat form, and writes it into `answer`."""
+        return Translated(answer, _EVENT_WRITERS[self.codec.name](dialect.conversion))
 
     def encode(self, changes: Mapping[str, Any], body: bytes | None = None) -> bytes:
         return _spliced(body or self.encoded, {**self.settings, **changes})
@@ -122,6 +123,7 @@ class Call:
         return dict.fromkeys(given or self.codec.limits[-1:], tokens)
 
     def recall(self) -> Recall:
+        """A request for one token, which puts this prompt into a backend's cache."""
         body = partial(_spliced, self.encoded, {self.codec.limits[-1]: 1})
         return Recall(self.codec.path, body, len(self.encoded))
 
@@ -133,10 +135,44 @@ class Call:
         body = orjson.loads(self.encoded)
         items = body[self.codec.history_field]
         for item in reversed(items):
-            if is_the_models(item):
+            if is_from_the_model(item):
                 break
             _empty(item)
         return orjson.dumps({**body, self.codec.limits[-1]: 1})
+
+
+def parse_body(raw: bytes) -> dict[str, Any]:
+    """The body without the settings that are the gateway's own."""
+    if len(raw) > 2 * MAX_CONTAINERS and raw.count(b"[") + raw.count(b"{") > MAX_CONTAINERS:
+        message = f"The request holds more than {MAX_CONTAINERS:,} brackets and braces. Send less."
+        raise RequestError(413, "request_too_large", message)
+    try:
+        body = orjson.loads(raw.removeprefix(b"\xef\xbb\xbf"))
+    except orjson.JSONDecodeError as error:
+        invalid = f"The body is not valid JSON: {error}."
+        message = _TOO_DEEP if "depth" in error.msg or "recursion" in error.msg else invalid
+        raise RequestError(400, "invalid_json", message) from None
+    if not isinstance(body, dict):
+        raise RequestError(400, "invalid_json", "The body must be a JSON object.")
+    if not isinstance(body.get("model"), str | None):
+        raise RequestError(400, "invalid_request", "`model` must be a string.")
+    for name in [key for key in body if key.startswith(("speculative", "id_slot"))]:
+        if name in ("speculative", "id_slot") or name.startswith("speculative."):
+            del body[name]
+    return body
+
+
+def dump_body(body: dict[str, Any]) -> bytes:
+    try:
+        return orjson.dumps(body)
+    except orjson.JSONEncodeError:
+        raise RequestError(400, "invalid_json", _TOO_DEEP) from None
+
+
+def asks_for_logprobs(body: dict[str, Any]) -> bool:
+    include = body.get("include")
+    included = isinstance(include, list) and "message.output_text.logprobs" in include
+    return included or any(map(body.get, ("logprobs", "top_logprobs", "n_probs")))
 
 
 def read_call(
@@ -163,7 +199,7 @@ def _describe(codec: Codec, body: dict[str, Any], headers: Mapping[str, str]) ->
     logprobs = asks_for_logprobs(body)
     # llama-server repeats a prefilled answer in a whole reply, and not in a stream.
     items = body.get(codec.history_field)
-    prefilled = isinstance(items, list) and any(map(is_the_models, loose.mappings(items[-1:])))
+    prefilled = isinstance(items, list) and any(map(is_from_the_model, loose.mappings(items[-1:])))
     plain = choices == 1 and not (logprobs or prefilled or any(map(body.get, _NOT_REBUILDABLE)))
     # A stream that is cut by its limit drops what it held back as the start of a stop string.
     may_lose_text = limit >= 0 and bool(body.get("stop") or body.get("stop_sequences"))

@@ -27,6 +27,11 @@ def openai_error(error: RequestError) -> dict[str, Any]:
     return {"message": error.message, "type": kind, "param": None, "code": error.code}
 
 
+def stream_error(error: RequestError) -> dict[str, Any]:
+    """For a stream that has begun. It carries its status as its code, as llama-server's do."""
+    return openai_error(error) | {"code": error.status}
+
+
 def error_reply(error: RequestError, path: str) -> tuple[int, Headers, bytes]:
     headers = [JSON]
     if error.retry_after:
@@ -54,11 +59,6 @@ def no_route(method: str, path: str) -> RequestError:
             "it passes on only the routes in its docs/api.md."
         )
     return RequestError(404, "not_found", message)
-
-
-def not_loaded(name: str) -> RequestError:
-    message = f"The model is not loaded, and autoload is off. Load {name} with POST /models/load."
-    return RequestError(400, "model_not_loaded", message)
 
 
 def shutting_down() -> RequestError:

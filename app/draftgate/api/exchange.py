@@ -1,4 +1,4 @@
-"""A routed request from its first byte to its last: situation, lease, attempts, record."""
+"""A request for an answer, from its first byte to its last: parse, queue, attempt, record."""
 
 import asyncio
 from contextlib import suppress
@@ -6,14 +6,13 @@ from typing import Any
 
 from draftgate import clock, loose
 from draftgate.api.attempt import REVIEW_EVERY, Attempt, Broken, Ending, Finished, Moved, Whole
-from draftgate.api.body import parse_body
-from draftgate.api.call import Call, read_call
+from draftgate.api.call import Call, parse_body, read_call
 from draftgate.api.client import Client, ClientGone
 from draftgate.api.continuation import Continuation, plan_continuation
-from draftgate.api.errors import JSON, Headers, openai_error, overloaded
-from draftgate.api.gateway import Gateway
+from draftgate.api.errors import JSON, Headers, overloaded, stream_error
+from draftgate.api.gateway import Gateway, find_model
 from draftgate.api.ledger import Ledger
-from draftgate.api.situate import find_model, make_ticket
+from draftgate.api.ticket import make_ticket
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Carried
 from draftgate.api.wire.codec import Codec
@@ -32,10 +31,10 @@ STREAM: Headers = [
 ]
 
 
-async def route(gateway: Gateway, client: Client, codec: Codec) -> None:
+async def serve(codec: Codec, gateway: Gateway, client: Client) -> None:
     ledger, outcome, config = Ledger(gateway, client, codec.name), "error", gateway.pool.config
     try:
-        body = parse_body(await client.read_body(config.max_body_size, config.upload_timeout))
+        body = parse_body(await client.read_body(config))
         model, pin = find_model(gateway.pool, client, body.get("model"))
         ledger.record.model = model.name
         call, prompt = read_call(codec, body, client.headers)
@@ -57,6 +56,8 @@ def _outcome(status: int) -> str:
 
 
 class Exchange:
+    """Makes attempts at one answer until one ends it, and sends heartbeats meanwhile."""
+
     def __init__(
         self, gateway: Gateway, client: Client, call: Call, ticket: Ticket, ledger: Ledger
     ) -> None:
@@ -65,10 +66,10 @@ class Exchange:
         self._call = call
         self._ticket = ticket
         self._ledger = ledger
-        self._told = call.answer()
-        # What the backend gets, and what takes its reply: these two, or their forms in chat.
-        self._sent, self._answer = call, self._told
-        self._attempt: Attempt | None = None
+        self._client_answer = call.answer()  # in the client's API
+        # What the backend gets, and what reads its reply: the client's, or their forms in chat.
+        self._sent, self._answer = call, self._client_answer
+        self._attempt: Attempt | None = None  # while one runs
         self._continuation: Continuation | None = None
         self._moves = 0
         self._beat: asyncio.Task[None] | None = None
@@ -79,16 +80,16 @@ class Exchange:
         match = self._ticket.match
         assert match
         try:
-            async with self._client.attended():
+            async with self._client.watched():
                 outcome = None
                 while outcome is None:
-                    outcome = await self._try()
+                    outcome = await self._run_attempt()
                 return outcome
         except RequestError as error:
-            self._name_the_route()
+            self._set_route_headers()
             if self._client.status is None:
                 raise
-            await self._break_off(openai_error(error) | {"code": error.status})
+            await self._end_with_error(stream_error(error))
             return _outcome(error.status)
         finally:
             self._timer.cancel()
@@ -99,7 +100,7 @@ class Exchange:
                 answer = sum(seen.generated for seen in written)
                 self._ticket.model.conversations.record(match, prompt or None, answer)
 
-    async def _try(self) -> str | None:
+    async def _run_attempt(self) -> str | None:
         """One attempt, from the queue to its lease's release. The last gives the outcome."""
         pool, ticket = self._pool, self._ticket
         lease = await pool.scheduler.acquire(ticket)
@@ -107,24 +108,20 @@ class Exchange:
             attempt = self._begin(lease)
             ending: Ending | None = None
             try:
-                await self._ready_the_answer(lease)
-                ending = await attempt.run(
-                    self._sent, self._answer, self._continuation, self._carried()
-                )
-                if isinstance(ending, Finished | Whole) and not self._blames_the_drafter(
-                    lease, ending
-                ):
-                    with lease.writing_to_client():  # first, as the client waits for no record
-                        return await self._conclude(ending)
+                await self._prepare(lease)
+                carried = self._carried()
+                ending = await attempt.run(self._sent, self._answer, self._continuation, carried)
+                if isinstance(ending, Finished | Whole) and not self._retries_on_off(lease, ending):
+                    with lease.writing_to_client():  # before the ledger, which would delay it
+                        return await self._finish(ending)
             except NoSocket as error:
                 raise overloaded(error) from None
             except UpstreamError as error:
                 ending = Broken(str(error))
             finally:
                 self._attempt = None
-                finished = self._answer.complete or (
-                    isinstance(ending, Whole) and ending.status == 200
-                )
+                answered = isinstance(ending, Whole) and ending.status == 200
+                finished = answered or self._answer.complete
                 seen = self._ledger.attempt_ended(attempt, self._sent, finished=finished)
             if isinstance(ending, Moved):
                 await self._move(lease, ending, seen)
@@ -148,7 +145,7 @@ class Exchange:
         )
         return self._attempt
 
-    async def _ready_the_answer(self, lease: Lease) -> None:
+    async def _prepare(self, lease: Lease) -> None:
         """Go on from what is written, or start again where the client has seen none of it."""
         call, known = self._call, self._continuation
         if self._answer.begun and not (known and known.checked_on is lease.server):
@@ -156,15 +153,17 @@ class Exchange:
             self._continuation = await plan_continuation(self._sent, partial, lease.server)
             if self._continuation is None and call.stream:
                 raise _cannot_go_on(f"{lease.backend.label} cannot go on from where it broke off")
-        if self._continuation is None:
-            if not call.stream:
-                self._told = call.answer()
-            call, dialect = await call.mended_for(lease.server), lease.server.dialect
-            self._sent = call.form_for(dialect, toggled=bool(lease.route.fields))
-            self._answer = self._told if self._sent is call else call.retold(self._told, dialect)
-            self._answer.limit = call.max_tokens if dialect.has_native_routes else None
-            self._answer.hold_seconds = self._pool.config.tool_call_hold
-            self._ledger.starts_on(lease)
+        if self._continuation:
+            return
+        if not call.stream:
+            self._client_answer = call.answer()
+        call, dialect = await call.mended_for(lease.server), lease.server.dialect
+        self._sent = call.form_for(dialect, toggled=bool(lease.route.fields))
+        answer = self._client_answer
+        self._answer = answer if self._sent is call else call.translated(answer, dialect)
+        self._answer.limit = call.max_tokens if dialect.has_native_routes else None
+        self._answer.hold_seconds = self._pool.config.tool_call_hold
+        self._ledger.starts_on(lease)
 
     def _carried(self) -> Carried | None:
         written, continuation = self._ledger.written, self._continuation
@@ -192,27 +191,24 @@ class Exchange:
             cause = lease.death.cause if lease.death else broken.cause
             raise _cannot_go_on(f"{lease.backend.label} failed: {cause}")
 
-    def _blames_the_drafter(self, lease: Lease, reply: Finished | Whole) -> bool:
-        """llama-server gives 500 for a bad request too, so this is worth no load."""
-        ticket, model = self._ticket, self._ticket.model
-        if (
-            isinstance(reply, Finished)
-            or reply.status != 500
-            or ticket.avoid
-            or ticket.situation.pin
-        ):
+    def _retries_on_off(self, lease: Lease, reply: Finished | Whole) -> bool:
+        """A 500 may be the drafter's fault. It may be the request's too, so it is worth no load."""
+        ticket = self._ticket
+        if not (isinstance(reply, Whole) and reply.status == 500):
             return False
-        others = (b for b in model.backends.values() if b is not lease.backend and b.plan.baseline)
-        return not lease.backend.plan.baseline and any(b.state is State.READY for b in others)
+        if ticket.avoid or ticket.situation.pin or lease.backend.plan.baseline:
+            return False
+        backends = ticket.model.backends.values()
+        return any(other.plan.baseline and other.state is State.READY for other in backends)
 
-    async def _conclude(self, ending: Finished | Whole) -> str:
+    async def _finish(self, ending: Finished | Whole) -> str:
         answer, client = self._answer, self._client
-        self._name_the_route()
+        self._set_route_headers()
         if isinstance(ending, Whole):
             if client.status is None:
                 await client.respond(ending.status, ending.headers, ending.body)
             else:
-                await self._break_off(_error_in(ending))
+                await self._end_with_error(_error_in(ending))
             return _outcome(ending.status)
         unseen_error = answer.error and client.status is None and not answer.begun
         if answer.streamed and not unseen_error:
@@ -230,15 +226,16 @@ class Exchange:
 
     async def _send(self, output: bytes) -> None:
         if self._client.status is None:
-            self._name_the_route()
+            self._set_route_headers()
         await self._client.write(200, STREAM, output, last=False)
 
-    async def _break_off(self, error: dict[str, Any]) -> None:
+    async def _end_with_error(self, error: dict[str, Any]) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(self._pool.config.stall_timeout):
                 await self._client.write(200, STREAM, self._answer.failure(error), last=True)
 
-    def _name_the_route(self) -> None:
+    def _set_route_headers(self) -> None:
+        """While the request queues, they name the profile that it is waiting for."""
         record, waiting, client = self._ledger.record, self._ticket.route, self._client
         profile, reason = record.profile, record.reason
         if waiting:
@@ -267,11 +264,8 @@ def _cannot_go_on(cause: str) -> RequestError:
 
 
 def _error_in(reply: Whole) -> dict[str, Any]:
-    """The backend's error, for a stream whose status a heartbeat has already spent."""
-    with suppress(sse.BrokenStream):
-        error = loose.mapping(sse.parse(reply.body).get("error"))
-        sse.dump([[error]])  # raises where it is too deep to be written back
-        if loose.text(error.get("message")):
-            return {"code": reply.status, **error}
-    message = f"The backend answered {reply.status}."
-    return {"code": reply.status, "type": "server_error", "message": message}
+    """The backend's error, for a stream to which a heartbeat has already given status 200."""
+    error = sse.error_in(reply.body)
+    if not loose.text(error.get("message")):
+        error = {"type": "server_error", "message": f"The backend answered {reply.status}."}
+    return {"code": reply.status, **error}

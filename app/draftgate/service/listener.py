@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import uvicorn
-from starlette.types import ASGIApp
 
-from draftgate.config.schema import Address, Config
+from draftgate.api.app import App
+from draftgate.api.gateway import Gateway
+from draftgate.config.schema import Address
 from draftgate.errors import DraftgateError
 from draftgate.service.protocol import KEEP_ALIVE, LimitedProtocol
 
@@ -63,14 +64,13 @@ def allow_many_connections() -> None:
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, config: Config) -> None:
+    def __init__(self, gateway: Gateway) -> None:
         class Protocol(LimitedProtocol):
-            upload_timeout = config.upload_timeout
-            stall_timeout = config.stall_timeout
+            pool = gateway.pool
 
         super().__init__(
             uvicorn.Config(
-                app,
+                App(gateway),
                 http=Protocol,
                 ws="none",
                 interface="asgi3",

@@ -1,10 +1,12 @@
 """uvicorn's HTTP/1.1, with limits on what a client may do outside a request's body."""
 
 import asyncio
-from typing import Any
+from typing import Any, ClassVar
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from draftgate.pool.pool import Pool
 
 MAX_HEADER_SIZE = 64 * 1024
 KEEP_ALIVE = 75  # longer than clients keep a connection, so that they never reuse a closing one
@@ -13,8 +15,7 @@ KEEP_ALIVE = 75  # longer than clients keep a connection, so that they never reu
 class LimitedProtocol(HttpToolsProtocol):
     """uvicorn would wait for ever for headers or for a reader, and keep any amount of headers."""
 
-    upload_timeout = 30.0
-    stall_timeout = 60.0
+    pool: ClassVar[Pool]  # has the limits in its config, which a reload replaces
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -42,7 +43,7 @@ class LimitedProtocol(HttpToolsProtocol):
             self._refuse(b"431 Request Header Fields Too Large")
         elif self._in_headers:
             if not was_in_headers or not self._read_timer:
-                self._await_headers(self.upload_timeout)
+                self._await_headers(self.pool.config.upload_timeout)
         elif not self._read_timer and self.cycle and self.cycle.response_complete:
             self._await_headers(KEEP_ALIVE)  # the body of a refused request may never end
 
@@ -93,7 +94,8 @@ class LimitedProtocol(HttpToolsProtocol):
         if unsent == unsent_before:
             self.transport.abort()
         else:
-            self._write_timer = self.loop.call_later(self.stall_timeout, self._await_reader, unsent)
+            seconds = self.pool.config.stall_timeout
+            self._write_timer = self.loop.call_later(seconds, self._await_reader, unsent)
 
     def _await_headers(self, seconds: float | None) -> None:
         if self._read_timer:

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from draftgate import clock
-from draftgate.api.app import App
 from draftgate.api.errors import shutting_down
 from draftgate.api.gateway import Gateway
 from draftgate.api.replay import Replayed
@@ -66,7 +65,7 @@ async def serve(
                 idle = IdleWork(pool, Replayed.of_chat)
                 gateway = Gateway(pool, idle, metrics, RequestLog(printed=report_requests))
                 service = _Service(gateway, url_of(sockets[0]), on_ready, reread)
-                http = HttpServer(App(gateway), config)
+                http = HttpServer(gateway)
                 gc.freeze()  # or every full collection would walk all that was imported
                 serving = asyncio.create_task(http.serve(sockets))
                 try:

@@ -1,1 +1,1 @@
-"""Metrics, the request log, stored state and the status page."""
+"""Metrics, the request log and the status page."""

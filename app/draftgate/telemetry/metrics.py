@@ -1,9 +1,9 @@
 """The Prometheus metrics. Label values come from the config or a fixed set, never a client."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
-from typing import get_args
+from typing import Any, NamedTuple, get_args
 
 from prometheus_client import (
     CollectorRegistry,
@@ -21,15 +21,30 @@ from draftgate import __version__
 from draftgate.policy.types import SMALLEST_BAND, Observation, Reason, Situation, Turn, band_of
 from draftgate.telemetry.requests import REREAD_CAUSES, Reread
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 UNKNOWN = "none"  # the label of a request that ended before its model or profile was known
 OUTCOMES = ("ok", "refused", "cancelled", "error")
-SWITCH_KINDS = ("toggle", "handoff", "reread", "swap")
-SWITCH_CAUSES = ("route", "rescue", "failover")
+# In seconds. A first token can wait minutes for a load or a long prefill.
+BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600, 1800)
+
+
+class Label(NamedTuple):
+    """Every counter has the label `model` first, and then some of these."""
+
+    name: str
+    values: Collection[object] = ()  # those of `profile` and `backend` are each model's own
+
+
+PROFILE, BACKEND = Label("profile"), Label("backend")
+REASON, OUTCOME = Label("reason", tuple(Reason)), Label("outcome", OUTCOMES)
 # Bands up to a million tokens exist from the start; a deeper one appears on first use.
-BANDS = tuple(SMALLEST_BAND << doubling for doubling in range(12))
-# A first token can wait minutes for a load or a long prefill.
-SECONDS_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600, 1800)
+CONTEXT = Label("context", [SMALLEST_BAND << doubling for doubling in range(12)])
+TURN = Label("turn", get_args(Turn))
+SPECULATION = Label("speculation", ("on", "off"))
+SOURCE = Label("source", ("computed", "cached"))
+AGAINST = Label("against", ("command", "off"))
+REREAD = Label("cause", REREAD_CAUSES)
+SWITCH_KIND = Label("kind", ("toggle", "handoff", "reread", "swap"))
+SWITCH_CAUSE = Label("cause", ("route", "rescue", "failover"))
 
 # A `_created` twin would double every series and nothing reads it.
 disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -60,23 +75,20 @@ class Gauges:
 class Metrics:
     """One gateway's metrics, in a registry of their own."""
 
-    CONTENT_TYPE = CONTENT_TYPE
-
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         self._profiles: dict[str, tuple[str, ...]] = {}
+        self._labelled: list[tuple[Counter | Histogram, tuple[Label, ...]]] = []
         self._gains: dict[str, Gain] = {}  # as far as they have been counted
         ProcessCollector(registry=self._registry)
         Info("draftgate_build", "The gateway's version.", registry=self._registry).info(
             {"version": __version__}
         )
         counter, histogram = self._counter, self._histogram
-        profile = ("model", "profile")
-        band = (*profile, "context")
-        cell = (*band, "turn")
-        self._requests = counter("requests", "Requests that ended.", *profile, "reason", "outcome")
+        band, cell = (PROFILE, CONTEXT), (PROFILE, CONTEXT, TURN)
+        self._requests = counter("requests", "Requests that ended.", PROFILE, REASON, OUTCOME)
         self._attempts = counter(
-            "attempts", "Runs on a profile; a move or failover adds one.", *profile, "speculation"
+            "attempts", "Runs on a profile; a move or failover adds one.", PROFILE, SPECULATION
         )
         self._generated = counter("generated_tokens", "Tokens generated.", *cell)
         self._timed = counter(
@@ -93,18 +105,15 @@ class Metrics:
         self._baseline = counter(
             "baseline_decode_seconds", "Estimate of compared_decode_seconds on off.", *band
         )
-        self._served = counter("served_seconds", "Time of the requests in the gain.", "model")
-        self._reference = counter(
-            "reference_seconds", "Their time on another config.", "model", "against"
-        )
-        self._prompt = counter("prompt_tokens", "Prompt tokens read.", *profile, "source")
-        self._prefill = counter("prefill_seconds", "Time spent computing prompts.", *profile)
-        cause = ("model", "cause")
-        self._rereads = counter("rereads", "Large reads of a prompt that no cache held.", *cause)
-        self._reread_tokens = counter("reread_tokens", "Tokens of those reads.", *cause)
-        self._reread_seconds = counter("reread_seconds", "Time spent on those reads.", *cause)
-        self._restarts = counter("backend_restarts", "Restarts after a fault.", "model", "backend")
-        self._switches = counter("switches", "Changes of profile.", "model", "kind", "cause")
+        self._served = counter("served_seconds", "Time of the requests in the gain.")
+        self._reference = counter("reference_seconds", "Their time on another config.", AGAINST)
+        self._prompt = counter("prompt_tokens", "Prompt tokens read.", PROFILE, SOURCE)
+        self._prefill = counter("prefill_seconds", "Time spent computing prompts.", PROFILE)
+        self._rereads = counter("rereads", "Large reads of a prompt that no cache held.", REREAD)
+        self._reread_tokens = counter("reread_tokens", "Tokens of those reads.", REREAD)
+        self._reread_seconds = counter("reread_seconds", "Time spent on those reads.", REREAD)
+        self._restarts = counter("backend_restarts", "Restarts after a fault.", BACKEND)
+        self._switches = counter("switches", "Changes of profile.", SWITCH_KIND, SWITCH_CAUSE)
         self._first_token = histogram("time_to_first_token_seconds", "Arrival to first token.")
         self._duration = histogram("request_duration_seconds", "Arrival to the end of the reply.")
         for outcome in OUTCOMES:
@@ -113,33 +122,12 @@ class Metrics:
     def declare(self, model: str, profiles: Sequence[str], backends: Sequence[str]) -> None:
         """Start a model's series at zero, so that `rate` and `increase` see their first event."""
         self._profiles[model] = tuple(profiles)
-        cells = (profiles, BANDS, get_args(Turn))
-        label_values: list[tuple[Counter | Histogram, Iterable[Iterable[object]]]] = [
-            (self._requests, (profiles, Reason, OUTCOMES)),
-            (self._requests, ([UNKNOWN], [UNKNOWN], OUTCOMES)),
-            (self._attempts, (profiles, ("on", "off"))),
-            (self._generated, cells),
-            (self._timed, cells),
-            (self._decode, cells),
-            (self._drafted, cells),
-            (self._accepted, cells),
-            (self._compared, (profiles, BANDS)),
-            (self._baseline, (profiles, BANDS)),
-            (self._served, ()),
-            (self._reference, (("command", "off"),)),
-            (self._prompt, (profiles, ("computed", "cached"))),
-            (self._prefill, (profiles,)),
-            (self._rereads, (REREAD_CAUSES,)),
-            (self._reread_tokens, (REREAD_CAUSES,)),
-            (self._reread_seconds, (REREAD_CAUSES,)),
-            (self._first_token, (profiles,)),
-            (self._duration, (profiles,)),
-            (self._restarts, (backends,)),
-            (self._switches, (SWITCH_KINDS, SWITCH_CAUSES)),
-        ]
-        for metric, choices in label_values:
-            for values in product(*choices):
+        own = {"profile": profiles, "backend": backends}
+        for metric, labels in self._labelled:
+            for values in product(*(own.get(label.name, label.values) for label in labels)):
                 metric.labels(model, *values)
+        for outcome in OUTCOMES:
+            self._requests.labels(model, UNKNOWN, UNKNOWN, outcome)
 
     def request_ended(
         self,
@@ -162,11 +150,10 @@ class Metrics:
         model: str,
         profile: str,
         situation: Situation,
-        observation: Observation,
+        seen: Observation,
         baseline_speed: float | None,
         speculating: bool,
     ) -> None:
-        seen = observation
         self._attempts.labels(model, profile, "on" if speculating else "off").inc()
         _add(self._prompt, (model, profile, "computed"), seen.prompt_tokens)
         _add(self._prompt, (model, profile, "cached"), seen.cached_tokens)
@@ -215,17 +202,17 @@ class Metrics:
         pool = _PoolCollector(gauges, dict(self._profiles))
         return generate_latest(self._registry) + generate_latest(pool)
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"draftgate_{name}", meaning, labels, registry=self._registry)
+    def _counter(self, name: str, meaning: str, *labels: Label) -> Counter:
+        names = ["model", *(label.name for label in labels)]
+        counter = Counter(f"draftgate_{name}", meaning, names, registry=self._registry)
+        self._labelled.append((counter, labels))
+        return counter
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(
-            f"draftgate_{name}",
-            meaning,
-            ("model", "profile"),
-            buckets=SECONDS_BUCKETS,
-            registry=self._registry,
-        )
+        name, names = f"draftgate_{name}", ["model", PROFILE.name]
+        histogram = Histogram(name, meaning, names, buckets=BUCKETS, registry=self._registry)
+        self._labelled.append((histogram, (PROFILE,)))
+        return histogram
 
 
 def _add(counter: Counter, labels: tuple[str, ...], amount: float) -> None:
@@ -242,38 +229,25 @@ class _PoolCollector(Collector):
     def collect(self) -> Iterable[GaugeMetricFamily]:
         now = self.gauges
         idle = {(model, name): 0 for model, names in self.profiles.items() for name in names}
+        running = idle | dict(now.in_flight)
         waiting = dict.fromkeys(self.profiles, 0) | dict(now.waiting)
-        backend = ("model", "backend")
-        yield _gauge("requests_waiting", "Requests in the queue.", ("model",), _keyed(waiting))
+        profile, backend = ("model", "profile"), ("model", "backend")
+        yield _gauge("requests_waiting", "Requests in the queue.", waiting, "model")
+        yield _gauge("requests_in_flight", "Requests running on a backend.", running, *profile)
+        yield _gauge("backend_up", "1 when loaded and ready.", now.up, *backend)
         yield _gauge(
-            "requests_in_flight",
-            "Requests running on a backend.",
-            ("model", "profile"),
-            (idle | dict(now.in_flight)).items(),
-        )
-        yield _gauge("backend_up", "1 when loaded and ready.", backend, now.up.items())
-        yield _gauge(
-            "backend_failed", "1 when down by a fault, not by choice.", backend, now.failed.items()
+            "backend_failed", "1 when down by a fault, not by choice.", now.failed, *backend
         )
         yield _gauge(
-            "backend_degraded", "1 when it lacks a device or memory.", backend, now.degraded.items()
+            "backend_degraded", "1 when it lacks a device or memory.", now.degraded, *backend
         )
-        yield _gauge(
-            "backend_memory_bytes", "Memory in use.", (*backend, "device"), now.memory.items()
-        )
-        yield _gauge(
-            "memory_budget_bytes", "What backends may use.", ("device",), _keyed(now.budget)
-        )
+        yield _gauge("backend_memory_bytes", "Memory in use.", now.memory, *backend, "device")
+        yield _gauge("memory_budget_bytes", "What backends may use.", now.budget, "device")
 
 
-def _keyed(values: Mapping[str, int]) -> list[tuple[Sequence[str], float]]:
-    return [((label,), value) for label, value in values.items()]
-
-
-def _gauge(
-    name: str, meaning: str, labels: Sequence[str], samples: Iterable[tuple[Sequence[str], float]]
-) -> GaugeMetricFamily:
+def _gauge(name: str, meaning: str, values: Mapping[Any, int], *labels: str) -> GaugeMetricFamily:
+    """A key of `values` is one label's value, or a tuple for several."""
     family = GaugeMetricFamily(f"draftgate_{name}", meaning, labels=labels)
-    for values, value in samples:
-        family.add_metric(values, float(value))
+    for key, value in values.items():
+        family.add_metric(key if len(labels) > 1 else [key], float(value))
     return family

@@ -43,9 +43,8 @@ class Answer(ABC):
     ends_with_done: ClassVar[bool] = False
     # Agents take no comment for a sign of life, and one would put off the heartbeat that they do.
     relays_comments: ClassVar[bool] = True
-    has_its_own_ending: ClassVar[bool] = (
-        False  # `closing` is owed however the backend's stream ends
-    )
+    # The client needs `closing` even after a backend's stream that ended well.
+    has_its_own_ending: ClassVar[bool] = False
 
     def __init__(self, *, streamed: bool, choices: int = 1) -> None:
         self.streamed = streamed  # to the client; otherwise it is rebuilt as a whole
@@ -60,7 +59,7 @@ class Answer(ABC):
         self.error: dict[str, Any] | None = None  # the backend's own, which ended its stream
         self.retries_when_crowded = False
         self.echoed: dict[str, Any] = {}
-        self.limit: int | None = None  # of its tokens, where the backend may not say that it met it
+        self.limit: int | None = None  # in tokens; a backend may not say that it cut the answer
         self.hold_seconds = 0.0  # for which tool calls are kept from a streaming client
 
     def start(self, meter: Meter, extras: Extras, carried: Carried | None) -> None:
@@ -82,8 +81,8 @@ class Answer(ABC):
             return self._fail(frame, error if isinstance(error, dict) else {"message": str(error)})
         return self._take(frame, event)
 
-    def tell(self, event: dict[str, Any]) -> bytes:
-        """The same for an event that the gateway has worded."""
+    def take_event(self, event: dict[str, Any]) -> bytes:
+        """As `take`, for an event that the gateway has written itself."""
         return self._take(sse.named_frame(event) if self.streamed else b"", event)
 
     def rewritten(self, body: bytes, reply: dict[str, Any]) -> bytes:
@@ -103,7 +102,7 @@ class Answer(ABC):
         """Go back to what the client has seen, so that another attempt can write them anew."""
 
     def closing(self) -> bytes:
-        """What is still owed to a client whose complete answer lost its last frame."""
+        """The last frame, for a complete answer whose stream broke just before it."""
         return b""
 
     def _done(self, frame: bytes) -> bytes:

@@ -6,7 +6,14 @@ from typing import Any
 from draftgate import loose
 from draftgate.api.wire.answer import Partial
 from draftgate.api.wire.choices import ChoicesAnswer
-from draftgate.api.wire.codec import Codec, assemble, invalid, listed, read_message, stable
+from draftgate.api.wire.codec import (
+    Codec,
+    assemble,
+    canonical_json,
+    invalid,
+    read_message,
+    required_list,
+)
 from draftgate.engine.client.conversion import REASONING
 from draftgate.policy.prompts.prompt import Message, Prompt
 
@@ -36,16 +43,16 @@ class ChatAnswer(ChoicesAnswer):
             self.begun, self._identity = held.begun, held.identity
             self._held, self._plain = None, True
 
-    def _passed(self, frame: bytes, event: dict[str, Any], *, changed: bool) -> bytes:
+    def _pass_on(self, frame: bytes, event: dict[str, Any], changed: bool) -> bytes:
         if self._held is None:
-            return self._relayed(frame, event, changed=changed)
+            return self._frame_for_client(frame, event, changed)
         self._held.frames.append((frame, event, changed))
         # Some clients give up on a stream that has long brought only heartbeats.
         return self._release() if self.complete or self.meter.now > self._held.until else b""
 
     def _release(self) -> bytes:
-        frames, self._held = self._held.frames if self._held else [], None
-        return b"".join(self._relayed(f, event, changed=changed) for f, event, changed in frames)
+        held, self._held = self._held.frames if self._held else [], None
+        return b"".join(self._frame_for_client(*each) for each in held)
 
     def _done(self, frame: bytes) -> bytes:
         return self._release() + frame
@@ -106,7 +113,7 @@ class Chat(Codec):
         if body.get("tools") not in (None, []):
             _functions(body, "tools")
         prompt = Prompt()
-        messages = [_read(message, prompt) for message in listed(body, "messages")]
+        messages = [_read(message, prompt) for message in required_list(body, "messages")]
         return assemble(prompt, body.get("tools"), "", messages)
 
     def continued(self, body: dict[str, Any], partial: Partial) -> dict[str, Any] | None:
@@ -122,12 +129,12 @@ def _read(message: dict[str, Any], prompt: Prompt) -> Message:
     read = read_message(message, prompt)
     if not message.get("tool_calls"):
         return read
-    return Message(read.role, read.text + stable(_functions(message, "tool_calls")))
+    return Message(read.role, read.text + canonical_json(_functions(message, "tool_calls")))
 
 
 def _functions(holder: dict[str, Any], field: str) -> list[object]:
     """Other kinds than functions are the backend's to judge."""
-    entries = listed(holder, field)
+    entries = required_list(holder, field)
     for entry in entries:
         named = isinstance(loose.mapping(entry.get("function")).get("name"), str)
         if not named and entry.get("type", "function") == "function":

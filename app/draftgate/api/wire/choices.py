@@ -55,14 +55,14 @@ class ChoicesAnswer(Answer):
 
     def _take(self, frame: bytes, event: dict[str, Any]) -> bytes:
         choices = event.get("choices")
-        has_news = finishes = False
+        has_output = finishes = False
         for choice in choices if isinstance(choices, list) else ():
             if isinstance(choice, dict):
-                has_news |= self._take_choice(choice)
+                has_output |= self._take_choice(choice)
                 finishes |= bool(choice.get("finish_reason"))
         changed = self._resumed
         if TIMINGS in event and choices and not finishes:
-            if has_news and PROGRESS not in event:  # or they may be the slot's previous request's
+            if has_output and PROGRESS not in event:  # or they may be the slot's previous request's
                 self.meter.note_timings(event)
             if self.extras.live_timings:
                 del event[TIMINGS]
@@ -70,7 +70,7 @@ class ChoicesAnswer(Answer):
         if PROGRESS in event:
             self.meter.progress(loose.mapping(event[PROGRESS]))
             if self.extras.progress or self.begun:
-                if not has_news:
+                if not has_output:
                     return b""
                 del event[PROGRESS]
                 changed = True
@@ -86,20 +86,22 @@ class ChoicesAnswer(Answer):
             self._identity = {key: event[key] for key in _IDENTITY if key in event}
             self.id = event.get("id")
         elif self._resumed:
-            if not has_news and not has_totals:
+            if not has_output and not has_totals:
                 return b""  # a second announcement of the role
             event.update(self._identity)
         if not self.streamed and (self.complete or not self._last):
             self._last.update(event)
-        return self._passed(frame, event, changed=changed)
+        return self._pass_on(frame, event, changed)
 
-    def _passed(self, frame: bytes, event: dict[str, Any], *, changed: bool) -> bytes:
-        return self._relayed(frame, event, changed=changed)
+    def _pass_on(self, frame: bytes, event: dict[str, Any], changed: bool) -> bytes:
+        """A subclass may hold the event back."""
+        return self._frame_for_client(frame, event, changed)
 
-    def _relayed(self, frame: bytes, event: dict[str, Any], *, changed: bool) -> bytes:
+    def _frame_for_client(self, frame: bytes, event: dict[str, Any], changed: bool) -> bytes:
         return sse.data_frame(event) if changed and self.streamed else frame
 
     def _take_choice(self, choice: dict[str, Any]) -> bool:
+        """Returns whether it adds to the answer or ends it."""
         text, thought, other = self._output(choice)
         if text or thought or other:
             self.meter.token()

@@ -39,7 +39,7 @@ class Codec(ABC):
         return None
 
 
-def listed(body: dict[str, Any], field: str) -> list[dict[str, Any]]:
+def required_list(body: dict[str, Any], field: str) -> list[dict[str, Any]]:
     items = body.get(field)
     if not isinstance(items, list) or not items or not all(isinstance(i, dict) for i in items):
         raise invalid(f"`{field}` must be a list of objects, not empty.")
@@ -51,7 +51,7 @@ def invalid(message: str) -> RequestError:
     return RequestError(400, "invalid_request", message)
 
 
-def is_the_models(item: dict[str, Any]) -> bool:
+def is_from_the_model(item: dict[str, Any]) -> bool:
     return item.get("role") == "assistant" or loose.text(item.get("type")).endswith("_call")
 
 
@@ -64,7 +64,7 @@ def read_message(message: dict[str, Any], prompt: Prompt) -> Message:
     return Message(role, text)
 
 
-def stable(value: object) -> str:
+def canonical_json(value: object) -> str:
     """The same text for the same JSON, whatever the order of its keys."""
     return orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
 
@@ -78,10 +78,10 @@ def text_of(content: object, prompt: Prompt) -> str:
         kind, text = loose.text(part.get("type")), loose.text(part.get("text"))
         if kind in _MEDIA:
             prompt.images += 1
-            source = stable(part.get(kind) or part.get("source") or part.get("image_url"))
+            source = canonical_json(part.get(kind) or part.get("source") or part.get("image_url"))
             texts.append(f"[{hash(source)}]")
         elif kind == "tool_use":
-            texts.append(loose.text(part.get("name")) + stable(part.get("input")))
+            texts.append(loose.text(part.get("name")) + canonical_json(part.get("input")))
         elif kind == "tool_result":
             texts.append(text_of(part.get("content"), prompt))
         elif kind == "text" and not isinstance(part.get("text"), str):
@@ -96,7 +96,7 @@ def assemble(prompt: Prompt, tools: object, system: str, messages: Iterable[Mess
         {key: value for key, value in tool.items() if key != "cache_control"}
         for tool in loose.mappings(tools)
     ]
-    head = [stable(described) if described else "", system]
+    head = [canonical_json(described) if described else "", system]
     for message in messages:
         if message.role in SYSTEM_ROLES and not prompt.messages:
             head.append(message.text)

@@ -5,7 +5,7 @@ from typing import Any
 from draftgate import loose
 from draftgate.api.wire.answer import Partial
 from draftgate.api.wire.choices import ChoicesAnswer
-from draftgate.api.wire.codec import Codec, invalid, stable
+from draftgate.api.wire.codec import Codec, canonical_json, invalid
 from draftgate.policy.prompts.prompt import Message, Prompt
 
 # A raw prompt has no messages, so a longer one is recognised by its leading blocks.
@@ -31,7 +31,7 @@ class Completions(Codec):
         given = body.get("prompt")
         if not isinstance(given, str | list | dict):
             raise invalid("`prompt` must be a string or a list.")
-        text = given if isinstance(given, str) else stable(given)
+        text = given if isinstance(given, str) else canonical_json(given)
         blocks = (text[at : at + BLOCK] for at in range(0, len(text), BLOCK))
         return Prompt(messages=[Message("user", block) for block in blocks])
 

@@ -7,7 +7,7 @@ import orjson
 from draftgate import loose
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Answer
-from draftgate.api.wire.codec import Codec, assemble, listed, read_message, text_of
+from draftgate.api.wire.codec import Codec, assemble, read_message, required_list, text_of
 from draftgate.policy.prompts.prompt import Prompt
 
 _ERROR_TYPES = {
@@ -112,5 +112,5 @@ class Messages(Codec):
 
     def read_prompt(self, body: dict[str, Any]) -> Prompt:
         prompt = Prompt()
-        messages = [read_message(message, prompt) for message in listed(body, "messages")]
+        messages = [read_message(message, prompt) for message in required_list(body, "messages")]
         return assemble(prompt, body.get("tools"), text_of(body.get("system"), prompt), messages)

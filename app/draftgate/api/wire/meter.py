@@ -1,4 +1,4 @@
-"""What one attempt has shown so far: by the backend's word where it gives it, else by the clock."""
+"""One attempt's tokens and times: as the backend reports them, or else by the gateway's clock."""
 
 from dataclasses import dataclass
 from typing import Any

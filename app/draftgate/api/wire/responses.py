@@ -8,7 +8,7 @@ from typing import Any
 from draftgate import loose
 from draftgate.api.wire import sse
 from draftgate.api.wire.answer import Answer
-from draftgate.api.wire.codec import Codec, assemble, listed, text_of
+from draftgate.api.wire.codec import Codec, assemble, required_list, text_of
 from draftgate.policy.prompts.prompt import Message, Prompt
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
@@ -30,7 +30,7 @@ class ResponseAnswer(Answer):
         self._indices: dict[str, int] = {}  # of the output items, by id
         self._reasoning_tokens = 0
 
-    def tell(self, event: dict[str, Any]) -> bytes:
+    def take_event(self, event: dict[str, Any]) -> bytes:
         return self._take(b"", event)
 
     def _take(self, frame: bytes, event: dict[str, Any]) -> bytes:
@@ -140,8 +140,8 @@ class Responses(Codec):
         if isinstance(body.get("input"), str):
             messages = [Message("user", body["input"])]
         else:
-            items = (item for item in listed(body, "input") if item.get("type") != "reasoning")
-            messages = [_read(item, prompt) for item in items]
+            items = required_list(body, "input")
+            messages = [_read(item, prompt) for item in items if item.get("type") != "reasoning"]
         return assemble(prompt, body.get("tools"), loose.text(body.get("instructions")), messages)
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import orjson
 
+from draftgate import loose
+
 MAX_FRAME = 32 * 2**20
 DONE = b"data: [DONE]\n\n"
 
@@ -54,6 +56,16 @@ def parse(data: bytes) -> dict[str, Any]:
     if not isinstance(event, dict):
         raise BrokenStream("its reply is not a JSON object")
     return event
+
+
+def error_in(body: bytes) -> dict[str, Any]:
+    """A reply's error, if it has one that can be written out again."""
+    try:
+        error = loose.mapping(parse(body).get("error"))
+        dump([[error]])  # as deep as an event will nest it
+    except BrokenStream:
+        return {}
+    return error
 
 
 def dump(value: object) -> bytes:

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from draftgate import loose
 from draftgate.api.replay import Replayed
-from draftgate.api.searching import PATH
+from draftgate.api.routes.control import SEARCH
 from draftgate.bench.tune.findings import search_result
 from draftgate.bench.tune.grid import Settings
 from draftgate.bench.tune.progress import Progress
@@ -179,7 +179,7 @@ def _search_through(
 
 
 def _follow(client: httpx.Client, request: TuneRequest, progress: Progress) -> Outcome:
-    with client.stream("POST", PATH, content=orjson.dumps(request)) as reply:
+    with client.stream("POST", SEARCH, content=orjson.dumps(request)) as reply:
         if reply.status_code == httpx.codes.UNAUTHORIZED:
             raise _NotThisGateway("the gateway asks for its key. Set DRAFTGATE_API_KEYS.")
         if reply.is_success:

@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 from draftgate import clock
-from draftgate.api.body import asks_for_logprobs, dump_body, parse_body
+from draftgate.api.attempt import attached_name
+from draftgate.api.call import asks_for_logprobs, dump_body, parse_body
 from draftgate.api.client import Client, ClientGone
-from draftgate.api.errors import no_route, openai_error, overloaded
-from draftgate.api.gateway import Gateway
-from draftgate.api.native_prompt import NativePrompt, native_prompt
-from draftgate.api.situate import find_model, name_at
+from draftgate.api.errors import no_route, overloaded, stream_error
+from draftgate.api.gateway import Gateway, find_model
+from draftgate.api.routes.native_prompt import NativePrompt, native_prompt
 from draftgate.api.wire import sse
 from draftgate.api.wire.chat import Chat
 from draftgate.api.wire.messages import Messages
@@ -28,7 +28,10 @@ from draftgate.pool.models.model import ServedModel
 from draftgate.pool.pool import Pool
 from draftgate.pool.queue.lease import Lease, Ticket
 
-_CODECS = {codec.name: codec for codec in (Chat(), Messages(), Responses())}
+Body = dict[str, Any] | bytes  # JSON, or a form
+
+_APIS = {codec.name: codec for codec in (Chat(), Messages(), Responses())}
+_CODECS = {path: _APIS[api] for path, api in routes.TAKE_A_PROMPT.items()}
 _MODEL_IN_A_FORM = re.compile(
     rb'; name="model"\r\n(?:[^\r]{1,200}\r\n){0,4}\r\n([^\r]{1,1024})\r\n--'
 )
@@ -40,58 +43,55 @@ _RETURNED = (
 
 
 async def pass_on(gateway: Gateway, client: Client) -> None:
-    pool, config = gateway.pool, gateway.pool.config
-    body: dict[str, Any] | bytes = b""
-    name = client.parameter("model")
-    if client.method == "POST":
-        body = await client.read_body(config.max_body_size, config.upload_timeout)
-        if client.path in routes.TAKE_A_FORM:
-            name = (
-                found[1].decode(errors="replace")
-                if (found := _MODEL_IN_A_FORM.search(body))
-                else name
-            )
-        else:
-            body = parse_body(body)
-            name = body.get("model")
-            dump_body(body)  # refuses deep nesting before the request queues
-            if api := routes.TAKE_A_PROMPT.get(client.path):
-                mend_quirks(_CODECS[api], body)
-                _CODECS[api].read_prompt(body)
+    pool = gateway.pool
+    body, name = await _read(client, pool)
     model, pin = find_model(pool, client, name)
     logprobs = isinstance(body, dict) and asks_for_logprobs(body)
     situation = Situation(0, 0, pin=pin, needs_baseline=logprobs)
     native, light = native_prompt(model, client, body), client.path not in routes.NEED_A_SLOT
     ticket = Ticket(model, situation, passed_on=native.match if native else None, light=light)
     try:
-        async with client.attended():
+        async with client.watched():
             while not client.ended:
                 lease = await pool.scheduler.acquire(ticket)
                 try:
                     await _try(pool, client, lease, body, native)
                 finally:
                     if native:
-                        native.ended(pool, lease)
+                        native.record_cache(pool, lease)
                     pool.scheduler.release(lease)
     except RequestError as error:
         if client.status is None:
             raise
-        frame = sse.data_frame({"error": openai_error(error) | {"code": error.status}})
+        frame = sse.data_frame({"error": stream_error(error)})
         await client.write(200, [], b"\n\n" + frame, last=True)  # the last frame may be half sent
 
 
+async def _read(client: Client, pool: Pool) -> tuple[Body, str | None]:
+    """The body, and the name of the model that it asks for."""
+    if client.method != "POST":
+        return b"", client.parameter("model")
+    raw = await client.read_body(pool.config)
+    if client.path in routes.TAKE_A_FORM:
+        found = _MODEL_IN_A_FORM.search(raw)
+        return raw, found[1].decode(errors="replace") if found else client.parameter("model")
+    body = parse_body(raw)
+    dump_body(body)  # refuses deep nesting before the request queues
+    if codec := _CODECS.get(client.path):
+        mend_quirks(codec, body)
+        codec.read_prompt(body)  # refuses a malformed one, to which the backend would answer 500
+    return body, body.get("model")
+
+
 async def _try(
-    pool: Pool,
-    client: Client,
-    lease: Lease,
-    body: dict[str, Any] | bytes,
-    native: NativePrompt | None,
+    pool: Pool, client: Client, lease: Lease, body: Body, native: NativePrompt | None
 ) -> None:
+    """If this returns with the reply unfinished, the request queues again."""
     if isinstance(body, dict):
         body = {**body, **lease.route.fields} if not lease.ticket.light else dict(body)
         if lease.backend.attached and "model" in body:
-            body["model"] = name_at(lease.server, lease.backend.plan.config.model, body["model"])
-        codec = _CODECS.get(routes.TAKE_A_PROMPT.get(client.path, ""))
+            body["model"] = attached_name(lease, body["model"])
+        codec = _CODECS.get(client.path)
         if codec and may_be_refused(codec, body):
             body = mended(codec, body, await refused_by(lease.server))
     client.set_header(b"x-draftgate-profile", lease.profile.encode())
@@ -117,9 +117,7 @@ async def _try(
     pool.suspects.blame(lease, "its connection broke", clock.now())
 
 
-async def _relay(
-    client: Client, lease: Lease, body: dict[str, Any] | bytes, native: NativePrompt | None
-) -> None:
+async def _relay(client: Client, lease: Lease, body: Body, native: NativePrompt | None) -> None:
     if isinstance(body, dict):
         content, sent = dump_body(body), client.forwarded_headers()
     else:  # a form's boundary is in its type
@@ -131,12 +129,12 @@ async def _relay(
         if not reply.is_stream:
             whole = await reply.read()
             if native:
-                native.saw(whole)
+                native.keep_tail(whole)
             return await client.respond(reply.status, headers, whole)
         headers.append((b"x-accel-buffering", b"no"))
         async for chunk in reply.chunks():
             if native:
-                native.saw(chunk)
+                native.keep_tail(chunk)
             with lease.writing_to_client():
                 await client.write(reply.status, headers, chunk, last=False)
             lease.excuse_silence(clock.now())
@@ -154,7 +152,7 @@ async def pass_page(gateway: Gateway, client: Client, *, has_key: bool) -> None:
     # Only a visit loads the model: a browser asks for icons by itself, and clients probe by HEAD.
     may_load = has_key and client.method == "GET" and pool.config.autoload
     if may_load and any(p.launch for p in model.plans.values()):
-        async with client.attended():
+        async with client.watched():
             lease = await pool.scheduler.acquire(Ticket(model, Situation(0, 0), light=True))
             try:
                 return await _ask(client, lease.backend, b"", anonymous=False)
@@ -177,8 +175,7 @@ def _serving_pages(pool: Pool, preferred: ServedModel) -> Backend | None:
 
 async def pass_control(gateway: Gateway, client: Client) -> None:
     """The chat page steers a running answer by its id, which only its own backend knows."""
-    config = gateway.pool.config
-    body = parse_body(await client.read_body(config.max_body_size, config.upload_timeout))
+    body = parse_body(await client.read_body(gateway.pool.config))
     for lease in gateway.pool.scheduler.leases:
         if body.get("id") and lease.reply_id == body["id"]:
             return await _ask(client, lease.backend, dump_body(body), anonymous=False)

@@ -25,8 +25,8 @@ class Usage:
     generated: int
 
 
-class Teller(ABC):
-    """Words one answer as llama-server's own events, which close every part at the very end."""
+class EventWriter(ABC):
+    """Writes one answer in another API's events. Like llama-server, it closes all parts last."""
 
     def __init__(self, conversion: Conversion) -> None:
         self.conversion = conversion
@@ -48,15 +48,15 @@ class Teller(ABC):
     def end(self, finish: str, usage: Usage, timings: Event | None) -> Iterator[Event]: ...
 
 
-class Retold(ChatAnswer):
+class Translated(ChatAnswer):
     relays_comments = False
     has_its_own_ending = True
 
-    def __init__(self, told: Answer, teller: Teller) -> None:
-        """`told` takes the teller's events as if a backend had sent them."""
-        super().__init__(streamed=told.streamed)
-        self._told = told
-        self._teller = teller
+    def __init__(self, target: Answer, writer: EventWriter) -> None:
+        """`target` takes the writer's events as if a backend had sent them."""
+        super().__init__(streamed=target.streamed)
+        self._target = target
+        self._writer = writer
         self._started = False
         self._totals: Event = {}
 
@@ -65,23 +65,23 @@ class Retold(ChatAnswer):
         if not choices:
             raise sse.BrokenStream("its reply holds no answer")
         message, self._choice, self._totals = choices[0].get("message"), choices[0], reply
-        self._tell(self._news(reply, loose.mapping(message)))
+        self._frames(self._events(reply, loose.mapping(message)))
         self.closing()
         return sse.dump(self.whole())
 
     def whole(self) -> Event:
-        return self._told.whole()
+        return self._target.whole()
 
     def heartbeat(self) -> bytes:
-        return self._told.heartbeat()
+        return self._target.heartbeat()
 
     def failure(self, error: Event) -> bytes:
-        return self._told.failure(error)
+        return self._target.failure(error)
 
     def closing(self) -> bytes:
         finish, timings = loose.text(self._choice.get("finish_reason")), timings_in(self._totals)
-        start = self._tell(self._start(self._identity or self._totals))
-        return start + self._tell(self._teller.end(finish, self._usage(), timings))
+        start = self._frames(self._first_events(self._identity or self._totals))
+        return start + self._frames(self._writer.end(finish, self._usage(), timings))
 
     def _done(self, frame: bytes) -> bytes:
         return self._release() + self.closing()
@@ -89,29 +89,29 @@ class Retold(ChatAnswer):
     def _backend_error(self, frame: bytes, error: Event) -> bytes:
         return self.failure(error)
 
-    def _relayed(self, frame: bytes, event: Event, *, changed: bool) -> bytes:
+    def _frame_for_client(self, frame: bytes, event: Event, changed: bool) -> bytes:
         if self.complete:
             self._totals |= event
         choices = loose.mappings(event.get("choices"))
         if not (choices and self.begun):
             return b""
-        return self._tell(self._news(event, loose.mapping(choices[0].get("delta"))))
+        return self._frames(self._events(event, loose.mapping(choices[0].get("delta"))))
 
-    def _start(self, chunk: Event) -> Iterator[Event]:
+    def _first_events(self, chunk: Event) -> Iterator[Event]:
         """Put off until there is output, so that an attempt that fails sooner leaves no trace."""
         if not self._started:
             self._started = True
-            yield from self._teller.start(chunk, self._usage())
+            yield from self._writer.start(chunk, self._usage())
 
-    def _news(self, chunk: Event, delta: Event) -> Iterator[Event]:
-        yield from self._start(chunk)
+    def _events(self, chunk: Event, delta: Event) -> Iterator[Event]:
+        yield from self._first_events(chunk)
         if thought := loose.text(delta.get(REASONING)):
-            yield from self._teller.thought(thought)
+            yield from self._writer.thought(thought)
         if text := loose.text(delta.get("content")):
-            yield from self._teller.text(text)
+            yield from self._writer.text(text)
         for place, call in enumerate(loose.mappings(delta.get("tool_calls"))):
             function = loose.mapping(call.get("function"))
-            yield from self._teller.call(
+            yield from self._writer.call(
                 loose.count(call.get("index", place)),
                 loose.text(call.get("id")),
                 loose.text(function.get("name")),
@@ -124,5 +124,5 @@ class Retold(ChatAnswer):
         generated = (self.meter.generated or seen.generated) + (carried.tokens if carried else 0)
         return Usage(first.prompt_tokens + first.cached_tokens, first.cached_tokens, generated)
 
-    def _tell(self, events: Iterator[Event]) -> bytes:
-        return b"".join(map(self._told.tell, events))
+    def _frames(self, events: Iterator[Event]) -> bytes:
+        return b"".join(map(self._target.take_event, events))

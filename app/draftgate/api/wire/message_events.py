@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from draftgate.api.wire.retold import Event, Teller, Usage
+from draftgate.api.wire.translation import Event, EventWriter, Usage
 from draftgate.engine.client.conversion import Conversion
 
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 
 
-class MessageTeller(Teller):
+class MessageEvents(EventWriter):
     def __init__(self, conversion: Conversion) -> None:
         super().__init__(conversion)
         self._indices: dict[str | int, int] = {}  # of the thinking, the text and each call

@@ -1,4 +1,4 @@
-"""A chat answer, retold in another API, is what the server would have sent there."""
+"""A chat answer, translated into another API, is what the server would have sent there."""
 
 import httpx
 import pytest
@@ -28,9 +28,9 @@ def http():
         yield client
 
 
-def retold(path, frames, *, streamed=True):
+def translated(path, frames, *, streamed=True):
     call, _ = read_call(CODECS[path], request_for(path, "Hi"), {})
-    answer = call.retold(CODECS[path].answer(streamed=streamed), B9222)
+    answer = call.translated(CODECS[path].answer(streamed=streamed), B9222)
     answer.start(Meter(0, 0), Extras(progress=True), None)
     return answer, b"".join(map(answer.take, frames))
 
@@ -43,13 +43,13 @@ def retold(path, frames, *, streamed=True):
     limit=st.integers(1, 8),
     streamed=st.booleans(),
 )
-def test_any_answer_is_retold_as_the_server_tells_it(
+def test_any_answer_is_translated_as_the_server_would_send_it(
     http, path, thoughts, words, tool, limit, streamed
 ):
     text = f"[fake reasoning={thoughts} tokens={words} word=é🙂{' tool' * tool}]"
     asked = {"stream": True, "timings_per_token": True, "stream_options": {"include_usage": True}}
     chat = http.post(CHAT, json=request_for(CHAT, text, limit, **asked)).content
-    answer, stream = retold(path, sse.FrameSplitter().feed(chat), streamed=streamed)
+    answer, stream = translated(path, sse.FrameSplitter().feed(chat), streamed=streamed)
     if streamed:
         ours = httpx.Response(200, content=stream, headers={"content-type": "text/event-stream"})
     else:
@@ -74,7 +74,7 @@ DELTAS = st.fixed_dictionaries(
 def test_deltas_in_any_order_make_a_well_formed_stream(path, deltas):
     choices = [{"delta": delta} for delta in deltas] + [{"delta": {}, "finish_reason": "stop"}]
     frames = [sse.data_frame({"choices": [choice]}) for choice in choices]
-    _, stream = retold(path, [*frames, sse.DONE])
+    _, stream = translated(path, [*frames, sse.DONE])
     fields = ("reasoning_content", "content")
     expected = tuple("".join(delta.get(field, "") for delta in deltas) for field in fields)
     assert said_in(stream.decode()) == expected

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from draftgate.api.wire.responses import CUT_SHORT
-from draftgate.api.wire.retold import Event, Teller, Usage
+from draftgate.api.wire.translation import Event, EventWriter, Usage
 from draftgate.engine.client.conversion import Conversion
 from draftgate.engine.client.timings import TIMINGS
 
@@ -17,7 +17,7 @@ class _Item:
     pieces: list[str] = field(default_factory=list)
 
 
-class ResponseTeller(Teller):
+class ResponseEvents(EventWriter):
     def __init__(self, conversion: Conversion) -> None:
         super().__init__(conversion)
         self._response: Event = {"id": _new_id("resp"), "object": "response"}

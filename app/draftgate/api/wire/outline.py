@@ -1,4 +1,4 @@
-"""A request as hashes, to tell later where the next one differs from it."""
+"""A hash of each part of a request, which later shows what change cost its conversation's cache."""
 
 from collections.abc import Mapping
 from itertools import dropwhile
@@ -49,6 +49,5 @@ def _thought_in(message: dict[str, Any]) -> str:
 
 
 def _only_results(message: dict[str, Any]) -> bool:
-    return {p.get("type") == "tool_result" for p in loose.mappings(message.get("content"))} == {
-        True
-    }
+    parts = loose.mappings(message.get("content"))
+    return bool(parts) and all(part.get("type") == "tool_result" for part in parts)

@@ -1,59 +1,23 @@
-"""From a request to its model and its situation."""
+"""A request's ticket for the queue: its conversation, its size, and what may serve it."""
 
 import orjson
 
 from draftgate import clock
 from draftgate.api.call import Call
-from draftgate.api.client import Client
-from draftgate.api.errors import not_loaded
-from draftgate.api.listing import is_running
 from draftgate.engine.client.server import Server
 from draftgate.engine.client.text import apply_template, tokenize
 from draftgate.engine.client.upstream import UpstreamError
-from draftgate.errors import RequestError
 from draftgate.policy.prompts.content import guess_content
 from draftgate.policy.prompts.conversations import Match
 from draftgate.policy.prompts.prompt import Prompt
 from draftgate.policy.types import SMALLEST_BAND, Situation
 from draftgate.pool.backends.life import State
 from draftgate.pool.models.model import ServedModel
-from draftgate.pool.pool import Pool
 from draftgate.pool.queue.lease import Ticket
 
 LONGEST_USUAL_ANSWER = 1024
 # Text may hold this many times more or fewer tokens than its length suggests.
 ESTIMATE_ERROR = 4
-
-
-def find_model(
-    pool: Pool, client: Client, name: str | None, *, loads: bool = True
-) -> tuple[ServedModel, str | None]:
-    """The model, and the profile that the request pins. `loads`: the request would load it."""
-    if pool.config.router and not name:
-        raise pool.unknown(name, 400)
-    model, pin = pool.find(name)
-    if loads and not autoloads(pool, client) and not is_running(pool, model):
-        raise not_loaded(model.name)
-    pin = client.headers.get("x-draftgate-profile", "").strip() or pin
-    if pin is not None and pin not in model.plans:
-        raise RequestError(
-            404,
-            "profile_not_found",
-            f"{model.name} has no profile {pin[:100]!r}. It has {', '.join(model.plans)}.",
-        )
-    return model, pin
-
-
-def autoloads(pool: Pool, client: Client) -> bool:
-    asked = client.parameter("autoload")
-    return asked in ("true", "1") if asked else pool.config.autoload
-
-
-def name_at(server: Server, stated: str | None, asked: str | None) -> str | None:
-    """What an attached server calls the model. Unlike llama-server, it may insist."""
-    return stated or (
-        asked if asked in server.facts.models else next(iter(server.facts.models), asked)
-    )
 
 
 async def make_ticket(
@@ -64,7 +28,7 @@ async def make_ticket(
         call = await call.mended_for(server)
     call = _likely_form(model, call)
     if pin is None and not prompt.images and _needs_exact_count(model, match):
-        match.context = await _count(model, call) or match.context
+        match.context = await _count_tokens(model, call) or match.context
     if not call.uses_cache:
         match.shared = match.head_tokens = 0
     situation = Situation(
@@ -92,6 +56,7 @@ def _likely_form(model: ServedModel, call: Call) -> Call:
 
 
 def _needs_exact_count(model: ServedModel, match: Match) -> bool:
+    """To calibrate the estimate, or where its error could cross a profile's `max_context`."""
     estimated = match.context - match.shared
     if len(model.plans) > 1 and estimated > SMALLEST_BAND and not model.conversations.is_calibrated:
         return True
@@ -101,14 +66,14 @@ def _needs_exact_count(model: ServedModel, match: Match) -> bool:
 
 
 def _awake_server(model: ServedModel) -> Server | None:
-    """A question would wake a sleeping backend, which the request may then not use."""
+    """Asking a sleeping backend would wake it, perhaps for nothing."""
     now = clock.now()
     ready = (b for b in model.backends.values() if b.state is State.READY and b.responsive)
     servers = (backend.server for backend in ready if not backend.is_asleep(now))
     return next((each for each in servers if each and each.dialect.has_native_routes), None)
 
 
-async def _count(model: ServedModel, call: Call) -> int | None:
+async def _count_tokens(model: ServedModel, call: Call) -> int | None:
     if (server := _awake_server(model)) is None:
         return None
     call = call.form_for(server.dialect, toggled=True)  # any chat form has the same prompt

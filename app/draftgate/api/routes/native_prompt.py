@@ -6,7 +6,7 @@ from typing import Any
 from draftgate import clock
 from draftgate.api.call import Call, read_call
 from draftgate.api.client import Client
-from draftgate.api.wire.codec import stable
+from draftgate.api.wire.codec import canonical_json
 from draftgate.api.wire.completions import Completions
 from draftgate.engine.client import routes
 from draftgate.engine.client.timings import timings_at_the_end
@@ -33,7 +33,7 @@ class _Infill(_Native):
         """An editor changes the text at its cursor with each request, and other files seldom."""
         prompt = super().read_prompt({"prompt": body.get("input_extra") or ""})
         at_the_cursor = [body.get(name) for name in ("input_prefix", "prompt", "input_suffix")]
-        prompt.messages.append(Message("user", stable(at_the_cursor)))
+        prompt.messages.append(Message("user", canonical_json(at_the_cursor)))
         return prompt
 
 
@@ -44,13 +44,13 @@ _CODECS = dict.fromkeys(routes.COMPLETE, _Native()) | {routes.INFILL: _Infill()}
 class NativePrompt:
     call: Call
     match: Match
-    _end: bytes = b""
+    _tail: bytes = b""
 
-    def saw(self, part_of_the_reply: bytes) -> None:
-        self._end = self._end[-TAIL:] + part_of_the_reply
+    def keep_tail(self, part_of_the_reply: bytes) -> None:
+        self._tail = self._tail[-TAIL:] + part_of_the_reply
 
-    def ended(self, pool: Pool, lease: Lease) -> None:
-        seen, model, now = timings_at_the_end(self._end), lease.ticket.model, clock.now()
+    def record_cache(self, pool: Pool, lease: Lease) -> None:
+        seen, model, now = timings_at_the_end(self._tail), lease.ticket.model, clock.now()
         if not seen.generated:
             return
         seen.finished, recall = True, self.call.recall()

@@ -6,9 +6,8 @@ import orjson
 
 from draftgate.api.client import Client
 from draftgate.api.errors import JSON, no_route
-from draftgate.api.gateway import Gateway
-from draftgate.api.passthrough import pass_on
-from draftgate.api.situate import find_model
+from draftgate.api.gateway import Gateway, find_model
+from draftgate.api.routes.passthrough import pass_on
 from draftgate.engine.client import descriptions, routes
 from draftgate.engine.client.upstream import UpstreamError
 from draftgate.errors import RequestError
@@ -17,10 +16,8 @@ from draftgate.pool.backends.life import State
 from draftgate.pool.models.model import ServedModel
 from draftgate.pool.pool import Pool
 
-PATHS = (routes.PROPS, routes.SLOTS)
 
-
-async def answer(gateway: Gateway, client: Client) -> None:
+async def props_or_slots(gateway: Gateway, client: Client) -> None:
     pool, config, name = gateway.pool, gateway.pool.config, client.parameter("model")
     content: object
     if config.router and client.path == routes.PROPS and not name:
