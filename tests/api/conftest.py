@@ -5,6 +5,7 @@ import pytest
 
 from tests.support import gateway, real
 from tests.support.fake_llama import fake_binary, fake_model
+from tests.support.virtual import gateway as virtual
 
 
 @pytest.fixture(scope="package")
@@ -39,6 +40,16 @@ def real_gateway(tmp_path_factory, real_args):
 @pytest.fixture(scope="module")
 def on_fake(tmp_path_factory):
     """Starts a gateway that lasts for the module: one model with two profiles, on the fake."""
+    yield from _starter(tmp_path_factory, gateway.serve)
+
+
+@pytest.fixture
+def on_virtual_time(tmp_path_factory):
+    """As `on_fake`, for one test."""
+    yield from _starter(tmp_path_factory, virtual.serve)
+
+
+def _starter(tmp_path_factory, serve):
     with ExitStack() as stack:
 
         def start(*flags, args="", **settings):
@@ -47,7 +58,7 @@ def on_fake(tmp_path_factory):
             profiles = {"ngram": {"args": "--spec-type ngram-simple"}}
             model = {"args": ["-m", str(fake_model(folder)), *args.split()], "profiles": profiles}
             config = {"llama_server": str(binary), "models": {"m": model}, "probe": False}
-            server = stack.enter_context(gateway.serve(folder, config | settings))
+            server = stack.enter_context(serve(folder, config | settings))
             server.binary, server.config = binary, config | settings
             return server
 

@@ -12,6 +12,7 @@ from tests.support import gateway
 from tests.support.fake_llama import fake_binary, fake_model, launches, received
 from tests.support.gateway import wait_until
 from tests.support.gguf_files import write_model, write_projector
+from tests.support.virtual import gateway as virtual
 
 POLLED = ("/props", "/v1/models", "/health", "/slots")
 
@@ -103,7 +104,7 @@ def test_a_load_that_fails_shows_in_the_list(router):
 def test_without_autoload_only_the_button_loads(tmp_path):
     model = {"args": f"-m {fake_model(tmp_path)}", "preload": False}
     config = {"llama_server": fake_binary(tmp_path), "autoload": False, "models": {"m": model}}
-    with gateway.serve(tmp_path, config | {"probe": False}) as served:
+    with virtual.serve(tmp_path, config | {"probe": False}) as served:
         assert code_of(served.chat("Hi")) == (400, "model_not_loaded")
         assert served.http.get("/").is_redirect and statuses(served) == {"m": "unloaded"}
         press(served, "load", "m").raise_for_status()
@@ -114,7 +115,7 @@ def test_polling_holds_off_neither_idle_work_nor_the_ttl(tmp_path):
     binary = fake_binary(tmp_path)
     model = {"args": f"-m {fake_model(tmp_path)} -c 4096", "search": True}
     config = {"llama_server": binary, "probe": False, "idle_after": 0.5, "models": {"m": model}}
-    with gateway.serve(tmp_path, config) as served:
+    with virtual.serve(tmp_path, config) as served:
         polling(served, lambda: received(binary, "/v1/chat/completions"))
         served.reload(config | {"explore": False, "models": {"m": model | {"ttl": 1}}})
         polling(served, lambda: statuses(served) == {"m": "unloaded"})

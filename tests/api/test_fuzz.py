@@ -101,7 +101,7 @@ def recorded():
 
 @pytest.fixture(scope="module")
 def server(on_fake):
-    return on_fake()
+    return on_fake("--fake-time-scale", 0)
 
 
 @pytest.mark.parametrize("path", REQUESTS)

@@ -154,33 +154,33 @@ def test_an_offer_of_http2_is_declined_and_the_body_kept(server):
     assert status_for(server, b"hello\r\n\r\n") == 400
 
 
-@pytest.mark.parametrize("path", [CHAT, "/completion"])
-def test_a_reader_that_stops_holds_the_backend_back_and_is_dropped(tmp_path, path):
+def test_a_reader_that_stops_holds_the_backend_back_and_is_dropped(tmp_path):
+    """On a routed path and on one that is passed on, at once, as each waits for the timeout."""
     frame = b'data: {"choices":[{"delta":{"content":"%b"}}]}\n\n' % (b"x" * 2**16)
-    offered, sent, ended = 2**28 // len(frame), [], []
+    offered, sent, ended = 2**28 // len(frame), {CHAT: 0, "/completion": 0}, set()
 
-    def frames():
+    def frames(path):
         try:
-            for number in range(offered):
-                sent.append(number)
+            for _ in range(offered):
+                sent[path] += 1
                 yield frame
         finally:
-            ended.append(True)
+            ended.add(path)
+
+    def is_dropped(connection):
+        try:
+            connection.sendall(b"\r\n")
+        except ConnectionError:
+            return True
 
     with scripted_server() as backend:
-        backend.script = lambda *_: (200, "text/event-stream", frames())
+        backend.script = lambda path, _: (200, "text/event-stream", frames(path))
         config = {"models": {"m": {"profiles": {"off": {"url": backend.url}}}}, "stall_timeout": 3}
-        with gateway.serve(tmp_path, config) as server, connect(server) as connection:
-            body = json.dumps(request_for(CHAT, "hi", stream=True)).encode()
-            connection.sendall(head(path, f"content-length: {len(body)}") + body)
-            wait_until(lambda: ended)
-            assert len(sent) < offered / 8  # what the sockets in between hold
+        body = json.dumps(request_for(CHAT, "hi", stream=True)).encode()
+        with gateway.serve(tmp_path, config) as server, connect(server) as a, connect(server) as b:
+            for path, connection in zip(sent, (a, b), strict=True):
+                connection.sendall(head(path, f"content-length: {len(body)}") + body)
+            wait_until(lambda: ended == sent.keys())
+            assert max(sent.values()) < offered / 8  # what the sockets in between hold
             assert server.profiles()["off"]["state"] == "ready"
-
-            def is_dropped():
-                try:
-                    connection.sendall(b"\r\n")
-                except ConnectionError:
-                    return True
-
-            wait_until(is_dropped)
+            wait_until(lambda: is_dropped(a) and is_dropped(b))

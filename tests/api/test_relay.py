@@ -21,6 +21,7 @@ from tests.support.apis import (
 from tests.support.fake_llama import answer, fake_binary, fake_model, launches, received
 from tests.support.gateway import user, wait_until
 from tests.support.scripted import scripted_server
+from tests.support.virtual import gateway as virtual
 
 PICTURE = "data:image/png;base64," + "iVBOR" * 20_000
 IMAGES = {
@@ -101,7 +102,7 @@ def test_control_reaches_the_backend_that_writes_the_answer(server, profile):
 def test_only_a_visit_to_the_chat_page_loads_an_idle_model(tmp_path):
     binary = fake_binary(tmp_path)
     models = {"m": {"args": ["-m", fake_model(tmp_path)], "ttl": 1}}
-    with gateway.serve(tmp_path, {"llama_server": binary, "models": models}) as server:
+    with virtual.serve(tmp_path, {"llama_server": binary, "models": models}) as server:
         wait_until(lambda: server.profiles()["off"]["state"] == "stopped")
         server.http.get("/favicon.ico")
         server.http.head("/")

@@ -9,6 +9,7 @@ from tests.support.apis import RESPONSES, events, said_in
 from tests.support.fake_llama import answer
 from tests.support.gateway import serve
 from tests.support.scenes import scene
+from tests.support.virtual import gateway as virtual
 
 EVENT = TypeAdapter(ResponseStreamEvent)
 TOOLS = [{"type": "function", "name": "f", "parameters": {}, "strict": False}]
@@ -19,7 +20,7 @@ EACH_ROUTE = pytest.mark.parametrize("fields", [{}, {"n": 1}], ids=["as chat", "
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
     folder = tmp_path_factory.mktemp("responses")
-    with serve(folder, scene(folder, probe=False, heartbeat=0.1).config) as running:
+    with serve(folder, scene(folder, probe=False).config) as running:
         yield running
 
 
@@ -55,8 +56,9 @@ def test_the_sdks_stream_helper_follows_it(gateway, fields):
     assert snapshots["response.function_call_arguments.delta"] == response.output[2].arguments
 
 
-def test_heartbeats_are_numbered_with_the_rest(gateway):
+def test_heartbeats_are_numbered_with_the_rest(tmp_path):
     body = {"input": "[fake tokens=2 prefill-speed=15]", "stream": True, "cache_prompt": False}
-    stream = gateway.http.post(RESPONSES, json=body).text
+    with virtual.serve(tmp_path, scene(tmp_path, probe=False, heartbeat=0.1).config) as gateway:
+        stream = gateway.http.post(RESPONSES, json=body).text
     kinds = [EVENT.validate_python(event).type for event in events(stream)]
     assert kinds.count("response.in_progress") > 1 and said_in(stream) == ("", answer(2))

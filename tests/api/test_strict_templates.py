@@ -9,6 +9,7 @@ from tests.support import real
 from tests.support.apis import CHAT, MESSAGES, RESPONSES
 from tests.support.gateway import serve, user, wait_until
 from tests.support.scenes import filler, scene
+from tests.support.virtual import gateway as virtual
 
 COUNTS = {
     CHAT: f"{CHAT}/input_tokens",
@@ -48,7 +49,7 @@ CASES = [*((path, {}) for path in COUNTS), (MESSAGES, {"stop_sequences": ["END"]
 
 def test_requests_are_mended_and_the_template_is_asked_about_once(tmp_path):
     setup = scene(tmp_path, "--fake-strict-template", era="current", probe=False, explore=False)
-    with serve(tmp_path, setup.config) as gateway:
+    with virtual.serve(tmp_path, setup.config) as gateway:
         for path, fields in CASES:
             check_served_counted_and_cached(gateway, path, counts=True, model="m@off", **fields)
         asked = len(setup.received("/apply-template"))
@@ -58,7 +59,7 @@ def test_requests_are_mended_and_the_template_is_asked_about_once(tmp_path):
 
 def test_a_lenient_template_gets_the_messages_as_they_are(tmp_path):
     setup = scene(tmp_path, probe=False)
-    with serve(tmp_path, setup.config) as gateway:
+    with virtual.serve(tmp_path, setup.config) as gateway:
         messages = request(CHAT)["messages"][1:]
         gateway.chat(messages).raise_for_status()
         assert setup.received()[-1]["body"]["messages"] == messages
@@ -68,7 +69,7 @@ def test_idle_work_sends_the_mended_request(tmp_path):
     setup = scene(tmp_path, "--fake-strict-template", idle_after=0.05)
     setup.model.pop("profiles")
     setup.model["search"] = True
-    with serve(tmp_path, setup.config) as gateway:
+    with virtual.serve(tmp_path, setup.config) as gateway:
         for number in range(20):
             body = request(MESSAGES, max_tokens=99, system=filler(1200, f"task{number}"))
             gateway.http.post(MESSAGES, json=body).raise_for_status()

@@ -7,11 +7,15 @@ from tests.support import gateway
 from tests.support.fake_llama import fake_binary, fake_model
 from tests.support.searches import searching, wait_for_the_end
 from tests.support.tools import tool
+from tests.support.virtual import gateway as virtual
 
 KEY = "open-sesame"
 NAME = '<img src=x onerror="document.title=1"><b>glimmer</b> it\'s'
 ERROR = "unknown model architecture: <script>document.title=1</script><i>x</i>" + "y" * 90
 SPEEDS = "--fake-speed 41 --fake-draft-speed 71 --fake-cliff 4096 --fake-cliff-speed 20"
+
+# The page's timers run ten times as fast, so that it soon asks again.
+HURRY = "{ const wait = setTimeout; window.setTimeout = (act, ms) => wait(act, ms / 10); }"
 
 expect.set_options(timeout=20_000)
 
@@ -24,6 +28,23 @@ def config_of(folder, profiles, **settings):
 
 def chat(server, profile, words=5):
     server.chat(f"{profile} {words} " + "xyz " * words, profile).raise_for_status()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def searched(tmp_path_factory):
+    """What the page reads of a gateway before a search and after one, and the winner.
+
+    It comes first, as no other event loop can run on this thread once Playwright's does.
+    """
+    folder = tmp_path_factory.mktemp("searched")
+    setup = searching(folder, idle_after="1h")
+    with virtual.serve(folder, setup.config) as server:
+        before = server.status(), server.requests()
+        server.reload(setup.config | {"idle_after": 0.05})
+        winner = wait_for_the_end(server)["winner"]
+        server.chat("Hello").raise_for_status()
+        gateway.wait_until(lambda: server.model()["gain"]["ratio"], what=server.output)
+        return before, (server.status(), server.requests()), winner
 
 
 @pytest.fixture(scope="module")
@@ -173,6 +194,7 @@ def test_an_error_that_is_over_is_told_from_one_that_holds(page, server):
 
 def test_from_no_data_to_a_live_request_to_a_gateway_that_is_gone(page, tmp_path):
     with gateway.serve(tmp_path, config_of(tmp_path, {"off": {}})) as server:
+        page.add_init_script(HURRY)
         page.goto(f"{server.url}/draftgate/")
         expect(page.locator(".empty")).to_contain_text(f"curl {server.url}/v1/chat/completions")
         expect(page.get_by_label("API key")).to_be_hidden()
@@ -182,23 +204,23 @@ def test_from_no_data_to_a_live_request_to_a_gateway_that_is_gone(page, tmp_path
     expect(page.get_by_text("No status from the gateway")).to_be_visible()
 
 
-def test_the_verdict_heads_a_phone_s_page_before_any_traffic_and_after(page, tmp_path):
+def test_the_verdict_heads_a_phone_s_page_before_any_traffic_and_after(page, server, searched):
+    (status, requests), after, winner = searched
     page.set_viewport_size({"width": 360, "height": 740})
-    setup = searching(tmp_path, idle_after="1h")
-    with gateway.serve(tmp_path, setup.config) as server:
-        page.goto(f"{server.url}/draftgate/")
-        expect(page.locator(".verdict")).to_contain_text("No verdict yet")
-        expect(page.locator(".search")).to_contain_text("To try when idle")
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.add_init_script(HURRY)
+    page.route("**/status", lambda route: route.fulfill(json=status))
+    page.route("**/requests?*", lambda route: route.fulfill(json={"requests": requests}))
+    page.goto(f"{server.url}/draftgate/")
+    expect(page.locator(".verdict")).to_contain_text("No verdict yet")
+    expect(page.locator(".search")).to_contain_text("To try when idle")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
 
-        server.reload(setup.config | {"idle_after": 0.05})
-        winner = wait_for_the_end(server)["winner"]
-        server.chat("Hello").raise_for_status()
-        expect(page.locator(".verdict.gained")).to_contain_text("× your command")
-        expect(page.locator(".verdict")).to_be_in_viewport()
-        expect(page.locator(".search li").first).to_contain_text(winner)
-        expect(page.locator(".command")).to_contain_text("--spec-type draft-mtp")
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
+    status, requests = after
+    expect(page.locator(".verdict.gained")).to_contain_text("× your command")
+    expect(page.locator(".verdict")).to_be_in_viewport()
+    expect(page.locator(".search li").first).to_contain_text(winner)
+    expect(page.locator(".command")).to_contain_text("--spec-type draft-mtp")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
 def test_a_loss_and_the_re_reads_are_shown(page, server):
