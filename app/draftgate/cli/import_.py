@@ -9,8 +9,8 @@ import typer
 
 from draftgate.config.text import printable, read_stream, read_text
 from draftgate.importing.conversion import import_config
-from draftgate.importing.given import MAX_BYTES
 from draftgate.importing.shells import Shell
+from draftgate.importing.source import MAX_BYTES
 
 
 def command(

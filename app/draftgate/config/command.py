@@ -17,7 +17,6 @@ from draftgate.config.server_command import (
     ServerCommand,
     program_name,
     read_command,
-    split_program,
 )
 from draftgate.config.text import read_text
 from draftgate.config.values import split_arguments
@@ -27,7 +26,7 @@ from draftgate.engine.args.config_ini import SYSTEM_CONFIG, read_settings
 from draftgate.engine.args.launch import default_port
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.args.variables import lift_variables
-from draftgate.engine.process.binary import BinaryInfo, inspect_binary
+from draftgate.engine.process.binary import SUBCOMMANDS, BinaryInfo, inspect_binary
 from draftgate.errors import ConfigError, DraftgateError
 
 
@@ -40,16 +39,12 @@ def config_from_command(
     if "listen" in overrides.values:  # llama.cpp's images preset these
         inherited.pop("LLAMA_ARG_HOST", None)
         inherited.pop("LLAMA_ARG_PORT", None)
-    words, env = _split(list(argv), inherited)
-    binary, tokens = split_program(words)
-    info = _asked(binary or overrides.values.get("llama_server", "llama-server"), env, cwd)
-    beneath, read = _from_config_files(info, env)
+    binary, tokens, env = _split(list(argv), inherited)
+    info = _inspect(binary or overrides.values.get("llama_server", "llama-server"), env, cwd)
+    beneath, notices = _from_config_files(info, env)
     if router := read_router(tokens, env, cwd.joinpath, sees_cache=not beneath.names_a_model()):
-        read += router.notices
-        commands = [
-            router.entry(read_command(binary, args.tokens, router.env, beneath), name)
-            for name, args in router.models.items()
-        ]
+        notices += router.notices
+        commands = router.commands(lambda own, env: read_command(binary, own.tokens, env, beneath))
     else:
         commands = [read_command(binary, tokens, env, beneath)]
     commands = [as_the_binary_runs(command, info) for command in commands]
@@ -57,9 +52,8 @@ def config_from_command(
         commands = [replace(command, host=None, port=None) for command in commands]
     more_keys = as_list(overrides.values.get("api_keys", []))
     guarded = bool(more_keys or overrides.values.keys() & {"api_key_file", "allow_anonymous"})
-    settings, notices = settings_for(
-        commands, cwd, guarded=guarded, placed="listen" in overrides.values or not listens
-    )
+    placed = "listen" in overrides.values or not listens
+    settings, more_notices = settings_for(commands, cwd, guarded=guarded, placed=placed)
     if "api_keys" in settings:
         settings["api_keys"] += more_keys if isinstance(more_keys, list) else [more_keys]
     for key in overrides.values.keys() & {"cors_origins", *commands[0].top_keys}:
@@ -75,7 +69,7 @@ def config_from_command(
         return overrides.origins[str(at[0])] if from_variable else dotted(at)
 
     config = validate(overrides.values | settings | {"base_dir": cwd}, locate)
-    config.add_notices(read + notices + overrides.notices)
+    config.add_notices(notices + more_notices + overrides.notices)
     config.note_typed(commands[0].taken_over)
     return config, config.notices
 
@@ -88,7 +82,7 @@ def as_the_binary_runs(command: ServerCommand, info: BinaryInfo) -> ServerComman
     return replace(command, args=args, usual_port=default_port(args, info))
 
 
-def _asked(binary: str, env: Mapping[str, str], cwd: Path) -> BinaryInfo:
+def _inspect(binary: str, env: Mapping[str, str], cwd: Path) -> BinaryInfo:
     """A binary that cannot be asked is reported later, with whatever else is missing."""
     try:
         passed_on = lift_variables(LlamaArgs(), env)[1]
@@ -117,8 +111,8 @@ def _from_config_files(info: BinaryInfo, env: Mapping[str, str]) -> tuple[LlamaA
     return settings, notices
 
 
-def _split(argv: list[str], env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
-    """The command from its program on, and its variables."""
+def _split(argv: list[str], env: dict[str, str]) -> tuple[str | None, list[str], dict[str, str]]:
+    """The program, with any subcommand as in `llama serve`, its arguments and its variables."""
     if len(argv) == 1 and " -" in argv[0]:  # the whole command in quotes
         try:
             argv = split_arguments(argv[0])
@@ -137,4 +131,7 @@ def _split(argv: list[str], env: dict[str, str]) -> tuple[list[str], dict[str, s
             f"draftgate launches llama-server itself, not through {program}. "
             "`draftgate import` turns this command into a config."
         )
-    return argv, env
+    if argv[0].startswith("-"):
+        return None, argv, env
+    length = 2 if argv[1:] and argv[1] in SUBCOMMANDS else 1
+    return " ".join(argv[:length]) or None, argv[length:], env

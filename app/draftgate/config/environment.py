@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dotenv.parser import parse_stream
+from dotenv.parser import Binding, parse_stream
 from dotenv.variables import parse_variables
-from pydantic import create_model
-from pydantic_settings import BaseSettings, EnvSettingsSource
 
 from draftgate.config.schema import Config
 from draftgate.config.text import nearest, read_text
@@ -20,10 +18,6 @@ PREFIX = "DRAFTGATE_"
 SEARCH = "search"  # a model's key, which only a command takes from a variable
 KEYS = [key for key in (*Config.model_fields, SEARCH) if key not in ("models", "base_dir")]
 _COLLECTIONS = ("api_keys", "allowed_hosts", "cors_origins", "memory")
-
-# Text only: the config's own fields do the reading, so that a value means the same everywhere.
-_AS_TEXT: dict[str, Any] = dict.fromkeys(KEYS, (str | None, None))
-_Variables = create_model("_Variables", __base__=BaseSettings, **_AS_TEXT)
 
 
 @dataclass
@@ -48,36 +42,44 @@ def read_overrides(environ: Mapping[str, str], folders: Iterable[Path]) -> Overr
     found += [(name, value, name) for name, value in environ.items()]
     # Compose passes an unset variable as an empty one.
     ours = {
-        name.lower(): (value.strip(), origin)
+        name[len(PREFIX) :].lower(): (value.strip(), origin)
         for name, value, origin in found
         if name.upper().startswith(PREFIX) and value.strip()
     }
-    source = EnvSettingsSource(_Variables, env_prefix=PREFIX)
-    source.env_vars = {name: value for name, (value, _) in ours.items()}
     overrides = Overrides()
-    for key, text in source().items():
-        origin = ours.pop(PREFIX.lower() + key)[1]
+    # Values stay text, which the config's own fields read, so that it means the same as in a file.
+    for key in (key for key in KEYS if key in ours):
+        text, origin = ours.pop(key)
         is_flow = key in _COLLECTIONS and text.startswith(("[", "{"))
         overrides.set(key, parse_yaml(text, origin).data if is_flow else text, origin)
     for name, (_, origin) in ours.items():
-        if meant := nearest(name[len(PREFIX) :], KEYS, cutoff=0.8):
+        if meant := nearest(name, KEYS, cutoff=0.8):
             hint = f"Did you mean {PREFIX}{meant.upper()}?"
             overrides.notices.append(f"{origin} sets nothing. {hint}")
     return overrides
 
 
 def _read_dotenv(path: Path, environ: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
-    """Not left to pydantic-settings, which skips a malformed line and expands single quotes."""
+    """Each name, its value, and where it is set."""
     known = dict(environ)
-    for entry in parse_stream(io.StringIO(read_text(path))):
-        written = entry.original.string
-        line = entry.original.line + written[: -len(written.lstrip()) or None].count("\n")
+    for line, entry, is_literal in dotenv_entries(read_text(path)):
         if entry.key is not None and entry.value is not None:
             value = entry.value
-            if not written.partition("=")[2].lstrip().startswith("'"):
+            if not is_literal:
                 value = "".join(part.resolve(known) for part in parse_variables(value))
             known.setdefault(entry.key, value)
             yield entry.key, value, f"{path}:{line}: {entry.key}"
-        elif (entry.error or entry.key) and PREFIX in written.upper():
+        elif (entry.error or entry.key) and PREFIX in entry.original.string.upper():
             # Skipping it could leave the gateway without its keys.
             raise ConfigError(f"{path}:{line}: expected NAME=value, with any quote closed.")
+
+
+def dotenv_entries(text: str) -> Iterator[tuple[int, Binding, bool]]:
+    """Each entry with its line, and whether its value is in single quotes.
+
+    `dotenv_values` would skip a malformed line, and fill in variables inside single quotes.
+    """
+    for entry in parse_stream(io.StringIO(text)):
+        written = entry.original.string  # with the blank lines above it
+        line = entry.original.line + written[: -len(written.lstrip()) or None].count("\n")
+        yield line, entry, written.partition("=")[2].lstrip().startswith("'")

@@ -1,6 +1,7 @@
 """The types of the config's values: how each is read and what it refuses."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -8,8 +9,10 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, PlainValidator
 
 from draftgate.config import values
+from draftgate.config.text import read_text
 from draftgate.engine.args import flags
 from draftgate.engine.args.llama_args import LlamaArgs, Option
+from draftgate.errors import ConfigError
 
 MAX_NAME = 256
 _PROFILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._+-]{0,63}")
@@ -64,20 +67,23 @@ def plain_dashes(token: str) -> str:
     return dashes + name + equals + value
 
 
+def plain_args(tokens: Iterable[str]) -> LlamaArgs:
+    return LlamaArgs(map(plain_dashes, tokens))
+
+
 def read_args(value: Any) -> LlamaArgs:
     if isinstance(value, LlamaArgs):
-        return with_home(value)
+        return _with_home(value)
     if isinstance(value, list | tuple):
-        tokens = [token for item in value for token in _list_item(_text(item))]
+        args = plain_args(token for item in value for token in _list_item(_text(item)))
     else:
-        tokens = values.split_arguments(_text(value))
-    args = LlamaArgs(map(plain_dashes, tokens))
+        args = plain_args(values.split_arguments(_text(value)))
     if args and not args.options[0].flag:
         raise ValueError(
             "must start with a flag, such as -m. The binary goes in llama_server, "
             "and variables in env"
         )
-    return with_home(args)
+    return _with_home(args)
 
 
 def _list_item(item: str) -> list[str]:
@@ -87,7 +93,7 @@ def _list_item(item: str) -> list[str]:
     return values.split_arguments(item) if has_value else [item]
 
 
-def with_home(args: LlamaArgs) -> LlamaArgs:
+def _with_home(args: LlamaArgs) -> LlamaArgs:
     """Expand ~ in paths, as no shell will."""
     return LlamaArgs.of(
         Option(option.flag, tuple(map(expand_home, option.values)))
@@ -119,6 +125,20 @@ def read_key(value: Any) -> str:
     if not _KEY.fullmatch(key):
         raise ValueError("a key is sent in a header. Use 1 to 1024 printable ASCII characters")
     return key
+
+
+def read_key_file(path: Path) -> list[str]:
+    keys = []
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        # A comment taken for a key would be one that anyone can guess.
+        if line.strip() and not line.lstrip().startswith("#"):
+            try:
+                keys.append(read_key(line))
+            except ValueError as error:
+                raise ConfigError(f"{path}:{number}: {error}.") from None
+    if not keys:
+        raise ConfigError(f"{path} holds no key. Put one key on each line.")
+    return keys
 
 
 def _variable_name(value: Any) -> str:

@@ -30,8 +30,10 @@ def find_program(command: str, base_dir: Path, search_path: str | None = None) -
         try:
             return Program(_find_binary(_unquoted(name), base_dir, search_path), words)
         except ConfigError as fault:
-            faults.append((words in [(word,) for word in SUBCOMMANDS], fault))
-    raise max(faults, key=lambda fault: fault[0])[1]
+            # Of `llama serve` it is `llama` that is missing. Of any other, the whole name.
+            is_subcommand = len(words) == 1 and words[0] in SUBCOMMANDS
+            faults.insert(0 if is_subcommand else len(faults), fault)
+    raise faults[0]
 
 
 def _unquoted(name: str) -> str:

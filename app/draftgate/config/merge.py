@@ -5,12 +5,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from draftgate.config.origins import origins_of
+from draftgate.config.fields import read_origin
 from draftgate.config.schema import OFF, Address, name_for
 from draftgate.config.server_command import ServerCommand
 from draftgate.engine.args import answers, flags, variables
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.args.speculation import NGRAM
+from draftgate.notices import WARNING
 
 Settings = dict[str, Any]
 
@@ -22,11 +23,11 @@ def settings_for(
 ) -> tuple[Settings, list[str]]:
     """Settings as a config file would hold them, with `args` as LlamaArgs, and the notices.
 
-    `guarded`: who may use the gateway is settled elsewhere.
-    `placed`: so is where it listens, unless a command says.
+    With `guarded`, the caller settles who may use the gateway, so `allow_anonymous` is not set.
+    With `placed`, the caller has an address, so `listen` is set only where a command names one.
     """
     notices = [notice for command in commands for notice in command.notices]
-    settings = _front(commands, _addresses(commands, placed, notices), cwd, guarded, notices)
+    settings = _access(commands, cwd, guarded, placed, notices)
     settings |= _top_keys(commands, notices)
     binary = commands[0].binary
     if binary is not None:
@@ -36,15 +37,14 @@ def settings_for(
     firsts: dict[object, tuple[str, ServerCommand]] = {}  # by weights
     for group in _answering_alike(commands):
         names = list(dict.fromkeys(alias for command in group for alias in command.aliases))
-        name = _unused((names or [group[0].name])[0], taken)
+        name = _unused(names[0] if names else group[0].default_name, taken)
         aliases = [alias for alias in names[1:] if alias not in taken]
         if names and [name, *aliases] != names:
             notices.append(f"two models share an alias, so the later one is called {name}.")
         taken |= {name, *aliases}
         first_name, first = firsts.setdefault(group[0].weights, (name, group[0]))
-        if not group[0].is_entry and (
-            differing := answers.differing([first.answers, group[0].answers])
-        ):
+        differing = answers.differing([first.answers, group[0].answers])
+        if differing and not group[0].is_entry:
             notices.append(
                 f"{first_name} and {name} share weights, but differ in {', '.join(differing)}, "
                 "which changes answers. So they are two models, not profiles of one."
@@ -100,26 +100,52 @@ def _addresses(
     return list(dict.fromkeys(addresses))
 
 
-def _front(
-    commands: Sequence[ServerCommand],
-    addresses: list[Address],
-    cwd: Path,
-    guarded: bool,
-    notices: list[str],
+def _access(
+    commands: Sequence[ServerCommand], cwd: Path, guarded: bool, placed: bool, notices: list[str]
 ) -> Settings:
+    """Where the gateway listens, and who may use it."""
+    addresses = _addresses(commands, placed, notices)
     keys = list(dict.fromkeys(key for command in commands for key in command.read_keys(cwd)))
     is_open = bool(addresses and not addresses[0].is_loopback and not keys and not guarded)
     if len(addresses) > 1:
         notices.append(f"the commands listen on different addresses. {addresses[0]} serves all.")
     if is_open:
         notices.append(
-            f"warning: {addresses[0]} has no key, so anyone on the network can use it, as they "
+            f"{WARNING}{addresses[0]} has no key, so anyone on the network can use it, as they "
             "could before (allow_anonymous). To add a key, pass --api-key KEY or set "
             "DRAFTGATE_API_KEYS."
         )
     listen = str(addresses[0]) if addresses else None
-    origins = origins_of(commands, notices)
+    origins = _origins(commands, notices)
     return _filled(listen=listen, api_keys=keys, allow_anonymous=is_open, cors_origins=origins)
+
+
+def _origins(commands: Sequence[ServerCommand], notices: list[str]) -> list[str]:
+    """Those that every command names, since one gateway serves them all.
+
+    llama-server's own default, which allows every origin, is never taken over.
+    """
+    first, *others = (_origins_of(command, notices) for command in commands)
+    origins = [origin for origin in first if all(origin in each for each in others)]
+    if any(set(each) != set(origins) for each in (first, *others)):
+        notices.append("the commands differ in --cors-origins, so only those of all are allowed.")
+    if "*" in origins:
+        notices.append(
+            f"{WARNING}--cors-origins * lets every web site that you visit call the gateway. "
+            "Name your own origins instead."
+        )
+    return origins
+
+
+def _origins_of(command: ServerCommand, notices: list[str]) -> list[str]:
+    listed = command.args.value("--cors-origins") or command.env.get("LLAMA_ARG_CORS_ORIGINS", "")
+    origins = []
+    for text in filter(str.strip, listed.split(",")):
+        try:
+            origins.append(read_origin(text.strip()))
+        except ValueError as error:
+            notices.append(f"--cors-origins {text.strip()} is left out: {error}.")
+    return origins
 
 
 def _model(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from draftgate.config.fields import expand_home, plain_dashes
+from draftgate.config.fields import expand_home, plain_args
 from draftgate.config.server_command import ServerCommand
 from draftgate.config.text import read_text
 from draftgate.engine.args import router, variables
@@ -25,7 +25,13 @@ class Router:
     top_keys: dict[str, object]
     preloaded: list[str]
 
-    def entry(self, command: ServerCommand, section: str) -> ServerCommand:
+    def commands(
+        self, read: Callable[[LlamaArgs, dict[str, str]], ServerCommand]
+    ) -> list[ServerCommand]:
+        """One for each model, which `read` makes from its arguments and variables."""
+        return [self._entry(read(args, self.env), name) for name, args in self.models.items()]
+
+    def _entry(self, command: ServerCommand, section: str) -> ServerCommand:
         names = (section, router.listed_name(section), *command.aliases)
         return replace(
             command,
@@ -45,7 +51,7 @@ def read_router(
     sees_cache: bool = True,
 ) -> Router | None:
     """None for a command that is no router. `locate` finds a path that the command names."""
-    own = LlamaArgs(map(plain_dashes, tokens))
+    own = plain_args(tokens)
     args = variables.lift_variables(own, env)[0]
     if args.names_a_model() or (own and not own.options[0].flag):
         return None

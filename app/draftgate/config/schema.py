@@ -7,7 +7,6 @@ from platformdirs import user_state_path
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
 from draftgate.config import fields
-from draftgate.config.key_file import read_key_file
 from draftgate.config.values import Address
 from draftgate.engine.args import answers, flags
 from draftgate.engine.args.llama_args import LlamaArgs
@@ -18,6 +17,12 @@ from draftgate.notices import WARNING
 __all__ = ["OFF", "Address", "Config", "Invalid", "ModelConfig", "ProfileConfig", "name_for"]
 
 OFF = "off"
+# The keys that only an attached profile has, and what a launched one uses instead.
+_ATTACHED_ONLY = {
+    "api_key": "use the top-level key api_keys",
+    "model": "put -m in args",
+    "slots": "put -np in args",
+}
 
 
 class Invalid(ValueError):
@@ -48,7 +53,7 @@ class _Launch(_Section):
     _notices: list[str] = PrivateAttr(default_factory=list)
 
     @model_validator(mode="after")
-    def _leave_the_gateway_its_own(self) -> Self:
+    def _remove_the_gateways_flags(self) -> Self:
         self.args, self.env = lift_variables(self.args, self.env)
         for option in self.args.only(*flags.UNSUPPORTED).options:
             raise Invalid(f"{option.flag} cannot be used: {flags.UNSUPPORTED[option.name]}", "args")
@@ -76,14 +81,12 @@ class ProfileConfig(_Launch):
 
     @model_validator(mode="after")
     def _attached_or_launched(self) -> Self:
-        for key in ("args", "env", "llama_server") if self.url else ():
-            if getattr(self, key):
+        for key in ("args", "env", "llama_server"):
+            if self.url and getattr(self, key):
                 raise Invalid("a profile with a url is not launched. Remove one of the two", key)
-        for key in () if self.url else ("api_key", "model", "slots"):
-            if getattr(self, key):
-                flag = {"model": ", or put -m in args", "slots": ", or put -np in args"}
-                fix = f"Add its url{flag.get(key, ', or use the top-level key api_keys')}"
-                raise Invalid(f"this is for an attached server. {fix}", key)
+        for key, instead in _ATTACHED_ONLY.items():
+            if not self.url and getattr(self, key):
+                raise Invalid(f"this is for an attached server. Add its url, or {instead}", key)
         return self
 
 
@@ -134,16 +137,16 @@ class ModelConfig(_Launch):
     def _move_speculation_to_profiles(self) -> None:
         """Otherwise `off`, the model's arguments alone, would draft."""
         shared, self.args = self.args.speculative(), self.args.non_speculative()
-        heirs = [name for name, p in self.profiles.items() if name != OFF and not p.url]
-        for name in heirs:
+        drafting = [name for name, p in self.profiles.items() if name != OFF and not p.url]
+        for name in drafting:
             inherited = {"args": shared + self.profiles[name].args}
             self.profiles[name] = self.profiles[name].model_copy(update=inherited)
-        if not heirs:
+        if not drafting:
             name = name_for(shared)
-            heirs = [f"{name}-launched" if name in self.profiles else name]
-            self.profiles = {heirs[0]: ProfileConfig(args=shared), **self.profiles}
+            drafting = [f"{name}-launched" if name in self.profiles else name]
+            self.profiles = {drafting[0]: ProfileConfig(args=shared), **self.profiles}
         self._notices.append(
-            f"the speculative flags in args apply to {', '.join(heirs)}, and not to off."
+            f"the speculative flags in args apply to {', '.join(drafting)}, and not to off."
         )
 
 
@@ -202,6 +205,7 @@ class Config(_Section):
         self._notices += notices
 
     def note_typed(self, taken_over: LlamaArgs) -> None:
+        """Keep the command's own address and key flags, which `for_clients` gives back."""
         self._typed = taken_over
 
     def only(self, names: list[str]) -> "Config":
@@ -234,8 +238,8 @@ class Config(_Section):
         differing = answers.differing(
             [answers.answer_settings(self.args_of(model, n), self.env_of(model, n)) for n in names]
         )
-        is_ruled = any(profiles[name].max_context for name in names)
-        return [flag for flag in differing if not (is_ruled and flag == answers.CONTEXT)]
+        has_limit = any(profiles[name].max_context for name in names)
+        return [flag for flag in differing if not (has_limit and flag == answers.CONTEXT)]
 
     def idle_after_of(self, model: str) -> float | None:
         """None where the model gets no idle work."""
@@ -263,7 +267,7 @@ class Config(_Section):
             raise Invalid("name at least one model. `draftgate import` writes a config", "models")
         if self.api_key_file:
             try:
-                self.api_keys += read_key_file(self.base_dir / self.api_key_file)
+                self.api_keys += fields.read_key_file(self.base_dir / self.api_key_file)
             except ConfigError as error:
                 raise Invalid(str(error).removesuffix("."), "api_key_file") from None
         if not (self.listen.is_loopback or self.api_keys or self.allow_anonymous):

@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from draftgate.config import fields, values
-from draftgate.config.key_file import read_key_file
 from draftgate.engine.args import flags, router
 from draftgate.engine.args.answers import answer_settings
 from draftgate.engine.args.llama_args import LlamaArgs, Option
 from draftgate.engine.args.variables import lift_variables
-from draftgate.engine.process.binary import SUBCOMMANDS
 from draftgate.errors import ConfigError
 
 T = TypeVar("T")
@@ -60,12 +58,12 @@ class ServerCommand:
     keys: Sequence[str] = field(repr=False)
     key_files: Sequence[str]
     notices: Sequence[str]
-    usual_port: tuple[int, str] | None = None  # the bare server's with no --port, and by what
+    usual_port: tuple[int, str] | None = None  # with no --port, and whose default that is
     is_entry: bool = False  # of a file that lists models, so it stays a model of its own
     # What a router or llama-swap did with it, as keys of its model and of the whole config.
     model_keys: Mapping[str, object] = field(default_factory=dict)
     top_keys: Mapping[str, object] = field(default_factory=dict)
-    taken_over: LlamaArgs = field(default_factory=LlamaArgs)  # by the gateway
+    taken_over: LlamaArgs = field(default_factory=LlamaArgs)  # the flags that the gateway acts on
 
     @property
     def answers(self) -> dict[str, object]:
@@ -78,10 +76,8 @@ class ServerCommand:
         return tuple(map(self.args.value, (*flags.MODEL_SOURCES, "--hf-file")))
 
     @property
-    def name(self) -> str:
-        """What llama-server itself would call the model."""
-        if self.aliases:
-            return self.aliases[0]
+    def default_name(self) -> str:
+        """What llama-server would call the model if it had no alias."""
         if repository := self.args.value("--hf-repo") or self.args.value("--docker-repo"):
             return repository
         path = self.args.value("--model") or (self.args.value("--model-url") or "").split("?")[0]
@@ -89,17 +85,12 @@ class ServerCommand:
         return re.sub(r"[\ud800-\udfff]", "_", file) or "model"  # bytes that are not UTF-8
 
     def read_keys(self, cwd: Path) -> list[str]:
-        return [*self.keys, *(key for name in self.key_files for key in read_key_file(cwd / name))]
+        in_files = (key for name in self.key_files for key in fields.read_key_file(cwd / name))
+        return [*self.keys, *in_files]
 
 
 def program_name(word: str) -> str:
     return re.split(r"[/\\]", word)[-1].lower().removesuffix(".exe")
-
-
-def split_program(words: Sequence[str]) -> tuple[str | None, list[str]]:
-    """The program, with its subcommand as in `llama serve`, and the arguments."""
-    length = 0 if words[0].startswith("-") else 2 if [*words, ""][1] in SUBCOMMANDS else 1
-    return " ".join(words[:length]) or None, list(words[length:])
 
 
 def read_command(
@@ -112,7 +103,7 @@ def read_command(
 
     Flags and variables win over the settings `beneath` them.
     """
-    written = LlamaArgs(map(fields.plain_dashes, tokens))
+    written = fields.plain_args(tokens)
     if written and not written.options[0].flag:
         raise ConfigError(
             f"expected a flag such as -m after {binary}. The command starts with the "
@@ -120,29 +111,23 @@ def read_command(
         )
     args, rest = lift_variables(written, env)
     if beneath:
-        given = args
-        args = (
-            beneath.where(lambda o: o.name in flags.REPEATABLE or given.switch(o.flag) is None)
-            + args
-        )
+        kept = beneath.where(lambda o: o.name in flags.REPEATABLE or args.switch(o.flag) is None)
+        args = kept + args
     # A server that is given a model is no router, and ignores a router's flags.
-    ignored = (
-        args.only(*router.SOURCES, *router.SCHEDULING) if args.names_a_model() else LlamaArgs()
-    )
-    args = args.where(lambda option: option not in ignored.options)
+    for_a_router = (*router.SOURCES, *router.SCHEDULING) if args.names_a_model() else ()
+    ignored, args = args.only(*for_a_router), args.without(*for_a_router)
     for option in args.options:
         _check(option, "" if written.has(option.flag) else ", set by a LLAMA_* variable,")
     if not args.names_a_model():
         raise ConfigError("the command names no model. Add -m FILE.gguf or -hf USER/REPOSITORY.")
+    hosts, port = args.value("--host"), args.value("--port")
     return ServerCommand(
         binary=binary,
         args=args.without(*flags.GATEWAY_OWNED, "--alias"),
         taken_over=args.only(*flags.GATEWAY_OWNED),
         env=rest,
-        host=_host(args),
-        port=_read("--port", values.parse_port, port)
-        if (port := args.value("--port")) is not None
-        else None,
+        host=None if hosts is None else _read("--host", _parse_hosts, hosts),
+        port=None if port is None else _read("--port", values.parse_port, port),
         aliases=_listed(args, "--alias"),
         keys=[_read("--api-key", fields.read_key, key) for key in _listed(args, "--api-key")],
         key_files=[fields.expand_home(name) for name in args.values("--api-key-file")],
@@ -172,8 +157,7 @@ def _read(flag: str, parse: Callable[[str], T], text: str) -> T:
         raise ConfigError(f"{flag}: {error}.") from None
 
 
-def _host(args: LlamaArgs) -> str | None:
-    hosts = args.value("--host")
-    if hosts and any(host.strip().endswith(".sock") for host in hosts.split(",")):
-        raise ConfigError("--host: draftgate listens on TCP, not a UNIX socket. Give an address.")
-    return None if hosts is None else _read("--host", values.parse_hosts, hosts)
+def _parse_hosts(hosts: str) -> str:
+    if any(host.strip().endswith(".sock") for host in hosts.split(",")):
+        raise ValueError("draftgate listens on TCP, not a UNIX socket. Give an address")
+    return values.parse_hosts(hosts)

@@ -3,18 +3,17 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from draftgate.config.schema import Address
 from draftgate.config.server_command import ServerCommand
 from draftgate.config.text import printable
 from draftgate.errors import ConfigError
 from draftgate.importing.commands import commands_of
 from draftgate.importing.exposure import no_more_open
-from draftgate.importing.formats import Reading, read_source
-from draftgate.importing.given import Given
+from draftgate.importing.formats import read_source
 from draftgate.importing.invocation import WAY_OUT, Invocation
-from draftgate.importing.preset import read_preset
-from draftgate.importing.scope import ShellError
+from draftgate.importing.scope import Scope, ShellError
 from draftgate.importing.shells import Shell
-from draftgate.importing.source import Source
+from draftgate.importing.source import Given, Source
 
 MAX_COMMANDS = 256
 
@@ -22,30 +21,28 @@ MAX_COMMANDS = 256
 def collect(
     given: Given, environ: Mapping[str, str], shell: Shell | None
 ) -> tuple[list[ServerCommand], list[str]]:
-    """With the notices that belong to no one command."""
-    read = list(_readings(given, environ, shell))
-    found = [invocation for _, reading in read for invocation in reading.invocations]
-    presets = Given(given.cwd, [(s.name, text) for s, reading in read for text in reading.presets])
+    """The commands, and the notices that belong to no one of them."""
+    sources = list(_sources(given, environ, shell))
+    found = [invocation for source in sources for invocation in source.invocations]
+    presets = Given(given.cwd, [(s.name, text) for s in sources for text in s.presets])
     commands, faults = _commands(found, presets)
     unnamed = dict.fromkeys(name for name, _ in presets.texts if name not in presets.taken)
-    commands += _commands(list(map(read_preset, unnamed)), presets)[0]
+    commands += _commands(list(map(_router_for, unnamed)), presets)[0]
     if not commands:
         raise ConfigError("\n".join(faults))
-    notices = [notice for source, _ in read for notice in source.notices]
+    notices = [notice for source in sources for notice in source.notices]
     notices += [f"warning: {fault}" for fault in faults]
     is_certain = not any(invocation.doubts for invocation in found)
     notices += [] if is_certain else [WAY_OUT]
     has_key = any(command.keys or command.key_files for command in commands)
-    if not has_key and any(reading.mentions_a_key for _, reading in read):
+    if not has_key and any(source.mentions_a_key for source in sources):
         is_certain = False
         notices.append("warning: the text mentions a key, but none was found for a command.")
     commands, closing = no_more_open(commands, is_certain=is_certain)
     return commands, notices + closing
 
 
-def _readings(
-    given: Given, environ: Mapping[str, str], shell: Shell | None
-) -> Iterator[tuple[Source, Reading]]:
+def _sources(given: Given, environ: Mapping[str, str], shell: Shell | None) -> Iterator[Source]:
     def is_named(name: str) -> bool:
         others = (text for other, text in given.texts if other != name)
         return Path(name).name == ".env" or any(Path(name).name in text for text in others)
@@ -54,21 +51,32 @@ def _readings(
     for name, text in sorted(given.texts, key=lambda pair: is_named(pair[0])):
         if name in given.taken:
             continue
-        source = Source(name, environ, given, shell)
+        source = Source(name, Scope(environ), given, shell)
         try:
-            reading = read_source(text, source)
+            read_source(text, source)
         except ShellError as error:
             raise ConfigError(f"{name}: {error}.") from None
-        if not reading.invocations and not reading.presets:
+        if not source.invocations and not source.presets:
             absence = f"{name} holds no llama-server command."
             hints = source.notices or ["Paste one like `llama-server -m FILE`."]
-            hints += [WAY_OUT] * (WAY_OUT not in hints[-1])
+            if WAY_OUT not in hints[-1]:
+                hints.append(WAY_OUT)
             raise ConfigError("\n".join([absence, *map(printable, hints)]))
-        yield source, reading
+        yield source
+
+
+def _router_for(preset: str) -> Invocation:
+    """The plainest router that could serve a preset that came without its command."""
+    notice = (
+        f"a preset does not hold the router's address, so this listens on {Address()}. "
+        "Import the router's command too, to keep its address, keys and flags."
+    )
+    tokens = ["--models-preset", preset, "--port", str(Address().port)]
+    return Invocation(None, tokens, {}, where=preset, notices=[notice])
 
 
 def _commands(found: list[Invocation], presets: Given) -> tuple[list[ServerCommand], list[str]]:
-    """With the faults of the entries that are left out. Any other fault is raised."""
+    """The commands, and the fault of each entry that is left out. Any other fault is raised."""
     commands: list[ServerCommand] = []
     faults = []
     for invocation in found:

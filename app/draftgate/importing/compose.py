@@ -6,9 +6,8 @@ from draftgate.config.fields import expand_home
 from draftgate.importing.container import Container
 from draftgate.importing.entries import Entry
 from draftgate.importing.env_file import UNREADABLE, read_for_compose
-from draftgate.importing.expansion import expand
 from draftgate.importing.invocation import Invocation, join_path
-from draftgate.importing.scope import Scope, ShellError
+from draftgate.importing.scope import Scope, ShellError, expand
 from draftgate.importing.script import Script
 from draftgate.importing.source import Source
 
@@ -18,19 +17,19 @@ _OVERRIDES = [f"{n}.override.{e}" for n in ("compose", "docker-compose") for e i
 
 
 def read_compose(top: Entry, services: Entry, source: Source) -> Iterator[Invocation]:
-    folder = source.cwd / source.folder
+    folder, environ = source.cwd / source.folder, source.scope.environ
     text = source.given.read(folder / ".env")
     is_hidden = text is None and (folder / ".env").is_file()
-    dotenv = read_for_compose(folder / ".env", text or "", source.scope.apart(source.environ))
+    dotenv = read_for_compose(folder / ".env", text or "", source.scope.apart(environ))
     beside = [n for n in _OVERRIDES if (folder / n).is_file() and not source.name.endswith(n)]
     if top["include"]:
         source.notices.append("warning: `include` is not followed. Import those files too.")
     others = []
     for name, service in services.pairs():
-        scope = source.scope.apart(dotenv | dict(source.environ))
+        scope = source.scope.apart(dotenv | dict(environ))
         try:
             container = _Service(top, _layers(service, services), source, scope).container()
-            scope.borrowed = [name for name in scope.borrowed if name in source.environ]
+            scope.borrowed = [name for name in scope.borrowed if name in environ]
             found = Script(source, scope).contained(container, service.line)
         except ShellError as error:
             raise service.error(str(error)) from None
@@ -48,7 +47,7 @@ def read_compose(top: Entry, services: Entry, source: Source) -> Iterator[Invoca
 
 
 def _layers(service: Entry, services: Entry) -> list[Entry]:
-    """Those of this file that it extends, and then itself."""
+    """The services of this file that it extends, and then itself."""
     layers = [service]
     while base := layers[0]["extends"]:
         is_long = isinstance(base.value, dict)

@@ -83,11 +83,11 @@ class Container:
         found.listen_on(*self._address(found))
 
     def on_host(self, path: str) -> str:
-        """A path that is not mounted leads nowhere here, whatever the host has at it."""
+        """A path that is not mounted keeps only its name, so that no file of the host is read."""
         return self._mounted(path) or posixpath.basename(path)
 
     def _binary_on_host(self, found: Invocation) -> str | None:
-        """None where the image holds it."""
+        """The path of a binary that is mounted from the host. None for the image's own."""
         start, _, last = (found.binary or "").rpartition(" ")
         name, rest = (start, [last]) if last in SUBCOMMANDS else (found.binary or "", [])
         if "/" in name:

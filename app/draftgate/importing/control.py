@@ -68,9 +68,12 @@ class Block:
     names: tuple[str, ...] = field(compare=False)  # of the variables that it sets
     is_chain: bool = False  # a subshell, or after && or ||: its commands are read as certain
 
+    def __str__(self) -> str:
+        return f"{self.kind} on line {self.line}"
+
 
 def find_blocks(text: str, first_line: int, shell: str) -> list[Block]:
-    """In order. Only what is closed counts, so a sentence that starts with "if" opens nothing."""
+    """In order. A block counts only if it is closed, since a sentence may start with "if" too."""
     code = _NOT_CODE.sub(lambda match: " " * len(match[0]), text)
     spans = [*(_in_cmd(text, code) if shell == "cmd" else _by_keywords(code)), *_braces(code)]
     chains = [(*match.span(), CONDITION) for match in _CHAIN.finditer(code)]
@@ -101,7 +104,7 @@ def find_blocks(text: str, first_line: int, shell: str) -> list[Block]:
 
 
 def loads_variables(text: str, first_line: int) -> tuple[int, str] | None:
-    """The first line that does, as `export $(cat .env)` would, and any script that it runs."""
+    """The first line that sets variables unseen, as `source` does, and any script that it runs."""
     code = re.sub(r"(?im)^[ \t]*+(?:#|::|@?rem\b).*", "", text)
     if (found := _LOADS_VARIABLES.search(code)) is None:
         return None

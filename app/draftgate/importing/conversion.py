@@ -18,8 +18,8 @@ from draftgate.engine.args.translation import translate
 from draftgate.engine.process.binary import SUBCOMMANDS, BinaryInfo, Program, inspect_binary
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.importing.collecting import collect
-from draftgate.importing.given import Given
 from draftgate.importing.shells import Shell
+from draftgate.importing.source import Given
 from draftgate.importing.writing import write_config
 
 # Stands in for a binary that is not here. What it rewrites is translated back for an old build

@@ -1,14 +1,11 @@
 """The files of variables that a service names."""
 
-import io
 from collections.abc import Iterator
 from pathlib import Path
 
-from dotenv.parser import parse_stream
-
+from draftgate.config.environment import dotenv_entries
 from draftgate.errors import ConfigError
-from draftgate.importing.expansion import expand
-from draftgate.importing.scope import Scope
+from draftgate.importing.scope import Scope, expand
 
 UNREADABLE = "the variables in {} cannot be read here (name a copy as a second file to import)"
 
@@ -31,10 +28,8 @@ def read_for_systemd(path: Path, text: str, scope: Scope) -> dict[str, str]:
 
 def _entries(path: Path, text: str, scope: Scope) -> Iterator[tuple[str, str, bool]]:
     scope.spend(len(text))
-    for entry in parse_stream(io.StringIO(text)):
-        written = entry.original.string
+    for line, entry, is_literal in dotenv_entries(text):
         if entry.error:  # skipping it could drop a key
-            line = entry.original.line + written[: -len(written.lstrip()) or None].count("\n")
             raise ConfigError(f"{path}:{line}: expected NAME=value, with any quote closed.")
         if entry.key is not None and entry.value is not None:
-            yield entry.key, entry.value, written.partition("=")[2].lstrip().startswith("'")
+            yield entry.key, entry.value, is_literal

@@ -3,7 +3,6 @@
 import re
 import textwrap
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from draftgate.config.yaml_file import parse_yaml
 from draftgate.errors import ConfigError
@@ -33,31 +32,24 @@ _OUR_OWN = re.compile(r"^models:[ ]*+\n(?:[ #].*+\n|\n){0,200}?[ ]++(?:args|prof
 _MENTIONS_A_KEY = re.compile(r"^[^#;\n]*?(LLAMA_API_KEY|[-–—]api[-_]key)", re.MULTILINE)
 
 
-@dataclass
-class Reading:
-    invocations: list[Invocation] = field(default_factory=list)
-    presets: list[str] = field(default_factory=list)  # texts, which a router command may name
-    mentions_a_key: bool = False
-
-
-def read_source(text: str, source: Source) -> Reading:
-    reading, script = Reading(), Script(source, source.scope)
+def read_source(text: str, source: Source) -> None:
+    """Adds what it finds to `source`."""
+    script = Script(source, source.scope)
     for passage in passages(text):
-        reading.mentions_a_key |= bool(_MENTIONS_A_KEY.search(passage.text))
+        source.mentions_a_key |= bool(_MENTIONS_A_KEY.search(passage.text))
         is_script = passage.text.startswith("#!")
         if _YAML.search(passage.text) and not is_script:
-            reading.invocations += _from_yaml(passage, source)
+            source.invocations += _from_yaml(passage, source)
         elif _OUR_OWN.search(passage.text) and not is_script:
             raise ConfigError(f"{source.name} is a draftgate config. Give it to `draftgate serve`.")
         elif _UNIT.search(passage.text):
             settings, around = read_settings(passage.in_place)
-            reading.invocations += script.read(Passage(around), source.shell)
-            reading.invocations += read_units(settings, source)
+            source.invocations += script.read(Passage(around), source.shell)
+            source.invocations += read_units(settings, source)
         elif _PRESET.search(passage.text) and not is_script:
-            reading.presets.append(passage.in_place)
+            source.presets.append(passage.in_place)
         else:
-            reading.invocations += script.read(passage, source.shell)
-    return reading
+            source.invocations += script.read(passage, source.shell)
 
 
 def _from_yaml(passage: Passage, source: Source) -> Iterator[Invocation]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from draftgate.config.fields import plain_dashes
+from draftgate.config.fields import plain_args
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.args.variables import flag_for, lift_variables
 
@@ -13,7 +13,8 @@ WAY_OUT = (
     "LLAMA_ variables that it has."
 )
 
-# Stands for the script's folder, which is taken to be the config's, wherever `cd` has led since.
+# Stands for the script's own folder, which is taken to be the config's. Unlike a plain `.`, it is
+# not moved by a later `cd`.
 OWN_FOLDER = "././."
 
 Move = Callable[[str], str]
@@ -27,22 +28,25 @@ class Invocation:
     where: str = ""  # the file and the line
     notices: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # why it may differ from what really runs
-    unresolved: list[str] = field(default_factory=list, repr=False)  # as in its Scope
-    moves: list[Move] = field(default_factory=list)  # of a path as written, to this machine's
-    entry: str | None = None  # what its file calls it. The others can do without an entry.
+    unresolved: list[str] = field(default_factory=list, repr=False)  # variables that have no value
+    moves: list[Move] = field(default_factory=list)  # turn a path as written into this machine's
+    entry: str | None = None  # its name in a file of several. A fault in it only leaves it out.
     names: list[str] = field(default_factory=list)  # that clients ask for, if not its --alias
     model_keys: dict[str, object] = field(default_factory=dict)  # as in a ServerCommand
     top_keys: dict[str, object] = field(default_factory=dict)
-    sees_cache: bool = True  # of Hugging Face models, on this machine
+    sees_cache: bool = True  # whether it can see this machine's Hugging Face models
 
     @property
     def args(self) -> LlamaArgs:
         """With the flags that variables stand for."""
-        return lift_variables(LlamaArgs(map(plain_dashes, self.tokens)), self.env)[0]
+        return lift_variables(plain_args(self.tokens), self.env)[0]
+
+    def warn(self, text: str) -> None:
+        self.notices.append(f"warning: {self.where}: {text}")
 
     def listen_on(self, host: str, port: str | None) -> None:
         address = ("--host", "--port")
-        kept = LlamaArgs(map(plain_dashes, self.tokens)).without(*address)
+        kept = plain_args(self.tokens).without(*address)
         self.tokens = [*kept.tokens, "--host", host, *(["--port", port] if port else [])]
         self.env = {k: v for k, v in self.env.items() if flag_for(k) not in address}
 

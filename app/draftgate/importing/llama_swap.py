@@ -39,7 +39,7 @@ def read_llama_swap(top: Entry, models: Entry, source: Source) -> Iterator[Invoc
     groups = _groups(top, [name for name, _ in models.pairs()], source)
     takes_turns = set(groups.values()) == {_EXCLUSIVE}
     for name, model in models.pairs():
-        scope = source.scope.apart(source.environ)
+        scope = source.scope.apart(source.scope.environ)
         own = dict(top["macros"].pairs()) | dict(model["macros"].pairs())
         # Each backend gets its port from the gateway, so any will do.
         macros = _Macros(own, scope, MODEL_ID=name, PORT=str(Address().port))
@@ -59,17 +59,18 @@ def read_llama_swap(top: Entry, models: Entry, source: Source) -> Iterator[Invoc
             cause = "it starts several servers" if found else f"it runs {program}, not llama-server"
             source.notices.append(f"warning: {name} is left out: {cause}.")
             continue
-        found[0].listen_on(Address().host, str(Address().port))
-        found[0].tokens += [word for key in keys for word in ("--api-key", key)]
-        # Such an alias would answer without the settings that it stands for.
-        found[0].names = [n for n in dict.fromkeys(names) if n == name or n not in variants]
-        found[0].entry, own_keys = name, found[0].model_keys
-        own_keys |= {"ttl": ttl} if ttl else {}
-        own_keys |= {"preload": False} if preloaded.isdisjoint(names) else {}
-        own_keys |= {"group": groups[name]} if groups[name] and not takes_turns else {}
-        found[0].top_keys = {"router": True} | ({"models_max": 1} if takes_turns else {})
-        found[0].notices += [_ADDRESS, *_not_kept(name, model, variants)]
-        yield found[0]
+        (server,) = found
+        server.listen_on(Address().host, str(Address().port))
+        server.tokens += [word for key in keys for word in ("--api-key", key)]
+        # An alias that a filter gives settings to would answer without them, so it is dropped.
+        server.names = [n for n in dict.fromkeys(names) if n == name or n not in variants]
+        server.entry = name
+        server.model_keys |= {"ttl": ttl} if ttl else {}
+        server.model_keys |= {"preload": False} if preloaded.isdisjoint(names) else {}
+        server.model_keys |= {"group": groups[name]} if groups[name] and not takes_turns else {}
+        server.top_keys = {"router": True} | ({"models_max": 1} if takes_turns else {})
+        server.notices += [_ADDRESS, *_not_kept(name, model, variants)]
+        yield server
 
 
 def _groups(top: Entry, names: list[str], source: Source) -> dict[str, str | None]:
@@ -118,7 +119,7 @@ class _Macros:
 
 
 def _keys(top: Entry, source: Source) -> Iterator[str]:
-    scope = source.scope.apart(source.environ)
+    scope = source.scope.apart(source.scope.environ)
     macros = _Macros(dict(top["macros"].pairs()), scope)
     for item in top["apiKeys"].items():
         try:

@@ -58,7 +58,7 @@ _PARAM_PIECES = re.compile(rf"""#[^\n]*+|'[^']*+'|"[^"]*+"|{_BRACKETS}|[,)]""")
 
 
 def as_statements(text: str, scope: Scope) -> str:
-    """With the defaults of `param()` as assignments and no block comments. No line moves."""
+    """Turn the defaults of `param()` into assignments, and blank block comments. No line moves."""
 
     def blank(match: re.Match[str]) -> str:
         return re.sub(r"\S", " ", match[0])
@@ -107,7 +107,7 @@ def _words(text: str, position: int, scope: Scope) -> Read:
 
 
 def _variable(written: str, scope: Scope) -> str:
-    """Or an expression in brackets."""
+    """The value of a variable, or of an expression in brackets."""
     if written.startswith(("(", "$(")):
         inner, _, member = written.partition("(")[2].rpartition(")")
         words, end = _words(inner, 0, scope)

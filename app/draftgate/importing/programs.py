@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from draftgate.config.fields import plain_dashes
+from draftgate.config.fields import plain_args, plain_dashes
 from draftgate.config.server_command import ASSIGNMENT, WRAPPERS, program_name
 from draftgate.engine.args import router
 from draftgate.engine.args.llama_args import LlamaArgs
@@ -92,12 +92,12 @@ def starts_with_flag(tokens: Sequence[str]) -> bool:
 
 
 def names_a_model(tokens: Sequence[str]) -> bool:
-    args = LlamaArgs(map(plain_dashes, tokens))
+    args = plain_args(tokens)
     return args.names_a_model() or args.has(*router.SOURCES)
 
 
 def loads_a_gguf(tokens: Sequence[str]) -> bool:
-    args = LlamaArgs(map(plain_dashes, tokens))
+    args = plain_args(tokens)
     is_gguf = (args.value("--model") or "").lower().endswith(".gguf")
     return is_gguf or args.has("--hf-repo", "--models-preset")
 

@@ -24,12 +24,11 @@ MAX_STATEMENTS = 2000
 MAX_WORDS = 500  # in one command
 MAX_SHELLS = 4  # inside one another
 
-_CUT_SHORT = "the command ends inside a bracket, as at a | that needs quotes"
 _HOME = ("HOME", "USERPROFILE", "PWD")
 
 
 class Script:
-    """The readers of other formats come here too, with the words of one command."""
+    """`read` takes a script. Other formats give one command to `started` or `contained`."""
 
     def __init__(self, source: Source, scope: Scope, depth: int = 0) -> None:
         self._source = source
@@ -53,7 +52,7 @@ class Script:
                 raise ConfigError(f"{name}:{statement.line}: {error}.") from None
 
     def _joined(self, statements: Iterator[Statement]) -> Iterator[Statement]:
-        """A line that starts with a flag continues a command whose mark a web page swallowed."""
+        """A line that starts with a flag continues a command whose `\\` a web page lost."""
         held: Statement | None = None
         for statement in statements:
             self._count += 1
@@ -78,12 +77,12 @@ class Script:
 
     def _follow(self, statement: Statement) -> Iterator[Invocation]:
         words, line = statement.words, statement.line
-        blocks = [block for block in statement.inside if not block.is_chain]
         self._folder.leave_subshells(statement)
         if _sets_variables(words):
             self._assign(statement)
         elif words[0].lower() in CHANGING:
-            if blocks or statement.relies_on or any(u in words[-1] for u in self._scope.unresolved):
+            is_unset = any(text in words[-1] for text in self._scope.unresolved)
+            if statement.block or statement.relies_on or is_unset:
                 self._doubts.append(f"line {line} changes to a folder that is not certain")
             else:
                 self._folder.change(statement)
@@ -92,22 +91,8 @@ class Script:
             # What was not understood may be the program's name, or an option of its container.
             if (why := why_unread(words)) and not found and programs.may_be_a_server(words):
                 raise ShellError(why.removesuffix("."))
-            guesses = dict.fromkeys(statement.relies_on + statement.inherits)
-            doubts = [
-                *(
-                    f"the command is inside {block.kind} on line {block.line}"
-                    for block in blocks[-1:]
-                ),
-                *(
-                    f"{name} is set by {block.kind} on line {block.line}"
-                    for name, block in guesses
-                    if block not in statement.inside
-                ),
-                *statement.doubts,
-                *[_CUT_SHORT] * (words[-1].count("(") > words[-1].count(")")),
-            ]
             for invocation in found:
-                invocation.doubts += self._doubts + doubts
+                invocation.doubts += [*self._doubts, *_doubts_of(statement)]
                 invocation.run_in(self._folder.path)
                 yield invocation
             if not found and words[0].lower() not in programs.MENTIONING:
@@ -159,8 +144,7 @@ class Script:
                     "runs llama-server, name it as a second file to import."
                 )
             return found
-        assigned = dict(word.split("=", 1) for word in words[:at] if ASSIGNMENT.fullmatch(word))
-        scope, arguments = self._scope.child({**env, **assigned}), words[at + 1 :]
+        scope, arguments = self._scope.child({**env, **_assigned(words[:at])}), words[at + 1 :]
         scope.spend(len(text))
         for name, value in (*enumerate(arguments, start=1), ("@", BETWEEN_ITEMS.join(arguments))):
             scope.set(str(name), value, export=False)
@@ -180,8 +164,7 @@ class Script:
             return []
         start = programs.start_of_program(words)
         before, (binary, *tokens) = words[:start], words[start:]
-        assigned = (word.split("=", 1) for word in before if ASSIGNMENT.fullmatch(word))
-        env = {**env, **{name: expand_home(value) for name, value in assigned}}
+        env = {**env, **{name: expand_home(value) for name, value in _assigned(before).items()}}
         if program_name(binary) in programs.ENGINES:
             if "run" not in tokens[:2]:
                 return []
@@ -205,16 +188,15 @@ class Script:
         return found
 
     def contained(self, container: Container, line: int) -> list[Invocation]:
+        """The servers that a container starts, as they would run on the host."""
         scope = self._scope.apart({})
         scope.borrowed, scope.unresolved = self._scope.borrowed, self._scope.unresolved
-        found = self._inner(scope).started(
-            container.words(), container.env, line, container.on_host
-        )
+        words = container.words()
+        found = self._inner(scope).started(words, container.env, line, container.on_host)
         for invocation in found:
-            if invocation.binary and not programs.is_named_server(invocation.binary.split()[0]):
-                is_unified = invocation.binary.endswith(SUBCOMMANDS)
-                doubt = f"{program_name(invocation.binary)} may add arguments of its own"
-                invocation.doubts += [] if is_unified else [doubt]
+            binary = invocation.binary or "llama-server"
+            if not (programs.is_named_server(binary.split()[0]) or binary.endswith(SUBCOMMANDS)):
+                invocation.doubts.append(f"{program_name(binary)} may add arguments of its own")
             container.bring_to_host(invocation)
         return found
 
@@ -228,7 +210,7 @@ class Script:
     ) -> list[Invocation]:
         if plain_dashes(binary).startswith("-") and programs.loads_a_gguf([binary, *tokens]):
             found = Invocation(None, [binary, *tokens], {})
-        elif program_name(binary) == "llama" and tokens[:1] in [[word] for word in SUBCOMMANDS]:
+        elif program_name(binary) == "llama" and tokens and tokens[0] in SUBCOMMANDS:
             if not programs.is_server("llama-server", tokens[1:], env):
                 return []
             found = Invocation(f"{binary} {tokens[0]}", tokens[1:], {})
@@ -249,6 +231,21 @@ class Script:
         if self._scope.takes_arguments:
             found.notices.append(f"{self._source.name} is read as if it were given no arguments.")
         return [found]
+
+
+def _doubts_of(statement: Statement) -> Iterator[str]:
+    if statement.block:
+        yield f"the command is inside {statement.block}"
+    for name, block in statement.relies_on + statement.inherits:
+        if block not in statement.inside:
+            yield f"{name} is set by {block}"
+    yield from statement.doubts
+    if statement.words[-1].count("(") > statement.words[-1].count(")"):
+        yield "the command ends inside a bracket, as at a | that needs quotes"
+
+
+def _assigned(words: list[str]) -> dict[str, str]:
+    return dict(word.split("=", 1) for word in words if ASSIGNMENT.fullmatch(word))
 
 
 def _sets_variables(words: list[str]) -> bool:

@@ -10,9 +10,8 @@ from enum import StrEnum
 
 from draftgate.config.fields import expand_home
 from draftgate.importing.control import CMD_DEFAULT
-from draftgate.importing.expansion import VARIABLE, value_of
 from draftgate.importing.invocation import OWN_FOLDER
-from draftgate.importing.scope import Scope, ShellError
+from draftgate.importing.scope import VARIABLE, Scope, ShellError, value_of
 
 Read = tuple[list[str], int]
 
@@ -25,7 +24,7 @@ class Shell(StrEnum):
 
 UNCLOSED = "a quote or a bracket is never closed. Close it, or name the shell with --shell"
 _ASCII_QUOTES = str.maketrans("“”„‘’", '"""\'\'')
-# A web page may add blanks after the mark, and a terminal its second prompt after the break.
+# The end of a line that goes on. A web page may add blanks to it, and a terminal a second prompt.
 BREAK = r"[^\S\n]*+(?:\n(?:>>? (?=\s*+[-–—])|More\? )?|\Z)"
 _SUBSTITUTION = r"\$\((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+\)"
 SHARED = r"""
@@ -101,7 +100,7 @@ def read_words(
         if kind == "end":
             break
         if kind == "joint":
-            # People leave out the space before the mark, never meaning to glue a flag on.
+            # People leave out the space before a `\`, but never mean a flag to join the last word.
             if text.startswith(("-", "–", "—"), position):
                 words.end()
         elif kind in ("gap", "newline", "comment", "redirect"):

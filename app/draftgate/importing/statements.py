@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from draftgate.errors import ConfigError
 from draftgate.importing.control import Block, find_blocks
+from draftgate.importing.excerpts import from_process_list, from_prose
 from draftgate.importing.markdown import Passage
 from draftgate.importing.powershell import as_statements, read_powershell
-from draftgate.importing.process_list import listed_command
-from draftgate.importing.prose import excerpt
 from draftgate.importing.scope import Guess, Scope, ShellError
 from draftgate.importing.shells import Read, Shell, read_bash, read_cmd
 
@@ -69,16 +68,21 @@ class Statement:
     line: int
     words: list[str]
     inside: tuple[Block, ...] = ()
-    relies_on: tuple[Guess, ...] = ()  # through the variables that spell it
-    inherits: tuple[Guess, ...] = ()  # through those that a program would be started with
+    relies_on: tuple[Guess, ...] = ()  # the uncertain variables that its words use
+    inherits: tuple[Guess, ...] = ()  # those that a program would be started with
     doubts: tuple[str, ...] = ()
     follows_prose: bool = False
+
+    @property
+    def block(self) -> Block | None:
+        """The innermost one that makes it uncertain whether this runs."""
+        return next((block for block in reversed(self.inside) if not block.is_chain), None)
 
 
 def read_statements(
     passage: Passage, name: str, scope: Scope, shell: Shell | None
 ) -> Iterator[Statement]:
-    """Lazily, since the caller's assignments to `scope` bear on the statements after them."""
+    """Reads one at a time, since what the caller assigns in `scope` changes the next."""
     text, line, position = passage.text, passage.line, 0
     usual = shell or _sure_shell(text) or _LANGUAGES.get(passage.language) or _likely_shell(text)
     scope.delays_expansion |= "enabledelayedexpansion" in text.lower()
@@ -121,14 +125,15 @@ def _next(
     """The statements from `first` on, where they end, and whether prose may add to them."""
     if not start or text[start - 1] == "\n":
         end = text.find("\n", first) + 1 or len(text)
-        if listed := listed_command(text[first:end].rstrip()):
+        if listed := from_process_list(text[first:end].rstrip()):
             return [listed], end, False
-        if cut := excerpt(text[first:end].rstrip()):
+        if excerpt := from_prose(text[first:end].rstrip()):
+            commands, has_more = excerpt
             found, position = [], 0
-            while position < len(cut.commands):
-                words, position = read(cut.commands, position, scope)
+            while position < len(commands):
+                words, position = read(commands, position, scope)
                 found.append(words)
-            return found, end, cut.has_more
+            return found, end, has_more
         if _is_skipped(text[first:end]):
             return [], end, False
     words, end = read(text, first, scope)

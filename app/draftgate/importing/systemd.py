@@ -78,10 +78,11 @@ class _Unit:
             self._scope.set(name, value, export=False)
         self._doubts: list[str] = []
         self._settings: dict[str, list[Setting]] = {}
-        for setting in settings:  # an empty value clears the list
-            earlier = self._settings.get(setting.key, []) if setting.value else []
-            earlier += [setting] * bool(setting.value)
-            self._settings[setting.key] = earlier
+        for setting in settings:
+            if setting.value:
+                self._settings.setdefault(setting.key, []).append(setting)
+            else:  # an empty value clears the list
+                self._settings.pop(setting.key, None)
         self.line = 1
 
     def invocations(self) -> Iterator[Invocation]:
@@ -115,6 +116,7 @@ class _Unit:
             yield from map(self._specified, split_words(setting.value))
 
     def _specified(self, text: str) -> str:
+        """With systemd's specifiers, such as %h and %i, filled in."""
         name = Path(self._source.name).name
         stem = name.rpartition(".")[0]
         prefix, _, instance = stem.partition("@")
@@ -186,7 +188,7 @@ class _Unit:
         return [*options, *self._words("PodmanArgs"), image, *self._words("Exec")]
 
     def _complete(self, found: Invocation) -> None:
-        has = {key for key, settings in self._settings.items() if settings}
+        has = self._settings.keys()
         found.env = {name: expand_home(value) for name, value in found.env.items()}
         found.doubts += self._doubts
         found.doubts += [f"{key}= limits who can reach it" for key in _NARROWING if key in has]

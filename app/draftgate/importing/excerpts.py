@@ -1,15 +1,22 @@
-"""Cuts a command out of a line of prose, where a forum or a chat flattened it."""
+"""Cuts a command out of a line that is not shell code: a process list, or a forum's prose."""
 
 import re
-from dataclasses import dataclass
 
 from draftgate.config.fields import plain_dashes
 from draftgate.config.server_command import WRAPPERS
 from draftgate.engine.args import flags, switches
+from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.importing.programs import ENGINES, MENTIONING, SHELLS, names_a_model
 
 MAX_LINE = 20_000
 
+# A line of the shell's history does have quotes. It has two spaces after its number, so it fails.
+_LISTED = re.compile(
+    r"""(?P<variables>(?:\w++=\S*+[ ]++)*+)
+        (?: [└├─]*+\d++ | (?:\S++[ ]++){0,9}?\d++[ ].{0,120}?(?<!\S)[\d:-]+:\d\d(?:\.\d++)? )
+        [ ](?P<program>\S{0,300}?llama(?:[-_]server\S*+|[ ]server?))[ ](?P<arguments>-.*+)""",
+    re.VERBOSE,
+)
 _START = re.compile(
     r"""(?<![^\s`"'“(:])(?:[A-Z_][A-Z0-9_]*+=\S*+[ ]++){0,20}
         (?: (?:docker|podman)[ ]run[ ].{0,2000}?(?<!\S)[^\s=:]*llama[^\s=:]*:[\w.-]++
@@ -26,14 +33,23 @@ _STARTS_CODE = {*WRAPPERS, *MENTIONING, *ENGINES, *SHELLS, "cd", "export", "set"
 _HOLDS_SETTINGS = re.compile(r"(?<!\S)[-–—]{1,2}[a-z]|[A-Z_]{2}=|\bkey\b")
 
 
-@dataclass(frozen=True, slots=True)
-class Excerpt:
-    commands: str  # with ` & ` between them
-    has_more: bool  # the prose may hold settings too
+def from_process_list(line: str) -> list[str] | None:
+    """The words of a line of `pgrep -a`, `ps` or `systemctl status`, where nothing is quoted."""
+    found = _LISTED.fullmatch(line)
+    if found is None or line.endswith((" \\", " ^", " `")):
+        return None
+    words = [*found["variables"].split(), *found["program"].split()]
+    for option in LlamaArgs(found["arguments"].split(" ")).options:
+        is_one = option.values and switches.most_values(option.flag) == 1
+        words += [option.flag, " ".join(option.values)] if is_one else option.tokens
+    return words
 
 
-def excerpt(line: str) -> Excerpt | None:
-    """None for a line that is all command, or has none."""
+def from_prose(line: str) -> tuple[str, bool] | None:
+    """The commands with ` & ` between them, and whether the prose may hold settings too.
+
+    None for a line that is all command, or has none.
+    """
     if len(line) > MAX_LINE or "llama" not in line or line.startswith(("#", "::")):
         return None
     commands: list[str] = []
@@ -53,7 +69,7 @@ def excerpt(line: str) -> Excerpt | None:
     if not commands:
         return None
     has_more = _HOLDS_SETTINGS.search(" ".join([*prose, line[position:]]))
-    return Excerpt(" & ".join(commands), bool(has_more))
+    return " & ".join(commands), bool(has_more)
 
 
 def _is_prose(before: str, after: str) -> bool:
