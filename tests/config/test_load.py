@@ -94,6 +94,7 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         ),
         (MODEL + "    turns: first\n", "It belongs under a profile"),
         (MODEL + "    zzz: 1\n", "The keys here are args, env,"),
+        ("models:\n  '[key]': {zzz: 1}\n", "c.yaml:2: models.[key].zzz: unknown key"),
         ("base_dir: /\n" + MODEL, "c.yaml:1: base_dir: unknown key"),
         (MODEL + "    ttl: soon\n", "c.yaml:4: models.m.ttl: expected a time"),
         (MODEL + "    ttl: 0\n", "at once or never"),
@@ -257,6 +258,15 @@ def test_faults_in_variables_name_the_variable(load, tmp_path):
     (tmp_path / ".env").write_text("A=1\n\nDRAFTGATE_API_KEYS='unclosed\n")
     with pytest.raises(ConfigError, match=r"\.env:3: expected NAME=value"):
         load(MODEL)
+
+
+def test_a_folder_that_cannot_be_entered(tmp_path, monkeypatch):
+    closed = tmp_path / ("x" * 300)  # unlike a folder's mode, too long a name stops root too
+    with pytest.raises(ConfigError, match=r"c\.yaml cannot be read"):
+        load_config(closed / "c.yaml")
+    (tmp_path / "c.yaml").write_text(MODEL)
+    monkeypatch.setattr(Path, "cwd", lambda: closed)
+    assert list(load_config(tmp_path / "c.yaml").models) == ["m"]
 
 
 def test_a_key_file(load, tmp_path):

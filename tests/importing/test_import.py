@@ -227,6 +227,32 @@ def test_a_key_file_from_another_machine_stays_required(tmp_path):
     assert (config.api_keys, config.allow_anonymous) == (["sk-1"], False)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "llama-server -m a.gguf --api-key-file keys",
+        "services:\n  owl:\n    image: llama.cpp:server\n    command: -hf a/b",
+        "[Service]\nExecStart=llama-server -m /a.gguf",
+    ],
+)
+def test_a_folder_that_cannot_be_entered_counts_as_empty(text, tmp_path):
+    closed = tmp_path / ("x" * 300)  # unlike a folder's mode, too long a name stops root too
+    written, notices = import_config([("paste", text)], {"PATH": ""}, closed)
+    (tmp_path / "empty").mkdir()
+    assert (written, notices) == import_config([("paste", text)], {"PATH": ""}, tmp_path / "empty")
+
+
+def test_dockers_file_of_variables_may_be_given_as_a_second_file():
+    command = "docker run -p 7000:8080 --env-file /nowhere/llm.env llama.cpp:server -hf a/b"
+    config, _, notices = imported({"llm.env": "# mine\nLLAMA_API_KEY=k\n", "run.sh": command})
+    assert (config.api_keys, str(config.listen)) == (["k"], "0.0.0.0:7000")
+    assert "cannot be read" not in notices
+
+
+def test_a_blank_entrypoint_is_not_the_binary():
+    assert imported("docker run --entrypoint ' ' x -m a.gguf")[0].llama_server == "llama-server"
+
+
 def test_nothing_pasted_is_run(tmp_path):
     ran = tmp_path / "ran"
     (binary := tmp_path / "llama-server").write_text(f"#!/bin/sh\ntouch {ran}\n")
@@ -254,6 +280,7 @@ def test_nothing_pasted_is_run(tmp_path):
         ("llama-server -m a" + " -v" * 3000, "500 words"),
         ("llama-server -m a -r " + "$x" * 600, "over 500 variables"),
         ("llama-server -m “a.gguf", "never closed"),
+        (r"llama-server --models-dir $'a\x00'", "code on line 1 that is not understood"),
         ("llama-server -m a\n" * 257, "over 256 commands"),
     ],
 )

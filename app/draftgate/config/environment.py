@@ -1,6 +1,7 @@
 """Top-level keys set as DRAFTGATE_<KEY>, in the environment or in a .env file."""
 
 import io
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,7 +37,9 @@ def read_overrides(environ: Mapping[str, str], folders: Iterable[Path]) -> Overr
     found = [
         entry
         for folder in dict.fromkeys(folders)
-        if (folder / ".env").is_file()  # a virtual environment may have that name
+        # A virtual environment may have that name. Path.is_file raises in a folder that this user
+        # may not enter, as after `sudo -u`.
+        if os.path.isfile(folder / ".env")  # noqa: PTH113
         for entry in _read_dotenv(folder / ".env", environ)
     ]
     found += [(name, value, name) for name, value in environ.items()]

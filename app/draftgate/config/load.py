@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +39,12 @@ def load_config(
     path: Path, listen: str | None = None, environ: Mapping[str, str] | None = None
 ) -> Config:
     """`listen` wins over the environment, that over .env, and that over the file."""
-    if not path.exists():
-        raise ConfigError(
-            f"{path} does not exist. Name a config with --config, write one with "
-            "`draftgate import`, or serve a command with `draftgate run llama-server ...`."
-        )
+    with suppress(OSError):  # reading the file names the cause
+        if not path.exists():
+            raise ConfigError(
+                f"{path} does not exist. Name a config with --config, write one with "
+                "`draftgate import`, or serve a command with `draftgate run llama-server ...`."
+            )
     file = read_yaml(path)
     data = {} if file.data is None else file.data
     if not isinstance(data, dict):
@@ -90,13 +92,14 @@ def validate(data: Mapping[str, Any], locate: Callable[[KeyPath], str] = dotted)
 
 
 def _describe(fault: ErrorDetails, locate: Callable[[KeyPath], str]) -> str:
-    at = tuple(part for part in fault["loc"] if part != "[key]")
+    at = fault["loc"]
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, Invalid):
         at += cause.at
     if fault["type"] == "extra_forbidden":
         message = _unknown_key(at)
     else:
+        at = at[:-1] if at[-1:] == ("[key]",) else at  # pydantic's mark of a fault in a name
         general = fault["msg"].replace("Input should be", "must be")
         message = str(cause) if cause else _PLAINER.get(fault["type"], general)
     return f"{locate(at)}: {message}{'' if message.endswith('?') else '.'}"

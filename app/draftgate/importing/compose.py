@@ -1,5 +1,6 @@
 """Reads the services of a Compose file."""
 
+import os
 from collections.abc import Iterator
 
 from draftgate.config.fields import expand_home
@@ -19,9 +20,11 @@ _OVERRIDES = [f"{n}.override.{e}" for n in ("compose", "docker-compose") for e i
 def read_compose(top: Entry, services: Entry, source: Source) -> Iterator[Invocation]:
     folder, environ = source.cwd / source.folder, source.scope.environ
     text = source.given.read(folder / ".env")
-    is_hidden = text is None and (folder / ".env").is_file()
+    # Path.is_file raises in a folder that this user may not enter.
+    present = [n for n in (".env", *_OVERRIDES) if os.path.isfile(folder / n)]  # noqa: PTH113
+    is_hidden = text is None and ".env" in present
     dotenv = read_for_compose(folder / ".env", text or "", source.scope.apart(environ))
-    beside = [n for n in _OVERRIDES if (folder / n).is_file() and not source.name.endswith(n)]
+    beside = [n for n in _OVERRIDES if n in present and not source.name.endswith(n)]
     if top["include"]:
         source.notices.append("warning: `include` is not followed. Import those files too.")
     others = []

@@ -1,5 +1,6 @@
 """From other people's files to the text of a config."""
 
+import os
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -46,8 +47,10 @@ def import_config(
     """`texts` pairs each name with its text. Returns the config and the notices that head it."""
     commands, notices = collect(Given(cwd, list(texts)), environ, shell)
     commands = [_for_binary(command, llama_server, environ, cwd) for command in commands]
-    # A key file that is not on this machine stays a reference, so that its keys are not dropped.
-    absent = [n for command in commands for n in command.key_files if not (cwd / n).exists()]
+    # A key file that is not here, or is in a folder that this user may not enter, stays a
+    # reference, so that its keys are not dropped.
+    key_files = (name for command in commands for name in command.key_files)
+    absent = [name for name in key_files if not os.path.exists(cwd / name)]  # noqa: PTH110
     if len(set(absent)) == 1:
         commands = [
             replace(c, key_files=[n for n in c.key_files if n not in absent]) for c in commands

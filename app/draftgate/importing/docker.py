@@ -2,13 +2,14 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 from draftgate.config.fields import expand_home
-from draftgate.config.text import read_text
 from draftgate.errors import ConfigError
 from draftgate.importing.container import Container
 from draftgate.importing.scope import Scope
+from draftgate.importing.source import Given
 
 _SWITCH = re.compile(
     r"-[ditPq]+|--(rm|init|privileged|detach|interactive|tty|read-only|publish-all|quiet|replace"
@@ -26,8 +27,10 @@ _HERE = re.compile(r"^(\$\(pwd\)|`pwd`|\$\{?PWD\}?|%cd%)", re.IGNORECASE)
 Options = dict[str, list[str]]
 
 
-def read_docker_run(words: list[str], scope: Scope, env: dict[str, str], cwd: Path) -> Container:
-    """`words` follow `docker run`."""
+def read_docker_run(
+    words: list[str], scope: Scope, env: dict[str, str], given: Given, folder: str = ""
+) -> Container:
+    """`words` follow a `docker run` that is typed in `folder`."""
     options, image, command = _split(words, scope)
     container = Container(
         image,
@@ -47,7 +50,12 @@ def read_docker_run(words: list[str], scope: Scope, env: dict[str, str], cwd: Pa
     for gpus in options["--gpus"] + options["--device"]:
         if chosen := re.search(r"(?:device|nvidia\.com/gpu)=([\w,-]+)", gpus):
             container.gpus = ",".join(filter(None, [container.gpus, chosen[1]]))
-    entries = [line for name in options["--env-file"] for line in _lines(cwd, name, container)]
+    entries = []
+    for name in options["--env-file"]:
+        lines = _lines(given, given.cwd / expand_home(folder) / expand_home(name))
+        if lines is None:
+            container.doubts.append(f"the variables in {name} cannot be read here")
+        entries += lines or []
     for entry in entries + options["--env"]:
         name, equals, value = entry.partition("=")
         container.env[name] = (
@@ -74,11 +82,9 @@ def _split(words: list[str], scope: Scope) -> tuple[Options, str, list[str]]:
     return options, "", []
 
 
-def _lines(cwd: Path, name: str, container: Container) -> list[str]:
-    """docker takes each line as it is, quotes included."""
-    try:
-        lines = read_text(cwd / expand_home(name)).split("\n")
-    except ConfigError:
-        container.doubts.append(f"the variables in {name} cannot be read here")
-        return []
-    return [line.strip() for line in lines if line.strip() and line.strip()[0] != "#"]
+def _lines(given: Given, path: Path) -> list[str] | None:
+    """docker takes each line as it is, quotes included. None for a file that cannot be read."""
+    with suppress(ConfigError):
+        if (text := given.read(path)) is not None:
+            return [line for line in map(str.strip, text.split("\n")) if line and line[0] != "#"]
+    return None

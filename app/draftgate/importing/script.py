@@ -169,8 +169,8 @@ class Script:
             if "run" not in tokens[:2]:
                 return []
             rest = list(map(plain_dashes, tokens[tokens.index("run") + 1 :]))
-            cwd = self._source.cwd / expand_home(self._folder.path)
-            found = self.contained(read_docker_run(rest, self._scope, env, cwd), line)
+            given, folder = self._source.given, self._folder.path
+            found = self.contained(read_docker_run(rest, self._scope, env, given, folder), line)
         elif (text := programs.shell_script(words[start:])) is not None:
             inner = self._inner(self._scope.child(env))
             found = list(inner.read(Passage(text, line), Shell.BASH))
@@ -194,7 +194,7 @@ class Script:
         words = container.words()
         found = self._inner(scope).started(words, container.env, line, container.on_host)
         for invocation in found:
-            binary = invocation.binary or "llama-server"
+            binary = (invocation.binary or "").strip() or "llama-server"
             if not (programs.is_named_server(binary.split()[0]) or binary.endswith(SUBCOMMANDS)):
                 invocation.doubts.append(f"{program_name(binary)} may add arguments of its own")
             container.bring_to_host(invocation)

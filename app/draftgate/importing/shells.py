@@ -137,7 +137,8 @@ def read_bash(text: str, position: int, scope: Scope) -> Read:
         if kind == "unread":
             words.pieces.append(scope.unread())
         elif kind == "ansi":
-            words.pieces.append(re.sub(r"\\([abfnrtv\\'\"]|x[0-7][0-9a-fA-F])", _unescape, written))
+            value = re.sub(r"\\([abfnrtv\\'\"]|x[0-7][0-9a-fA-F])", _unescape, written)
+            words.pieces.append(scope.unread() if "\0" in value else value)  # no argument holds one
         elif kind == "quoted" and "@" in written and re.fullmatch(_BASH_VARIABLE, written):
             items = variable(written)
             for index, item in enumerate(items.split(BETWEEN_ITEMS) if items else ()):

@@ -1,5 +1,6 @@
 """Reads a systemd service, or the unit of a Podman container."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -41,7 +42,9 @@ _DOCKER_OPTIONS = {
 
 def read_units(settings: list[Setting], source: Source) -> Iterator[Invocation]:
     units = _units(settings)
-    for drop_in in sorted((source.cwd / f"{source.name}.d").glob("*.conf")):
+    folder = source.cwd / f"{source.name}.d"
+    # Path.glob raises inside a folder that this user may not enter.
+    for drop_in in sorted(folder.glob("*.conf")) if os.path.isdir(folder) else ():  # noqa: PTH112
         line = units[-1][0].line
         units[-1] += [replace(s, line=line) for s in read_settings(read_text(drop_in))[0]]
         source.notices.append(f"the drop-in {drop_in.name} is read too.")
@@ -91,7 +94,7 @@ class _Unit:
         for start in self._settings.get("Image") or self._settings.get("ExecStart", []):
             self.line = start.line
             if start.key == "Image":
-                container = read_docker_run(self._podman(), self._scope, {}, self._source.cwd)
+                container = read_docker_run(self._podman(), self._scope, {}, self._source.given)
                 container.env = env | container.env
                 words, found = [container.image], script.contained(container, start.line)
             else:
