@@ -25,7 +25,7 @@ def find_program(command: str, base_dir: Path, search_path: str | None = None) -
         (command[: gap.start()], tuple(command[gap.end() :].split()))
         for gap in reversed(list(islice(re.finditer(" +", command), MOST_SPACES)))
     ]
-    faults = []
+    faults: list[ConfigError] = []
     for name, words in readings:
         try:
             return Program(_find_binary(_unquoted(name), base_dir, search_path), words)
