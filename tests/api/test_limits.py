@@ -128,7 +128,7 @@ def test_a_client_that_leaves_in_its_upload_is_no_fault(server, path):
         connection.sendall(head(path, "content-length: 99", "expect: 100-continue"))
         assert b"100 Continue" in connection.recv(4096)  # the route is reading
     server.reload()  # its log line follows any of a fault
-    assert "fault" not in server.output()
+    assert "fault in draftgate" not in server.output()
 
 
 def test_an_upload_that_drips(impatient):

@@ -62,6 +62,7 @@ def page(browser):
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
         yield page
+        page.unroute_all(behavior="ignoreErrors")  # it may be in the middle of a refresh
     assert faults == []
 
 
