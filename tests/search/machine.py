@@ -58,12 +58,17 @@ class Machine:
         reading = read / self.prefill(candidate) * self.slowing
         return Observation(read, 0, reading, tokens + 1, seconds, *drafts, concurrency=streams)
 
-    def serve(self, conversations=8, turns=6, context=3000, read=500, tokens=200, streams=1):
-        planner = self.planner
+    def serve(self, conversations=8, turns=6, context=3000, read=500, tokens=200, **settings):
+        planner, streams, growth = (
+            self.planner,
+            settings.get("streams", 1),
+            settings.get("growth", 10),
+        )
         for _ in range(conversations):
             key = next(self._keys)
             for turn in range(turns):
-                situation, on = Situation(key, context + 10 * turn, turn), self.winner
+                situation = Situation(key, context + growth * turn, turn)
+                on = settings.get("on", self.winner)
                 runs = [
                     self.run(c, situation, tokens, read, streams) for c in (on, planner.command)
                 ]

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from draftgate.policy.types import Observation, Situation
 from draftgate.search import OFF, budget
+from draftgate.search.jobs import Step, Task
 from draftgate.search.served import Part, divide
 from draftgate.state.search import GainState
 from tests.search.machine import N3, Machine
@@ -63,14 +64,26 @@ def test_every_second_of_a_request_is_counted_once(parts):
     assert min(shares) >= 0 and sum(shares) == pytest.approx(whole, abs=1e-6)
 
 
+def wait_for(totals, idle_after, at_risk, **task):
+    tasks = [Task(Step.TRY, OFF, True, **task)]
+    return budget.next_task(tasks, totals, idle_after, at_risk, 0)[1]
+
+
 def test_idle_work_waits_longer_the_more_a_return_would_cost():
     totals = GainState(busy=10_000)
-    waits = [budget.wait_for(totals, 120, at_risk, urgent=True) for at_risk in (0, 6, 60)]
+    waits = [wait_for(totals, 120, at_risk) for at_risk in (0, 6, 60)]
     assert 120 == waits[0].seconds < waits[1].seconds < waits[2].seconds
     assert "about 6.0 s" in waits[1].why
 
 
 def test_past_its_budget_idle_work_stops_until_more_has_been_served():
-    wait = budget.wait_for(GainState(busy=1000, idle_waits=15), 1, 0, urgent=True)
+    wait = wait_for(GainState(busy=1000, idle_waits=15), 1, 0)
     assert wait.seconds == budget.LONG_PAUSE and "after 500 s more of serving" in wait.why
-    assert budget.wait_for(GainState(busy=1501, idle_waits=15), 1, 0, urgent=True).seconds == 1
+    assert wait_for(GainState(busy=1501, idle_waits=15), 1, 0).seconds == 1
+
+
+def test_past_the_budget_a_first_look_gets_one_more_try_in_a_break():
+    once, twice = (GainState(busy=1000, idle_waits=15, held_up=count) for count in (1, 2))
+    assert wait_for(once, 1, 0, is_first_look=True).seconds == budget.BREAK
+    assert wait_for(once, 1, 0).seconds == budget.LONG_PAUSE
+    assert wait_for(twice, 1, 0, is_first_look=True).seconds == budget.LONG_PAUSE

@@ -27,6 +27,16 @@ def searched(*args, **settings):
     return machine
 
 
+def interrupt_at(last):
+    number = count(1)
+
+    def before_pass(_):
+        if next(number) == last:
+            raise Interrupted
+
+    return before_pass
+
+
 def best_speed(machine):
     return max(machine.speed(Candidate("head", length)) for length in range(17))
 
@@ -83,13 +93,8 @@ def test_the_command_runs_before_and_after_each_candidate_on_the_same_requests()
 
 
 def test_nothing_is_compared_with_a_run_from_an_earlier_spell():
-    machine, number = Machine(sources=[NGRAM]), count(1)
-
-    def interrupt(_):
-        if next(number) == 4:
-            raise Interrupted
-
-    machine.before_pass = interrupt
+    machine = Machine(sources=[NGRAM])
+    machine.before_pass = interrupt_at(4)
     machine.serve()
     machine.idle()
     assert not machine.planner.has_measured and not machine.planner.dropped
@@ -104,6 +109,60 @@ def test_a_leader_is_confirmed_on_requests_that_did_not_choose_it():
     machine.factor = lambda c, run: 1.0 if c == OFF or id(run[0]) in lucky else 0.4
     steps = [task.step for task in machine.idle()]
     assert Step.CONFIRM in steps and machine.winner == OFF
+
+
+def deep_session(machine, turns=40):
+    """One agent's conversation, from 10,000 to 49,000 tokens."""
+    machine.serve(1, turns, context=10_000, growth=1000)
+
+
+def test_on_deep_traffic_a_clear_winner_is_found_in_four_short_passes():
+    machine = Machine(sources=(), others=[N3])
+    deep_session(machine)
+    machine.before_pass = interrupt_at(5)
+    machine.idle()
+    assert machine.winner == N3
+    replays = [replay for job in machine.passes[:4] for replay in job.replays]
+    assert sum(replay.cold for replay in replays) == 4
+    assert max(replay.request.situation.context for replay in replays) <= 16_000
+
+
+def test_a_first_look_crowns_nothing_that_leads_on_one_half_alone():
+    for lucky_half in (False, True):
+        machine = Machine(sources=(), others=[N3])
+        deep_session(machine)
+        lucky = {id(r.situation) for r in machine.planner.live.half(held_out=lucky_half)}
+        machine.factor = lambda c, run, lucky=lucky: 1 if c == OFF or id(run[0]) in lucky else 0.4
+        machine.before_pass = interrupt_at(5)
+        machine.idle()
+        assert machine.planner.has_measured and machine.winner == OFF
+
+
+@pytest.mark.parametrize(("early", "late", "winner"), [(1, 0.2, OFF), (0.3, 1, N3)])
+def test_full_rounds_correct_a_first_look_that_early_turns_misled(early, late, winner):
+    machine = Machine(sources=(), others=[N3])
+    machine.factor = lambda c, run: 1 if c == OFF else early if run[0].context < 18_000 else late
+    for _ in range(2):
+        deep_session(machine)
+        machine.idle()
+    assert machine.winner == winner
+
+
+def test_an_audit_of_an_agents_side_requests_does_not_unseat_the_winner():
+    machine = Machine(sources=(), others=[N3])
+    machine.factor = lambda c, run: 0.2 if c == N3 and run[0].context < 1000 else 1.0
+    deep_session(machine)
+    machine.idle()
+    machine.serve(conversations=4, turns=1, context=450, tokens=20)
+    assert [task.step for task in machine.idle()][:1] == [Step.AUDIT]
+    assert machine.winner == N3 and not machine.audit.pending
+
+
+def test_an_audit_of_what_served_after_a_collapse_can_make_it_the_winner():
+    machine = searched(N3, ())
+    machine.factor = lambda candidate, _: 0.1 if candidate == N3 else 1.0
+    machine.serve(conversations=1, on=OFF)
+    assert machine.idle()[0].step is Step.AUDIT and machine.winner == OFF
 
 
 def test_more_turns_of_one_conversation_do_not_narrow_the_interval_as_more_conversations_do():

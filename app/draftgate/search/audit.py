@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from draftgate.search.candidates import Candidate
-from draftgate.search.requests import DEEP, FEWEST, Request, round_size
+from draftgate.search.requests import FEWEST, Request, round_size
 from draftgate.search.served import Served
 from draftgate.search.statistics import RUN_NOISE, Z95, Sample, by_conversation, jackknife
 from draftgate.state.search import Comparison, GainState
@@ -66,6 +66,7 @@ class Audit:
         seconds = request.prefill_seconds + request.decode_seconds + served.on_command
         self.add_wait(served.waited, by_idle_work=by_idle_work)
         totals.busy += seconds
+        totals.held_up += by_idle_work
         if served.is_command:
             totals.requests += 1
             totals.served += seconds
@@ -79,8 +80,7 @@ class Audit:
         if on and request.is_replayable and (rank := self._random.random()) < self._highest_rank:
             added.kept[request] = rank
         # A deep conversation is audited on its own, so that a round has only one to read.
-        is_deep = request.situation.context > DEEP and request.streams == 1
-        key = on, request.conversation if is_deep else None
+        key = on, request.conversation if request.is_deep else None
         self._batches.setdefault(key, Batch()).add(added)
         if sum([len(batch.kept) for batch in self._batches.values()]) > KEPT:
             ranks = ((b.kept[r], r) for b in self._batches.values() for r in b.kept)
@@ -98,9 +98,6 @@ class Audit:
         self._merge_small_batches()
         ready = [key for key, batch in self._batches.items() if batch.kept]
         return sorted(ready, key=lambda key: -self._batches[key].decode_seconds)
-
-    def seconds(self, key: Key) -> float:
-        return self._batches[key].decode_seconds
 
     def sample(self, key: Key) -> list[Request]:
         return self._batches[key].sample()

@@ -15,6 +15,7 @@ UNNOTICED = 0.5  # seconds of waits that are allowed before anything has been se
 SECONDS_A_WAIT = 3.0  # each so many that a returning request would lose add one `idle_after`
 MOST_WAITS = 7.0  # times `idle_after`, for work that may change the winner
 LONG_PAUSE = 7200.0  # seconds, after which the user has gone and work needs no budget
+BREAK = 1800.0  # seconds, after which a first look needs none
 
 ONLY_A_PAUSE = "`idle_after` has to pass with no request"
 
@@ -28,14 +29,17 @@ def next_task(
     tasks: Sequence[Task], totals: GainState, idle_after: float, at_risk: float, idle: float
 ) -> tuple[Task, Wait] | None:
     """The first that may begin after `idle` seconds without a request, or else the soonest."""
-    waits = [(task, wait_for(totals, idle_after, at_risk, urgent=task.urgent)) for task in tasks]
+    waits = [(task, _wait_for(task, totals, idle_after, at_risk)) for task in tasks]
     return min(waits, key=lambda pair: max(idle, pair[1].seconds), default=None)
 
 
-def wait_for(totals: GainState, idle_after: float, at_risk: float, *, urgent: bool) -> Wait:
+def _wait_for(task: Task, totals: GainState, idle_after: float, at_risk: float) -> Wait:
     """`at_risk` is the seconds that a request would lose if it came at the worst moment."""
     budget = max(SHARE * totals.busy, UNNOTICED) - totals.idle_waits
-    longest = max(LONG_PAUSE, idle_after)
+    # One unlucky return can use up a new gateway's budget for days, before it has compared
+    # anything. So first looks, which are short and few, go on until a second request has waited.
+    has_second_try = task.is_first_look and totals.held_up <= 1
+    longest = max(BREAK if has_second_try else LONG_PAUSE, idle_after)
     if budget < 0:
         missing = totals.idle_waits / SHARE - totals.busy
         return Wait(
@@ -47,7 +51,7 @@ def wait_for(totals: GainState, idle_after: float, at_risk: float, *, urgent: bo
     waits = 1 + at_risk / SECONDS_A_WAIT
     # Work that can wait leaves half of the budget to work that cannot.
     is_affordable = at_risk + SHARE * totals.busy / 2 <= budget
-    waits = min(waits, MOST_WAITS) if urgent or is_affordable else waits**2
+    waits = min(waits, MOST_WAITS) if task.urgent or is_affordable else waits**2
     why = f"a request that came back during idle work would wait about {at_risk:.1f} s"
     why = why if waits >= 1.5 else ONLY_A_PAUSE
     return Wait(min(longest, idle_after * waits), why)

@@ -23,6 +23,7 @@ class Task:
     candidate: Candidate
     urgent: bool  # it is likely to change the winner, or gives the first verdict
     batch: Key | None = None  # of an audit
+    is_first_look: bool = False  # nothing is known of this drafter yet
 
 
 @dataclass(slots=True)

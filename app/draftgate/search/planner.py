@@ -2,6 +2,9 @@
 
 A candidate is tried beside the user's command. If it leads, it is confirmed on other requests,
 and its answers are checked. Then it is the winner, and audits keep comparing it with the command.
+
+On deep traffic a full round can outlast a pause. So each drafter gets a *first look*: a short round
+that both tries and confirms it. Full rounds follow.
 """
 
 import math
@@ -15,8 +18,8 @@ from draftgate.search.audit import Audit, Key
 from draftgate.search.candidates import OFF, Candidate, Source
 from draftgate.search.changes import LATEST, Changes
 from draftgate.search.jobs import AnswerCheck, Job, Step, Task
-from draftgate.search.requests import FEWEST, KEPT, Recent, Request, draw
-from draftgate.search.rounds import Round
+from draftgate.search.requests import FEWEST, KEPT, Recent, Request, draw, draw_first_look
+from draftgate.search.rounds import Limits, Round
 from draftgate.search.standings import LEAST_GAIN, LIKELY, SURE, Standings
 from draftgate.state.search import Comparison, Kind, SearchState
 
@@ -64,10 +67,10 @@ class Planner:
         self._stand_ins, self._changes = Recent(), Changes()
         self._on_stand_ins = False
         self._kinds: set[Kind] = set()
-        self._is_in_doubt = False  # the winner may have become slower than the command
+        self._is_in_doubt = False  # another config may have become faster than the winner
         self._outdated: set[Candidate] = set()  # measured before the traffic seemed to change
+        self._seen_briefly: set[Candidate] = set()  # only in a first look
         self._depths: dict[Candidate, dict[int, int]] = {}  # replayed, by conversation
-        self._largest_audit = 0.0  # of this idle spell, in live seconds
         self._round: Round | None = None
         self._rounds = self._seen = 0
 
@@ -103,9 +106,10 @@ class Planner:
         if request.is_replayable and self.standings.comparisons and not self._on_stand_ins:
             changes = self._changes
             changes.add(request, on_winner=on == self.winner)
-            in_doubt = changes.has_left_the_winner() or changes.has_new_pace()
+            has_left = changes.has_left_the_winner()
+            in_doubt = has_left or changes.has_new_pace()
             if not changes.is_resting and (in_doubt or changes.has_new_kinds(self._kinds)):
-                self._is_in_doubt |= in_doubt and self.winner != self.command
+                self._is_in_doubt |= has_left or (in_doubt and self.winner != self.command)
                 self._outdated = set(self.standings.comparisons)
                 self.live.keep_latest(2 * LATEST)
                 changes.rest()
@@ -137,7 +141,7 @@ class Planner:
 
     def end_spell(self) -> None:
         """What runs after a break is not compared with what ran before it."""
-        self._round, self._largest_audit = None, 0.0
+        self._round = None
 
     # What it asks of the driver.
 
@@ -184,7 +188,7 @@ class Planner:
     # Choosing a task.
 
     def _search_tasks(self) -> Iterator[Task]:
-        winner, rivals = self.winner, self.standings.rivals()
+        winner, rivals, brief = self.winner, self.standings.rivals(), self._seen_briefly
         for candidate in (winner, *self._confirmed()):
             if candidate not in self._given and not self._is_checked(candidate) and self._requests:
                 yield Task(Step.CHECK, candidate, True)
@@ -196,11 +200,17 @@ class Planner:
         yield from (Task(Step.CONFIRM, candidate, True) for candidate in large)
         for candidate in self._untried():
             if self._fresh(candidate, False):
-                yield Task(Step.TRY, candidate, candidate.is_plain)
-        yield from (Task(Step.CONFIRM, candidate, False) for candidate in leaders)
-        yield from (Task(Step.TRY, c, False) for c in self._contenders() if self._fresh(c, False))
+                is_first = candidate in self._openers
+                yield Task(Step.TRY, candidate, candidate.is_plain, is_first_look=is_first)
+        if winner in brief and self._fresh(winner, True):
+            yield Task(Step.CONFIRM, winner, True)
+        for candidate in leaders:
+            is_early = candidate in self._openers and len(self._done(candidate, True)) <= 1
+            yield Task(Step.CONFIRM, candidate, is_early)
+        contenders = [c for c in self._contenders() if self._fresh(c, False)]
+        yield from (Task(Step.TRY, c, c in brief) for c in contenders)
         for candidate in rivals:
-            if candidate in self._outdated and self._fresh(candidate, False):
+            if candidate in self._outdated | brief and self._fresh(candidate, False):
                 yield Task(Step.TRY, candidate, self._is_in_doubt)
         is_own_drafter = winner in self._given and winner != OFF and self.has_off
         if is_own_drafter and winner not in self.checked and self._requests:
@@ -271,10 +281,7 @@ class Planner:
     # Doing one.
 
     def _measure(self, candidate: Candidate, *, held_out: bool) -> Iterator[Job]:
-        fresh, round_ = self._fresh(candidate, held_out), self._round
-        if not (round_ and set(round_.requests) <= set(fresh)):
-            drawn = draw(fresh, Random(self._rounds))
-            round_ = self._round = self._new_round(candidate, drawn, held_out=held_out)
+        round_ = self._round = self._round_for(candidate, held_out=held_out)
         self._on_stand_ins = self._requests is not self.live
         self.standings.reading = self._requests.reading
         # The winner runs too, so that the two are compared on the same requests.
@@ -282,14 +289,34 @@ class Planner:
             is_due = each not in (self.command, *round_.compared) and candidate not in self.dropped
             if is_due and not (yield from self._compare(round_, each)):
                 return
+        if not round_.is_first_look:
+            return
+        # Only a leader's held-out half is looked at, so that half has played no part in choosing.
+        for each in (candidate, self.winner) if candidate in self._leaders() else ():
+            if found := round_.unseen.pop(each, None):
+                self._record(each, found)
+        self._seen_briefly.add(candidate)
+
+    def _round_for(self, candidate: Candidate, *, held_out: bool) -> Round:
+        """The latest round goes on where it can, since the command has already run in it."""
+        fresh, latest = self._fresh(candidate, held_out), self._round
+        is_new = candidate in self._openers and candidate not in self.standings.comparisons
+        is_first_look = is_new and not held_out
+        if latest and (is_first_look or not latest.is_first_look):
+            own = latest.held_out if held_out else latest.choosing
+            if own and own <= set(fresh):
+                return latest
+        random, both = Random(self._rounds), [fresh, self._fresh(candidate, True)]
+        if is_first_look and (halves := draw_first_look(both, random)):
+            return self._new_round(candidate, *halves)
+        drawn = draw(fresh, random)
+        return self._new_round(candidate, *(([], drawn) if held_out else (drawn, [])))
 
     def _audit(self, candidate: Candidate, batch: Key, audit: Audit) -> Iterator[Job]:
         self._round = None
-        round_ = self._new_round(candidate, audit.sample(batch), held_out=True, is_audit=True)
-        # A small batch, such as an agent's side requests, says little of the traffic as a whole.
-        self._largest_audit = max(self._largest_audit, seconds := audit.seconds(batch))
-        is_large = 2 * seconds >= self._largest_audit
-        if counts := candidate == self.winner and is_large and not self._on_stand_ins:
+        round_ = self._new_round(candidate, [], audit.sample(batch), is_audit=True)
+        # An agent's side requests say little of its traffic as a whole.
+        if counts := self.live.is_like(round_.requests) and not self._on_stand_ins:
             self.standings.reading = self.live.reading
         if comparison := (yield from self._compare(round_, candidate, counts=counts)):
             audit.settle(batch, comparison)
@@ -316,20 +343,19 @@ class Planner:
     def _new_round(
         self,
         candidate: Candidate,
-        requests: list[Request],
+        choosing: list[Request],
+        held_out: list[Request],
         *,
-        held_out: bool,
         is_audit: bool = False,
     ) -> Round:
         self._rounds += 1
-        settings = self._rounds, self.command, requests, self._has_ngrams
         # After a failure the limits are wider, since the whole machine may have become slower.
         patience = PATIENCE * 2 ** self.failures[candidate]
         # A slow reader is heard out while twice the speed in decode would make up for it.
         reading = min(1 + self.live.decode_over_prefill / 2, SLOWEST_READER)
         reading = SLOWEST_IN_AN_AUDIT if is_audit else reading
-        limits = self.max_tokens, patience, patience * max(1.0, reading / PATIENCE)
-        return Round(*settings, held_out, *limits)
+        limits = Limits(self.max_tokens, patience, patience * max(1.0, reading / PATIENCE))
+        return Round(self._rounds, self.command, self._has_ngrams, limits, choosing, held_out)
 
     def _compare(
         self, round_: Round, candidate: Candidate, *, counts: bool = True
@@ -344,6 +370,8 @@ class Planner:
         del self.failures[candidate]
         if counts and candidate not in self.dropped:
             self._record(candidate, comparison)
+            if not round_.is_first_look:
+                self._seen_briefly.discard(candidate)
             depths = self._depths.get(candidate, {})
             depths |= {r.conversation: r.situation.context for r in round_.requests}
             self._depths[candidate] = dict(list(depths.items())[-KEPT:])
@@ -356,7 +384,7 @@ class Planner:
         standings.add(candidate, comparison)
         self.estimates.clear()
         self.has_measured = True
-        is_outdated, self._is_in_doubt = candidate in self._outdated, False
+        is_outdated, self._is_in_doubt = candidate in self._outdated | self._seen_briefly, False
         self._outdated.discard(candidate)
         if candidate != self.winner:
             if is_outdated:

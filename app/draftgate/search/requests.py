@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 from statistics import fmean
@@ -39,6 +39,11 @@ class Request:
     @property
     def is_replayable(self) -> bool:
         return self.body is not None and self.answer >= SHORTEST_ANSWER
+
+    @property
+    def is_deep(self) -> bool:
+        """Those that ran side by side are not, as each needs a conversation of its own."""
+        return self.situation.context > DEEP and self.streams == 1
 
     @property
     def pace(self) -> float:
@@ -81,6 +86,10 @@ class Recent:
     def keep_latest(self, count: int) -> None:
         self._kept = dict(list(self._kept.items())[-count:])
 
+    def is_like(self, requests: Iterable[Request]) -> bool:
+        """Whether these are mostly deep where the traffic is, and shallow where it is not."""
+        return _is_mostly_deep(requests) == _is_mostly_deep(self.window)
+
     @property
     def reading(self) -> float:
         """Prompt tokens read for each token generated."""
@@ -117,13 +126,31 @@ def draw(requests: Sequence[Request], random: Random) -> list[Request]:
     """A random few. The deep ones all come from one conversation, which is then read once."""
     shuffled = random.sample(requests, len(requests))
     drawn = shuffled[: round_size(requests)]
-    # Requests that ran side by side need conversations of their own.
-    deep = [r for r in drawn if r.situation.context > DEEP and r.streams == 1]
+    deep = [request for request in drawn if request.is_deep]
     if not deep:
         return drawn
     turns = [r for r in shuffled if r.conversation == deep[0].conversation and r not in drawn]
     others = [request for request in deep if request.conversation != deep[0].conversation]
     return [request for request in drawn if request not in others] + turns[: len(others)]
+
+
+def draw_first_look(
+    halves: Sequence[Sequence[Request]], random: Random
+) -> list[list[Request]] | None:
+    """The fewest of each half. The deep ones are the earliest turns of one conversation.
+
+    One short read then serves both halves. None where there is no such conversation.
+    """
+    drawn = [random.sample(half, min(FEWEST, len(half))) for half in halves]
+    if not any(request.is_deep for request in drawn[0]):
+        return None
+    deep = [sorted((r for r in half if r.is_deep), key=_depth) for half in halves]
+    for key in dict.fromkeys(request.conversation for request in deep[0]):
+        turns = [[r for r in half if r.conversation == key] for half in deep]
+        if min(map(len, turns)) >= FEWEST:
+            shallow = [[r for r in some if not r.is_deep] for some in drawn]
+            return [(some + more)[:FEWEST] for some, more in zip(shallow, turns, strict=True)]
+    return None
 
 
 def in_order(requests: Sequence[Request]) -> list[Request]:
@@ -132,6 +159,14 @@ def in_order(requests: Sequence[Request]) -> list[Request]:
     That also keeps an answer from an n-gram drafter, since later turns quote it.
     """
     return sorted(requests, key=lambda request: (request.streams, *_place(request)))
+
+
+def _is_mostly_deep(requests: Iterable[Request]) -> bool:
+    return sum([r.answer if r.is_deep else -r.answer for r in requests]) > 0
+
+
+def _depth(request: Request) -> int:
+    return request.situation.context
 
 
 def _place(request: Request) -> tuple[int, int]:

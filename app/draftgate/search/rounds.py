@@ -7,8 +7,9 @@ steady drift of the machine, and each side's repeat shows a stall or a slow spel
 import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
-from typing import Self
+from typing import NamedTuple, Self
 
 from draftgate.policy.types import Observation
 from draftgate.search.candidates import Candidate
@@ -56,6 +57,15 @@ class Run:
 Runs = dict[int, Run]  # by the request's place in the round
 
 
+class Limits(NamedTuple):
+    """After which a replay is ended."""
+
+    tokens: int | None  # of an answer, where `tune` states it
+    # Times as long as the quickest known:
+    decode: float
+    prefill: float
+
+
 class Round:
     """Comparisons on one set of requests. It lasts no longer than its idle spell."""
 
@@ -63,20 +73,18 @@ class Round:
         self,
         number: int,
         command: Candidate,
-        requests: Sequence[Request],
         has_ngrams: Callable[[Candidate], bool],
-        held_out: bool,
-        max_tokens: int | None,
-        patience: float,
-        read_patience: float,
+        limits: Limits,
+        choosing: Sequence[Request],
+        held_out: Sequence[Request],
     ) -> None:
-        """A decode or a prefill may take its patience times as long as the quickest known."""
-        self.number, self.held_out = number, held_out
-        self.requests = in_order(requests)
+        self.number, self.choosing, self.held_out = number, set(choosing), set(held_out)
+        self.requests = requests = in_order([*choosing, *held_out])
+        self.is_first_look = bool(choosing and held_out)
         self.compared: set[Candidate] = set()
+        self.unseen: dict[Candidate, Comparison] = {}  # on the held-out half of a first look
         self.refused: list[Request] = []  # by the command, so they are of no use
-        self._command, self._has_ngrams, self._max_tokens = command, has_ngrams, max_tokens
-        self._patience, self._read_patience = patience, read_patience
+        self._command, self._has_ngrams, self._limits = command, has_ngrams, limits
         self._before: Runs = {}  # the command's latest pass, which also opens the next comparison
         # The quickest known, for the time limits: seconds a token, and seconds a prompt token.
         self._paces = {place: r.pace or math.inf for place, r in enumerate(self.requests)}
@@ -97,15 +105,20 @@ class Round:
         own, command = _Repeated(first, second), _Repeated(before, after)
         if not (own.is_steady and command.is_steady):
             return None
-        return self._comparison(candidate, own, command)
+        compared = partial(self._comparison, candidate, own, command)
+        if self.is_first_look and (unseen := compared(held_out=True)):
+            self.unseen[candidate] = unseen
+        if found := compared(held_out=not self.choosing):
+            self.compared.add(candidate)
+        return found
 
     def _pass(self, candidate: Candidate) -> Generator[Pass, None, Runs]:
         begun, replays = set(), []
         for place, request in enumerate(self.requests):
-            tokens = min(request.answer, self._max_tokens or request.answer)
+            tokens = min(request.answer, self._limits.tokens or request.answer)
             # The whole prompt may have to be read, where the turn before left no usable cache.
-            reading = _limit(self._read_patience, self._read_pace * request.situation.context)
-            writing = _limit(self._patience, self._paces[place] * tokens)
+            reading = _limit(self._limits.prefill, self._read_pace * request.situation.context)
+            writing = _limit(self._limits.decode, self._paces[place] * tokens)
             cold = request.conversation not in begun
             replays.append(Replay(request, tokens, cold, reading, writing))
             begun.add(request.conversation)
@@ -121,18 +134,19 @@ class Round:
         return runs
 
     def _comparison(
-        self, candidate: Candidate, own: "_Repeated", command: "_Repeated"
+        self, candidate: Candidate, own: "_Repeated", command: "_Repeated", *, held_out: bool
     ) -> Comparison | None:
         # A side that read too slowly to answer is judged on its reading alone.
         own_paces = command.paces | own.paces if own.never_answered else own.paces
         their_paces = own.paces | command.paces if command.never_answered else command.paces
-        if not (places := sorted(own_paces.keys() & their_paces.keys())):
+        half = self.held_out if held_out else self.choosing
+        places = [n for n in sorted(own_paces.keys() & their_paces) if self.requests[n] in half]
+        if not places:
             return None
-        self.compared.add(candidate)
         return Comparison(
             candidate=candidate.key,
             round=self.number,
-            held_out=self.held_out,
+            held_out=held_out,
             places=places,
             conversations=[self.requests[place].conversation for place in places],
             tokens=[self.requests[place].answer for place in places],

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable
+from itertools import product
 
 from draftgate.search.candidates import OFF, Candidate
 from draftgate.search.lengths import Curve
@@ -47,8 +48,9 @@ class Standings:
         own = [c for c in self.comparisons.get(one, ()) if c.held_out or not held_out]
         if other == self.command:
             return self._against_the_command(one, own)
-        theirs = {comparison.round: comparison for comparison in self.comparisons.get(other, ())}
-        samples = [Sample.between(c, theirs[c.round]) for c in own if c.round in theirs]
+        pairs = product(own, self.comparisons.get(other, ()))
+        alike = [(a, b) for a, b in pairs if (a.round, a.held_out) == (b.round, b.held_out)]
+        samples = [Sample.between(*pair) for pair in alike]
         return gap(samples, self.reading, _text_noise(one, other))
 
     def rivals(self) -> dict[Candidate, Gap]:

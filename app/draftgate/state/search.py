@@ -82,6 +82,7 @@ class GainState(Stored):
     # For the budget of idle work. These include pending requests.
     busy: Amount = 0.0
     idle_waits: Amount = 0.0
+    held_up: Count = 0  # requests that idle work made wait
 
 
 class EstimatedGain(Stored):
