@@ -14,6 +14,7 @@ KEPT = 96  # requests whose bodies stay in memory
 WINDOW = 256  # requests that describe the traffic
 DEPTHS = (2048, 8192, 32_768)  # tokens; the edges of the bands of context
 SHORTEST_ANSWER = 8  # tokens; fewer have no speed to speak of
+LONG_ANSWER = 256  # tokens; a first look prefers answers that are no longer
 DEEP = 4096  # tokens; reading such a prompt again is most of what its replay costs
 FEWEST, MOST = 3, 8  # requests in a round
 MOST_IF_DEEP = 16
@@ -137,7 +138,7 @@ def draw(requests: Sequence[Request], random: Random) -> list[Request]:
 def draw_first_look(
     halves: Sequence[Sequence[Request]], random: Random
 ) -> list[list[Request]] | None:
-    """The fewest of each half. The deep ones are the earliest turns of one conversation.
+    """The fewest of each half. The deep ones are early turns of one conversation.
 
     One short read then serves both halves. None where there is no such conversation.
     """
@@ -146,7 +147,8 @@ def draw_first_look(
         return None
     deep = [sorted((r for r in half if r.is_deep), key=_depth) for half in halves]
     for key in dict.fromkeys(request.conversation for request in deep[0]):
-        turns = [[r for r in half if r.conversation == key] for half in deep]
+        early = [[r for r in half if r.conversation == key][: 2 * FEWEST] for half in deep]
+        turns = [sorted(some, key=lambda r: max(r.answer, LONG_ANSWER)) for some in early]
         if min(map(len, turns)) >= FEWEST:
             shallow = [[r for r in some if not r.is_deep] for some in drawn]
             return [(some + more)[:FEWEST] for some, more in zip(shallow, turns, strict=True)]
