@@ -84,6 +84,6 @@ def test_past_its_budget_idle_work_stops_until_more_has_been_served():
 
 def test_past_the_budget_a_first_look_gets_one_more_try_in_a_break():
     once, twice = (GainState(busy=1000, idle_waits=15, held_up=count) for count in (1, 2))
-    assert wait_for(once, 1, 0, is_first_look=True).seconds == budget.BREAK
+    assert wait_for(once, 1, 0, may_gain_much=True).seconds == budget.BREAK
     assert wait_for(once, 1, 0).seconds == budget.LONG_PAUSE
-    assert wait_for(twice, 1, 0, is_first_look=True).seconds == budget.LONG_PAUSE
+    assert wait_for(twice, 1, 0, may_gain_much=True).seconds == budget.LONG_PAUSE

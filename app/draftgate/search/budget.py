@@ -38,7 +38,7 @@ def _wait_for(task: Task, totals: GainState, idle_after: float, at_risk: float) 
     budget = max(SHARE * totals.busy, UNNOTICED) - totals.idle_waits
     # One unlucky return can use up a new gateway's budget for days, before it has compared
     # anything. So first looks, which are short and few, go on until a second request has waited.
-    has_second_try = task.is_first_look and totals.held_up <= 1
+    has_second_try = task.may_gain_much and totals.held_up <= 1
     longest = max(BREAK if has_second_try else LONG_PAUSE, idle_after)
     if budget < 0:
         missing = totals.idle_waits / SHARE - totals.busy

@@ -23,7 +23,7 @@ class Task:
     candidate: Candidate
     urgent: bool  # it is likely to change the winner, or gives the first verdict
     batch: Key | None = None  # of an audit
-    is_first_look: bool = False  # nothing is known of this drafter yet
+    may_gain_much: bool = False  # a first look at a drafter that may be several times as fast
 
 
 @dataclass(slots=True)

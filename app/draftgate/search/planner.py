@@ -153,7 +153,7 @@ class Planner:
         urgent = not audit.totals.audited or self._is_in_doubt
         audit.give_up(lambda on: on in self.dropped or not self._belongs(on))
         audits = [Task(Step.AUDIT, key[0], urgent, key) for key in audit.due() if key[0]]
-        tasks = sorted([*self._search_tasks(), *audits], key=_rank)
+        tasks = sorted([*self._search_tasks(winner_is_out), *audits], key=_rank)
         tasks += [Task(Step.RETURN, self.winner, True)] * winner_is_out
         return [
             task
@@ -187,7 +187,7 @@ class Planner:
 
     # Choosing a task.
 
-    def _search_tasks(self) -> Iterator[Task]:
+    def _search_tasks(self, winner_is_out: bool) -> Iterator[Task]:
         winner, rivals, brief = self.winner, self.standings.rivals(), self._seen_briefly
         for candidate in (winner, *self._confirmed()):
             if candidate not in self._given and not self._is_checked(candidate) and self._requests:
@@ -200,8 +200,10 @@ class Planner:
         yield from (Task(Step.CONFIRM, candidate, True) for candidate in large)
         for candidate in self._untried():
             if self._fresh(candidate, False):
-                is_first = candidate in self._openers
-                yield Task(Step.TRY, candidate, candidate.is_plain, is_first_look=is_first)
+                # N-grams gain little, and so does `off` unless the winner has collapsed.
+                is_minor = self._has_ngrams(candidate) or (candidate == OFF and not winner_is_out)
+                is_major = candidate in self._openers and not is_minor
+                yield Task(Step.TRY, candidate, candidate.is_plain, may_gain_much=is_major)
         if winner in brief and self._fresh(winner, True):
             yield Task(Step.CONFIRM, winner, True)
         for candidate in leaders:
