@@ -21,6 +21,7 @@ from draftgate.bench.simulator.strategies import Policy
 
 RESIDENT, ONE, CHANCES, CROWD, DAYS = "resident", "one", "chances", "crowd", "workday"
 THROTTLED, HICCUPS, UNPROBED, CHANGED = "throttled", "hiccups", "unprobed", "changed"
+TABLES = "tables"
 NEVER = -1e9  # log odds
 ONE_SLOT = {"processes": 1, "slots": 1, "handoff": False, "workloads": WORKDAYS}
 # Group -> what it changes in a scenario, and its cases: scenario, workload, hand-off.
@@ -92,9 +93,11 @@ TERMS = {
     "doubling": ("policy.swaps.MOST_DOUBLINGS", 0, ONE),
     "other-lengths": ("search.proposals.MOST_LENGTHS", 0, DAYS),
     "p-mins": ("search.proposals.P_MINS", (), DAYS),
-    "later-rounds": ("search.planner.MOST_ROUNDS", 1, DAYS),
+    "later-rounds": ("search.standings.MOST_ROUNDS", 1, DAYS),
     "deeper-turns": ("search.planner.DEEPER", math.inf, DAYS),
     "larger-rounds": ("search.requests.MOST_IF_DEEP", 0, DAYS),
+    "first-look": ("search.planner.draw_first_look", nothing, TABLES),
+    "second-try": ("search.budget.BREAK", 7200.0, TABLES),
     "measuring-again": ("search.changes.Changes.is_resting", True, CHANGED),
     "waiting": ("search.budget.SECONDS_A_WAIT", math.inf, DAYS),
     "budget": ("search.budget.SHARE", math.inf, DAYS),
@@ -106,6 +109,10 @@ def cases(group: str, seed: int) -> Iterator[tuple[Scenario, str]]:
         for rig, typed in RIGS.items():
             yield load_scenario(rig).varied(typed=typed), "workday"
         for table, workload in enumerate(WORKDAYS, 2 * seed):
+            yield random_scenario(table).varied(**ONE_SLOT), workload
+        return
+    if group == TABLES:
+        for table, workload in enumerate([*WORKDAYS] * 3, 6 * seed):
             yield random_scenario(table).varied(**ONE_SLOT), workload
         return
     changes, listed = CASES[group]

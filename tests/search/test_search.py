@@ -394,8 +394,9 @@ def test_whatever_happens_it_ends_and_never_keeps_a_winner_that_is_behind(seed):
 
     machine.before_pass = disturb
     for _ in range(4):
-        size = random.randint(0, 5), random.randint(1, 8), random.choice([500, 50_000])
-        machine.serve(*size, tokens=random.choice([3, 200]), streams=random.choice([1, 1, 3]))
+        size = random.randint(0, 5), random.randint(1, 16), random.choice([500, 50_000])
+        shape = {"streams": random.choice([1, 1, 3]), "growth": random.choice([10, 5000])}
+        machine.serve(*size, tokens=random.choice([3, 200]), **shape)
         machine.idle()
         machine.chance = random.random()
         lead = machine.planner.standings.shown(machine.winner, typed)

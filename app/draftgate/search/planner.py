@@ -20,14 +20,10 @@ from draftgate.search.changes import LATEST, Changes
 from draftgate.search.jobs import AnswerCheck, Job, Step, Task
 from draftgate.search.requests import FEWEST, KEPT, Recent, Request, draw, draw_first_look
 from draftgate.search.rounds import Limits, Round
-from draftgate.search.standings import LEAST_GAIN, LIKELY, SURE, Standings
+from draftgate.search.standings import LARGE_LEAD, LIKELY, Standings
 from draftgate.state.search import Comparison, Kind, SearchState
 
 MOST_FOLLOW_UPS = 18  # candidates beyond the first of each drafter
-MOST_ROUNDS = 4  # of one candidate, on each half of the requests
-MOST_CONTENDERS = 3  # close candidates that are tried again
-BEATEN = 2.0  # standard errors behind the winner, past which a candidate is not tried again
-LARGE_LEAD = 0.1  # of total time; such a leader is confirmed before the rest are tried
 DEEPER = 1.25  # times the depth at which a conversation was replayed, past which it is new again
 FRESH_SHARE = 0.1  # of the kept answers' tokens that must be new to a candidate for another round
 # Times as long as the quickest known, after which a replay is ended:
@@ -172,44 +168,54 @@ class Planner:
         else:
             yield from self._measure(task.candidate, held_out=task.step is Step.CONFIRM)
         audit.totals.has_compared |= bool(self.standings.comparisons or audit.totals.audited)
-        for candidate in self._confirmed():
+        for candidate in self.standings.confirmed():
             if candidate in self._given or self._is_checked(candidate):
                 self._crown(candidate)
                 break
 
     def upcoming(self) -> list[Candidate]:
         """What it means to measure, as far as it can tell yet."""
-        return [*self._untried(), *(c for c in self._contenders() if self._fresh(c, False))]
+        return self._untried() + [c for c in self.standings.contenders() if self._fresh(c, False)]
 
     def waits_for_requests(self) -> bool:
         """Whether something is left to find out that the requests at hand cannot tell."""
-        return bool(self._untried() or self._leaders()) and self.command not in self.dropped
+        return (
+            bool(self._untried() or self.standings.leaders()) and self.command not in self.dropped
+        )
 
     # Choosing a task.
 
     def _search_tasks(self, winner_is_out: bool) -> Iterator[Task]:
-        winner, rivals, brief = self.winner, self.standings.rivals(), self._seen_briefly
-        for candidate in (winner, *self._confirmed()):
+        """In the order of their worth. Each step needs requests that are new to its candidate."""
+        standings, winner, brief = self.standings, self.winner, self._seen_briefly
+        rivals = standings.rivals()
+
+        # Make sure of the winner, and of a candidate that is about to be.
+        for candidate in (winner, *standings.confirmed()):
             if candidate not in self._given and not self._is_checked(candidate) and self._requests:
                 yield Task(Step.CHECK, candidate, True)
-        is_unsure = winner not in self.standings.comparisons or winner in self._outdated
+        is_unsure = winner not in standings.comparisons or winner in self._outdated
         if winner != self.command and is_unsure and self._fresh(winner, True):
             yield Task(Step.CONFIRM, winner, self._is_in_doubt or winner not in self._outdated)
-        leaders = [c for c in self._leaders() if self._fresh(c, True)][:1]
+        leaders = [c for c in standings.leaders() if self._fresh(c, True)][:1]
         large = [c for c in leaders if rivals[c].leads(LARGE_LEAD, LIKELY)]
         yield from (Task(Step.CONFIRM, candidate, True) for candidate in large)
+
+        # Try what is unknown.
         for candidate in self._untried():
             if self._fresh(candidate, False):
                 # N-grams gain little, and so does `off` unless the winner has collapsed.
                 is_minor = self._has_ngrams(candidate) or (candidate == OFF and not winner_is_out)
                 is_major = candidate in self._openers and not is_minor
                 yield Task(Step.TRY, candidate, candidate.is_plain, may_gain_much=is_major)
+
+        # Settle what is close, or rests on too little.
         if winner in brief and self._fresh(winner, True):
             yield Task(Step.CONFIRM, winner, True)
         for candidate in leaders:
-            is_early = candidate in self._openers and len(self._done(candidate, True)) <= 1
+            is_early = candidate in self._openers and len(standings.done(candidate, True)) <= 1
             yield Task(Step.CONFIRM, candidate, is_early)
-        contenders = [c for c in self._contenders() if self._fresh(c, False)]
+        contenders = [c for c in standings.contenders() if self._fresh(c, False)]
         yield from (Task(Step.TRY, c, c in brief) for c in contenders)
         for candidate in rivals:
             if candidate in self._outdated | brief and self._fresh(candidate, False):
@@ -235,25 +241,6 @@ class Planner:
         # One that has failed goes to the back, though a drafter's first gets one more try before.
         return sorted(untried, key=lambda c: self.failures[c] - (c in self._openers))
 
-    def _leaders(self) -> list[Candidate]:
-        rivals = self.standings.rivals().items()
-        ahead = ((c, found) for c, found in rivals if found.leads(LEAST_GAIN, LIKELY))
-        return [
-            c
-            for c, found in ahead
-            if len(self._done(c, True)) < MOST_ROUNDS or found.leads(LARGE_LEAD, SURE)
-        ]
-
-    def _contenders(self) -> list[Candidate]:
-        """Those that more conversations may yet show to be better than the winner."""
-        rivals = self.standings.rivals().items()
-        close = [c for c, found in rivals if found.size + LEAST_GAIN < BEATEN * found.error]
-        open_ = [c for c in close[:MOST_CONTENDERS] if len(self._done(c, False)) < MOST_ROUNDS]
-        return sorted(open_, key=lambda candidate: len(self._done(candidate, False)))
-
-    def _confirmed(self) -> list[Candidate]:
-        return [c for c in self.standings.rivals() if self.standings.is_confirmed(c)]
-
     def _is_checked(self, candidate: Candidate) -> bool:
         return candidate == OFF or candidate in self.checked
 
@@ -264,12 +251,11 @@ class Planner:
         # What was measured on real requests is not mixed with stand-ins after a restart.
         return self._stand_ins if self._on_stand_ins or not self._kinds else Recent()
 
-    def _done(self, candidate: Candidate, held_out: bool) -> list[Comparison]:
-        return [c for c in self.standings.comparisons.get(candidate, ()) if c.held_out == held_out]
-
     def _fresh(self, candidate: Candidate, held_out: bool) -> list[Request]:
         """Those that are new to it. Empty where they are too few for a round."""
-        used = {key for done in self._done(candidate, held_out) for key in done.conversations}
+        used = {
+            key for done in self.standings.done(candidate, held_out) for key in done.conversations
+        }
         half, depths = self._requests.half(held_out=held_out), self._depths.get(candidate, {})
         fresh = [
             r
@@ -294,7 +280,7 @@ class Planner:
         if not round_.is_first_look:
             return
         # Only a leader's held-out half is looked at, so that half has played no part in choosing.
-        for each in (candidate, self.winner) if candidate in self._leaders() else ():
+        for each in (candidate, self.winner) if candidate in self.standings.leaders() else ():
             if found := round_.unseen.pop(each, None):
                 self._record(each, found)
         self._seen_briefly.add(candidate)

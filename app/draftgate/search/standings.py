@@ -10,10 +10,14 @@ from draftgate.search.statistics import Gap, Sample, gap
 from draftgate.state.search import Comparison, Side
 
 KEPT = 8  # comparisons of each candidate
+MOST_ROUNDS = 4  # of one candidate, on each half of the requests
+MOST_CONTENDERS = 3  # close candidates that are tried again
 LEAST_GAIN = 0.01  # of total time, for the winner to change
+LARGE_LEAD = 0.1  # of total time; such a leader is confirmed before the rest are tried
 # In standard errors:
 SURE = 1.5  # the lead over the user's command that confirms a candidate
 LIKELY = 0.75  # the lead over an earlier winner that does
+BEATEN = 2.0  # behind the winner, past which a candidate is not tried again
 CHANGED = 3.0  # between a comparison and those before it, to show that the traffic has changed
 # By how much one conversation may favour a config, in the log of decode time.
 TEXT_NOISE = 0.15  # over one with another drafter
@@ -68,7 +72,30 @@ class Standings:
                 found[candidate] = direct
         return dict(sorted(found.items(), key=lambda item: (item[1].size, item[0].key)))
 
-    def is_confirmed(self, candidate: Candidate) -> bool:
+    def leaders(self) -> list[Candidate]:
+        """Those that are likely to beat the winner, and worth another round to confirm."""
+        ahead = {c: found for c, found in self.rivals().items() if found.leads(LEAST_GAIN, LIKELY)}
+        return [
+            candidate
+            for candidate, found in ahead.items()
+            if len(self.done(candidate, True)) < MOST_ROUNDS or found.leads(LARGE_LEAD, SURE)
+        ]
+
+    def contenders(self) -> list[Candidate]:
+        """Those that more conversations may yet show to be better than the winner."""
+        rivals = self.rivals().items()
+        close = [c for c, found in rivals if found.size + LEAST_GAIN < BEATEN * found.error]
+        open_ = [c for c in close[:MOST_CONTENDERS] if len(self.done(c, False)) < MOST_ROUNDS]
+        return sorted(open_, key=lambda candidate: len(self.done(candidate, False)))
+
+    def confirmed(self) -> list[Candidate]:
+        return list(filter(self._is_confirmed, self.rivals()))
+
+    def done(self, candidate: Candidate, held_out: bool) -> list[Comparison]:
+        """Its comparisons on one half of the requests."""
+        return [c for c in self.comparisons.get(candidate, ()) if c.held_out == held_out]
+
+    def _is_confirmed(self, candidate: Candidate) -> bool:
         """Whether it beats the command and the winner, on requests that did not choose it."""
         bars = {self.winner: LIKELY, self.command: SURE}
         gaps = ((self.gap(candidate, other, held_out=True), bar) for other, bar in bars.items())
