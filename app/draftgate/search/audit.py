@@ -110,7 +110,8 @@ class Audit:
         reading = comparison.command.read_pace / own.read_pace if own.read_pace else 1.0
         reference = decode + batch.prefill_seconds * reading
         variance = max(jackknife(pairs), jackknife(by_conversation(pairs)))
-        variance += RUN_NOISE**2 / len(pairs) ** 1.5
+        # A few pairs often agree by chance, so their scatter is widened, as Student's t does.
+        variance = (variance * (len(pairs) + 2) + RUN_NOISE**2) / len(pairs)
         totals.variance += decode**2 * variance + (reference * comparison.drift / 2) ** 2
         totals.served += batch.prefill_seconds + batch.decode_seconds + batch.on_command
         totals.reference += reference + batch.on_command
