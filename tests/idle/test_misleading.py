@@ -76,7 +76,8 @@ def test_traffic_of_four_streams_is_replayed_as_four(tmp_path):
         assert ask(gateway, 1) == ["off"]
 
 
-def test_an_impatient_users_wait_is_billed_and_idle_work_stops_at_its_budget(tmp_path):
+def test_an_impatient_users_wait_is_billed_and_idle_work_stops_at_its_budget(tmp_path, monkeypatch):
+    monkeypatch.setattr("draftgate.search.budget.BREAK", 12.0)
     reading = "--fake-prefill-speed", 1000, "--fake-hybrid", "--fake-load-seconds", 0.5
     setup = searching(tmp_path, *reading, head=["--fake-load-seconds", 3600], idle_after=0.2)
     with serve(tmp_path, setup.config) as gateway:
@@ -88,6 +89,13 @@ def test_an_impatient_users_wait_is_billed_and_idle_work_stops_at_its_budget(tmp
         # It has waited for a load, and for 2,000 tokens to be read again.
         assert reply.json()["timings"]["cache_n"] == 0 and gain["waited_seconds"] >= 2.5
         assert (gain["ratio"] or 0) < 1 and "saved" not in gain["verdict"]
+        attempt = gateway.model()["search"]["next_attempt"]
+        assert attempt["seconds"] > 10 and re.search("over its budget of 1%", attempt["why"])
+
+        # Nothing has been compared yet, so there is one more try after a break.
+        launches = len(setup.launches())
+        wait_until(lambda: len(setup.launches()) > launches)
+        gateway.chat(next_turn(talk, reply))
         attempt = gateway.model()["search"]["next_attempt"]
         assert attempt["seconds"] > 3600 and re.search("over its budget of 1%", attempt["why"])
 
