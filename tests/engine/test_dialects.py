@@ -10,9 +10,10 @@ from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.dialects import DIALECTS, dialect_of_binary
 from draftgate.engine.process.binary import Program, inspect_binary
 from tests.support.apis import CHAT, error_of
-from tests.support.fake_llama import ERAS, answer, fake_binary, fake_server
-from tests.support.gateway import serve, user, wait_until
+from tests.support.fake_llama import ERAS, answer, fake_binary
+from tests.support.gateway import user, wait_until
 from tests.support.scenes import filler, next_turn, profiles_tried, scene, text_of
+from tests.support.virtual.gateway import fake_server, serve
 
 SLOW_PREFILL = ("--fake-prefill-speed", 2000, "--fake-time-scale", 0.01)
 
