@@ -38,9 +38,17 @@ def repository(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    """One for both ways to install, so that the dependencies are compiled once."""
+    folder = tmp_path_factory.mktemp("environment")
+    call(find_uv_bin(), "venv", "--python", sys.executable, "env", cwd=folder)
+    return folder / "env"
+
+
 @pytest.fixture(scope="module", params=["wheel", "git"])
-def scripts(request, repository, tmp_path_factory):
-    """The folder of commands of a new environment that has draftgate installed."""
+def scripts(request, repository, environment, tmp_path_factory):
+    """The folder of commands of an environment that has draftgate and only what it asks for."""
     folder, uv = tmp_path_factory.mktemp(request.param), find_uv_bin()
     if request.param == "wheel":
         # This goes by way of the source archive, so that is checked too.
@@ -48,9 +56,9 @@ def scripts(request, repository, tmp_path_factory):
         (source,) = folder.glob("*.whl")
     else:
         source = f"git+{repository.as_uri()}"
-    call(uv, "venv", "--python", sys.executable, "env", cwd=folder)
-    call(uv, "pip", "install", "--python", "env", source, cwd=folder)
-    return folder / "env" / SCRIPTS
+    call(uv, "pip", "install", "--exact", "--python", environment, source, cwd=folder)
+    yield environment / SCRIPTS
+    call(uv, "pip", "uninstall", "--python", environment, "draftgate", cwd=folder)
 
 
 @contextmanager
