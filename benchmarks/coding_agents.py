@@ -166,7 +166,8 @@ def is_new(message):
 
 def on_a_real_server(agent, folder):
     """The tiny model never stops, so it draws words by lot until it draws a stop string."""
-    args = ["-m", real.tiny_model("hybrid"), "-t", "1", "-c", "32768", "-np", "1", "--jinja"]
+    model = real.tiny_model("hybrid", real.WHOLE_VOCABULARY)
+    args = ["-m", model, "-t", "1", "-c", "32768", "-np", "1", "--jinja"]
     args += ["--reasoning", "off", "--temp", "99", "--top-k", "150", "--top-p", "1", "--min-p", "0"]
     args += ["--seed", "1", "-r", " people"]
     served = {"args": args, "profiles": {"first": {"args": "--seed 2"}}}

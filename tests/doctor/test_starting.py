@@ -103,7 +103,7 @@ def test_a_healthy_real_set_up_gets_no_warning(doctor, one_short_run, build):
 
 @pytest.mark.real
 def test_real_drafters_that_need_a_fork_never_draft_or_are_slower(doctor, one_short_run, tmp_path):
-    tiny = real.tiny_model("moe")
+    tiny = real.tiny_model("moe", real.WHOLE_VOCABULARY)
     data = tiny.read_bytes()
     (tmp_path / "fork.gguf").write_bytes(data[:256].replace(b"qwen3", b"ggfrk", 1) + data[256:])
     report = doctor(

@@ -25,7 +25,7 @@ def device(request, tmp_path):
 
 def config_for(device, *more, search=False):
     """The model has 54 MiB of weights to offload, and 16 MiB of cache at its full context."""
-    args = ["-m", str(real.tiny_model("moe")), *SMALL, *device.args, *more]
+    args = ["-m", str(real.tiny_model("moe", real.WHOLE_VOCABULARY)), *SMALL, *device.args, *more]
     settings = {"llama_server": str(device.binary), "probe": False, "idle_after": 0.2}
     return settings | {"models": {"m": {"args": args, "search": search}}}
 

@@ -1,7 +1,4 @@
-"""The gateway on real llama-server builds, through the official client.
-
-The drafter is larger than the model that it drafts for, so it really is several times slower.
-"""
+"""The gateway on real llama-server builds, through the official client."""
 
 import shutil
 from pathlib import Path
@@ -24,15 +21,15 @@ COPYING = f"Repeat this text word for word:\n\n{NOTES[:330]}"
 UNMOVED = {"probe": False, "explore": False, "rescue": False}  # but for a kill
 
 
-def config(profiles, build=None, args="", **settings):
-    common = ["-m", real.model("135m-q8"), "-t", "1", "-c", "2048", "--metrics", *args.split()]
-    model = {"args": common, "profiles": profiles}
+def config(profiles, build=None, args="", weights=None, **settings):
+    common = ["-m", weights or real.model("135m-q8"), "-t", "1", "-c", "2048", "--metrics"]
+    model = {"args": [*common, *args.split()], "profiles": profiles}
     return {"llama_server": real.llama_server(build), "models": {"m": model}, **settings}
 
 
-def slow_drafter(**rules):
-    drafting = ["--spec-draft-n-max", "12", "--spec-draft-p-min", "0"]
-    return {"draft": {"args": ["-md", real.model("360m-q8"), *drafting], **rules}}
+def drafting_with(weights, length=12):
+    drafting = ["--spec-draft-n-max", str(length), "--spec-draft-p-min", "0"]
+    return {"draft": {"args": ["-md", weights, *drafting]}}
 
 
 class Chat:
@@ -61,13 +58,18 @@ def reread_share(before, reply):
     return (before.usage.total_tokens - cached(reply)) / reply.usage.prompt_tokens
 
 
-def assert_seamless(gateway, text, expected, seam):
-    """Far past the seam a near tie may fall the other way, as batches round differently."""
+def assert_seamless(gateway, text, seam):
+    """Returns the unbroken answer to COPYING, to just past the seam.
+
+    Far past it a near tie may fall the other way, as batches round differently.
+    """
+    expected = Chat(gateway)(user(COPYING), "m@off", seam + 6)
     ours, theirs = (
         gateway.http.post("/tokenize", json={"content": content}).json()["tokens"]
         for content in (text, expected.choices[0].message.content)
     )
     assert ours[: seam + 3] == theirs[: seam + 3] and len(ours) > seam + 3
+    return expected
 
 
 def test_same_text_as_the_backend_gives_and_the_same_counts(tmp_path):
@@ -140,43 +142,31 @@ def test_the_toggle_needs_one_process(tmp_path, build):
     assert gateway.output().count(": starting ") == 1
 
 
-@pytest.fixture
-def drafted(tmp_path):
+def test_traffic_leaves_a_drafter_that_really_is_slower(tmp_path):
     """No probe, so the gateway starts out believing in the drafter, which the user listed first."""
-    with serve(tmp_path, config(slow_drafter(), probe=False)) as gateway:
-        yield gateway
-
-
-def test_traffic_leaves_a_drafter_that_really_is_slower(drafted):
-    chat, started_on = Chat(drafted), []
-    for subject in (
-        "fox",
-        "ship",
-        "king",
-        "river",
-        "clock",
-        "storm",
-        "baker",
-        "moon",
-        "owl",
-        "inn",
-    ):
-        chat(user(f"Tell a story about a {subject}."), max_tokens=24)
-        started_on.append(chat.route)
+    always_wrong = drafting_with(real.tiny_model("window"))
+    settings = config(always_wrong, weights=real.tiny_model("moe"), probe=False, rescue=False)
+    subjects = ("fox", "ship", "king", "river", "clock", "storm", "baker", "moon", "owl", "inn")
+    with serve(tmp_path, settings) as gateway:
+        chat, started_on = Chat(gateway), []
+        for subject in subjects:
+            chat(user(f"Tell a story about a {subject}."), max_tokens=48)
+            started_on.append(chat.route)
     assert started_on[0] == ("draft", "best")
     assert ("draft", "best") not in started_on[-4:] and ("off", "best") in started_on[-4:]
 
 
-def test_a_cache_moves_both_ways_while_other_conversations_interleave(drafted):
-    chat, messages = Chat(drafted), user(NOTES)
-    reply = chat(messages, "m@off", 4)
-    for profile in ("draft", "off"):
-        chat(user(f"### Task: name this chat {profile}"), "m@off", 1)
-        messages = followed_up(messages, reply)
-        before, reply = reply, chat(messages, f"m@{profile}", 4)
-        assert reread_share(before, reply) < 0.05
-    assert drafted.model()["handoff"] == "works"
-    assert drafted.metric("backend_restarts_total") == 0
+def test_a_cache_moves_both_ways_while_other_conversations_interleave(tmp_path):
+    with serve(tmp_path, config(drafting_with(real.model("135m-q8"), 2), probe=False)) as gateway:
+        chat, messages = Chat(gateway), user(NOTES)
+        reply = chat(messages, "m@off", 4)
+        for profile in ("draft", "off"):
+            chat(user(f"### Task: name this chat {profile}"), "m@off", 1)
+            messages = followed_up(messages, reply)
+            before, reply = reply, chat(messages, f"m@{profile}", 4)
+            assert reread_share(before, reply) < 0.05
+        assert gateway.model()["handoff"] == "works"
+        assert gateway.metric("backend_restarts_total") == 0
 
 
 @pytest.fixture(scope="module")
@@ -191,7 +181,8 @@ def rescued_after(folder, state, stream):
     """Checks a rescued answer, and returns how many of its tokens the drafter wrote."""
     shutil.copytree(state, folder / "state")
     story = user(COPYING)
-    with serve(folder, config(slow_drafter(), probe=False, explore=False)) as gateway:
+    slow = drafting_with(real.model("360m-q8"))  # larger than the model that it drafts for
+    with serve(folder, config(slow, probe=False, explore=False)) as gateway:
         chat, counted = Chat(gateway), {"stream_options": {"include_usage": True}}
         chat(story, "m@draft", 1)  # or the move may come while the drafter reads the prompt
         reply = chat(story, max_tokens=60, **({"stream": True, **counted} if stream else {}))
@@ -203,8 +194,7 @@ def rescued_after(folder, state, stream):
             text, usage = reply.choices[0].message.content, reply.usage
         attempts = gateway.requests()[0]["attempts"]
         assert [a["profile"] for a in attempts] == ["draft", "off"]
-        expected = chat(story, "m@off", 60)
-        assert_seamless(gateway, text, expected, attempts[0]["generated_tokens"])
+        expected = assert_seamless(gateway, text, attempts[0]["generated_tokens"])
     assert (usage.prompt_tokens, usage.completion_tokens) == (expected.usage.prompt_tokens, 60)
     return attempts[0]["generated_tokens"]
 
@@ -224,7 +214,7 @@ def test_an_answer_goes_on_after_its_backend_is_killed(tmp_path, build):
     with serve(tmp_path, config(profiles, build, args, **UNMOVED)) as gateway:
         _, text, _ = outlive_a_kill(gateway, 6, COPYING)
         seam = gateway.requests()[0]["attempts"][0]["generated_tokens"]
-        assert_seamless(gateway, text, Chat(gateway)(user(COPYING), "m@off", 40), seam)
+        assert_seamless(gateway, text, seam)
 
 
 def outlive_a_kill(gateway, after, prompt="Tell a story", **fields):
@@ -305,7 +295,7 @@ def test_interleaved_agents_reuse_as_much_cache_as_on_a_bare_server(tmp_path):
         for turn in range(3):
             for number, talk in enumerate([*talks, user(f"### Task: name chat {turn}")]):
                 reply = client.chat.completions.create(
-                    model="m", messages=talk, max_tokens=6, temperature=0
+                    model="m", messages=talk, max_tokens=2, temperature=0
                 )
                 if number < len(talks):
                     talks[number] = followed_up(talk, reply)

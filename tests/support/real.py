@@ -29,6 +29,7 @@ from draftgate.engine.process.binary import Program, inspect_binary
 CACHE = cache_folder()  # resolved before any test redirects the user's folders
 START_TIMEOUT = 120
 GIVEN = os.environ.get("TEST_LLAMA_SERVER")
+WHOLE_VOCABULARY = 49_152
 _CONDA_BUILDS = {"new": 9222, "old": 8646}
 
 
@@ -78,16 +79,16 @@ def model(name) -> Path:
 
 
 @cache
-def tiny_model(name) -> Path:
-    """One of tests/support/tiny_models.py."""
+def tiny_model(name, vocabulary=8192) -> Path:
+    """One of tests/support/tiny_models.py. A larger vocabulary slows its load and each token."""
     from tests.support import tiny_models
 
     sources = Path(tiny_models.__file__).read_bytes() + tiny_models.TEMPLATE.read_bytes()
-    path = CACHE / "tiny" / f"{zlib.crc32(sources):x}" / name / f"{name}.gguf"
+    path = CACHE / "tiny" / f"{zlib.crc32(sources):x}" / f"{name}-{vocabulary}" / f"{name}.gguf"
     donor = model("135m-q8")
     with building(path, Console(stderr=True)):
         if not path.exists():
-            tiny_models.write(name, donor, path.with_suffix(".partial"))
+            tiny_models.write(name, donor, path.with_suffix(".partial"), vocabulary)
             path.with_suffix(".partial").rename(path)
     return path
 

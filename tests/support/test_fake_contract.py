@@ -49,7 +49,10 @@ class Build:
     def serve(self, *args):
         command = [self.binary, "-m", self.model, "-t", "1", "-c", "512", "--no-warmup", *args]
         command += ["--slot-save-path", self.folder, "--metrics"]
-        command += ["--api-key", KEY, "--threads-http", "32"] if self.era == "ik" else []
+        if self.era == "ik":
+            command += ["--api-key", KEY, "--threads-http", "32"]
+        else:
+            command += ["--chat-template", "chatml"]  # the tiny model's own makes it think
         # The real server drops a connection after a stream, although it promises to keep it.
         headers = {"Authorization": f"Bearer {KEY}", "Connection": "close"}
         with (
@@ -77,7 +80,7 @@ def build(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("build")
     if kind == "fake":
         return make_fake(era, folder)
-    return Build(era, real.llama_server(era), real.model("135m-q8"), folder)
+    return Build(era, real.llama_server(era), real.tiny_model("moe"), folder)
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +173,7 @@ def story(topic):
 def test_replies_have_the_real_shape(era, tmp_path):
     if era in ("current", "ik"):
         pytest.skip("the fake has these dialects' quirks, but not their every field")
-    genuine = Build(era, real.llama_server(era), real.model("135m-q8"), tmp_path)
+    genuine = Build(era, real.llama_server(era), real.tiny_model("moe"), tmp_path)
     watched = {"return_progress": True, "timings_per_token": True}
     streams = [{}, watched | {"stream_options": {"include_usage": True}}]
     with genuine.serve("-np", "1") as first, make_fake(era, tmp_path).serve("-np", "1") as second:
@@ -355,21 +358,23 @@ def test_new_builds_clear_idle_slots_unless_told_not_to(build):
     assert slots_holding_a_prompt(*keep) == {3, 2}
 
 
-def test_a_client_that_leaves_frees_the_slot(off):
-    ask(off)
-    is_busy = dialect_of_server(off.get("/props").json()).is_busy
-    before = off.get("/slots").json()[0]["id_task"]
+def test_a_client_that_leaves_frees_the_slot(build):
+    # An answer so long that even a tiny model is far from its end when the client leaves.
     messages = [{"role": "user", "content": "[fake speed=20]"}]
-    body = {"messages": messages, "max_tokens": 400, "ignore_eos": True, "stream": True}
-    with off.stream("POST", CHAT, json=body) as response:
-        lines = response.iter_lines()
-        next(lines)
-        slot = off.get("/slots").json()[0]
-        assert is_busy(slot) and slot["id_task"] != before
-    while is_busy(slot := off.get("/slots").json()[0]):
-        time.sleep(0.05)
+    body = {"messages": messages, "max_tokens": 4000, "ignore_eos": True, "stream": True}
+    with build.serve("-np", "1", "-c", "4096") as client:
+        ask(client)
+        is_busy = dialect_of_server(client.get("/props").json()).is_busy
+        before = client.get("/slots").json()[0]["id_task"]
+        with client.stream("POST", CHAT, json=body) as response:
+            lines = response.iter_lines()
+            next(lines)
+            slot = client.get("/slots").json()[0]
+            assert is_busy(slot) and slot["id_task"] != before
+        while is_busy(slot := client.get("/slots").json()[0]):
+            time.sleep(0.05)
     state = slot["next_token"]
-    assert (state[0] if isinstance(state, list) else state)["n_decoded"] < 400
+    assert (state[0] if isinstance(state, list) else state)["n_decoded"] < body["max_tokens"]
 
 
 def test_metrics_add_up_the_timings(off):

@@ -1,10 +1,11 @@
-"""Models of 15 MB with random weights, in the architectures whose caches are hard to move.
+"""Models of a few MB with random weights, in the architectures whose caches are hard to move.
 
 Their text is nonsense, but it depends on the whole context, so a wrong cache shows as another
 greedy answer. They say only whole words, which tokenize back to the same ids, and never stop.
 """
 
 import re
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -18,17 +19,21 @@ WORDS = 400
 TEMPLATE = Path(__file__).with_name("tiny.jinja")
 
 
-def write(name, donor, path):
-    """`name` is "hybrid", "hybrid-mtp", "window" or "moe". `donor`, a SmolLM2, has a tokenizer."""
+def write(name, donor, path, vocabulary):
+    """`name` is "hybrid", "hybrid-mtp", "window" or "moe".
+
+    The model has the first `vocabulary` tokens of `donor`, a SmolLM2.
+    """
+    start = partial(_Builder, donor, path, vocabulary)
     if name == "window":
-        builder = _Builder(donor, path, "gemma3", layers=6)
+        builder = start("gemma3", layers=6)
         _sliding_layers(builder)
     elif name == "moe":
-        builder = _Builder(donor, path, "qwen3moe", layers=4)
+        builder = start("qwen3moe", layers=4)
         _expert_layers(builder)
     else:
         has_head = name == "hybrid-mtp"
-        builder = _Builder(donor, path, "qwen35", layers=4 + has_head)
+        builder = start("qwen35", layers=4 + has_head)
         _hybrid_layers(builder, has_head)
     builder.finish()
 
@@ -38,11 +43,11 @@ def _ones(size):
 
 
 class _Builder:
-    def __init__(self, donor, path, architecture, layers):
+    def __init__(self, donor, path, vocabulary, architecture, layers):
         self._architecture = architecture
         self._random = np.random.default_rng(1)
         self._file = gguf.GGUFWriter(path, architecture)
-        tokens = self._borrow_tokenizer(gguf.GGUFReader(donor))
+        tokens = self._borrow_tokenizer(gguf.GGUFReader(donor), vocabulary)
         self.settings(
             {
                 "block_count": layers,
@@ -66,11 +71,14 @@ class _Builder:
         self._file.add_tensor("output.weight", output)
         self._file.add_tensor("output_norm.weight", _ones(WIDTH))
 
-    def _borrow_tokenizer(self, donor):
+    def _borrow_tokenizer(self, donor, size):
         tokens, kinds, merges = (
             donor.fields[f"tokenizer.ggml.{key}"].contents()
             for key in ("tokens", "token_type", "merges")
         )
+        tokens, kinds = tokens[:size], kinds[:size]
+        kept = set(tokens)
+        merges = [pair for pair in merges if pair.replace(" ", "") in kept]
         tokens[3:5], kinds[3:5] = ["<think>", "</think>"], [gguf.TokenType.USER_DEFINED.value] * 2
         file = self._file
         file.add_tokenizer_model("gpt2")
