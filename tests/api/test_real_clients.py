@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support import gateway, real
 from tests.support.gateway import user, wait_until
-from tests.support.tools import tool
+from tests.support.tools import BROWSER_FLAGS, tool
 
 pytestmark = pytest.mark.real
 
@@ -123,7 +123,7 @@ def test_messages(claude, real_gateway):
 def browser():
     program = tool("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+        yield playwright.chromium.launch(executable_path=program, args=BROWSER_FLAGS)
 
 
 def chat_on_page(page, server):

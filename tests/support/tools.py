@@ -12,6 +12,7 @@ REPOSITORY = Path(__file__).parents[2]
 # Resolved before any test redirects the user's folders.
 SEARCH_PATH = os.pathsep.join([str(cache_folder() / "tools" / "bin"), os.environ.get("PATH", "")])
 IN_CI = bool(os.environ.get("CI"))
+BROWSER_FLAGS = ["--disable-quic", "--disable-gpu"]  # a GPU in software is slower than none
 
 
 def tool(*names):

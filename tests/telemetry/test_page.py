@@ -6,7 +6,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support import gateway
 from tests.support.fake_llama import fake_binary, fake_model
 from tests.support.searches import searching, wait_for_the_end
-from tests.support.tools import tool
+from tests.support.tools import BROWSER_FLAGS, tool
 from tests.support.virtual import gateway as virtual
 
 KEY = "open-sesame"
@@ -51,7 +51,7 @@ def searched(tmp_path_factory):
 def browser():
     program = tool("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+        yield playwright.chromium.launch(executable_path=program, args=BROWSER_FLAGS)
 
 
 @pytest.fixture
