@@ -125,14 +125,14 @@ def test_an_interrupted_tune_reports_what_it_has_and_resumes(tmp_path):
 
 def test_the_budget_ends_a_run_that_would_never_end(tmp_path, monkeypatch, capsys):
     set_up(tmp_path, when={"-md": ["--fake-hang-on", "Tell a long story"]})
-    clock = SimpleNamespace(monotonic=lambda: 0.0, time=time.time)
+    clock = SimpleNamespace(now=lambda: 0.0, unix_time=time.time)
 
     def doing(_, what):
         if "dflash: 1k" in what:  # the run that hangs begins just before the budget's end
             skipped = 1200 - 0.2 - time.monotonic()
-            clock.monotonic = lambda: time.monotonic() + skipped
+            clock.now = lambda: time.monotonic() + skipped
 
-    monkeypatch.setattr(sweep, "time", clock)
+    monkeypatch.setattr(sweep, "clock", clock)
     monkeypatch.setattr(Progress, "doing", doing)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match="0"):

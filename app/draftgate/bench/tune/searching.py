@@ -1,7 +1,6 @@
 """`tune` as the gateway's own search: in a pool of its own, or in the gateway that is running."""
 
 import asyncio
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +9,7 @@ import httpx
 import orjson
 from pydantic import TypeAdapter
 
-from draftgate import loose
+from draftgate import clock, loose
 from draftgate.api.replay import Replayed
 from draftgate.api.routes.control import SEARCH
 from draftgate.bench.tune.findings import search_result
@@ -100,12 +99,12 @@ async def _search_here(
         runs: list[TuneRun] = []
 
         async def each_model() -> None:
-            end = time.monotonic() + request.budget
+            end = clock.now() + request.budget
             progress.doing("loading")
             await pool.wait_for_first_loads()
             names = [name for name, model in pool.models.items() if model.searcher]
             for done, name in enumerate(names):
-                share = (end - time.monotonic()) / (len(names) - done)
+                share = (end - clock.now()) / (len(names) - done)
                 progress.doing(name)
                 runs.append(
                     tune_run_for(pool, replace(request, model=name, budget=share), progress.say)

@@ -2,10 +2,10 @@
 
 import asyncio
 import signal
-import time
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 
+from draftgate import clock
 from draftgate.bench.tune.cells import is_trusted
 from draftgate.bench.tune.grid import Settings
 from draftgate.bench.tune.progress import Progress
@@ -27,7 +27,7 @@ async def tune(config: Config, settings: Settings, progress: Progress) -> Report
     filler = await asyncio.to_thread(Filler.load, settings.filler)
     async with Workspace.open(with_draft_lengths(config, settings.draft_lengths), "tune") as space:
         journal = Journal(config.state_dir / "tune" / "journal.jsonl")
-        await asyncio.to_thread(journal.load, time.time())
+        await asyncio.to_thread(journal.load, clock.unix_time())
         prompts = digest(settings.tokens, filler.prose if settings.filler else None)
         models = [_subjects(space, config, model, prompts) for model in config.models]
         subjects = [subject for model in models for subject in model]

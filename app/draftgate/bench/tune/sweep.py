@@ -1,10 +1,10 @@
 """Every step of every profile, one server at a time, within the time budget."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from draftgate import clock
 from draftgate.bench.tune import pacing
 from draftgate.bench.tune.client import Client
 from draftgate.bench.tune.cliffs import find_cliff
@@ -58,7 +58,7 @@ class Sweep:
         self._journal = journal
         self._progress = progress
         self._defaults: dict[str, LlamaArgs] = {}
-        self._began = time.monotonic()
+        self._began = clock.now()
         self._end = self._began + settings.budget
 
     async def run(self) -> None:
@@ -66,10 +66,10 @@ class Sweep:
         for _ in range(PASSES):
             waiting = [s for s in self._subjects if not s.error]
             while waiting := [s for s in waiting if self._is_worth_loading(s)]:
-                share = (self._end - time.monotonic()) / len(waiting)
+                share = (self._end - clock.now()) / len(waiting)
                 subject = waiting.pop(0)
-                if subject.steps is None or self._next(subject, self._end - time.monotonic()):
-                    await self._measure(subject, time.monotonic() + share)
+                if subject.steps is None or self._next(subject, self._end - clock.now()):
+                    await self._measure(subject, clock.now() + share)
 
     def pending(self, subject: Subject) -> list[Step]:
         if subject.error:
@@ -101,7 +101,7 @@ class Sweep:
         return first.runs if first.plan.baseline and first is not subject else []
 
     def _is_worth_loading(self, subject: Subject) -> bool:
-        left = self._end - time.monotonic() - (subject.load_seconds or 0)
+        left = self._end - clock.now() - (subject.load_seconds or 0)
         if subject.error or left <= 0:
             return False
         costs = (pacing.expected_seconds(step, subject.runs) for step in self.pending(subject))
@@ -132,7 +132,7 @@ class Sweep:
                 self._give_up(subject, f"did not answer a short request: {error}")
             finally:
                 await server.stop()
-            if self._next(subject, deadline - time.monotonic() - server.load_seconds) is None:
+            if self._next(subject, deadline - clock.now() - server.load_seconds) is None:
                 return
 
     async def _take_steps(self, subject: Subject, server: Server, deadline: float) -> bool:
@@ -142,7 +142,7 @@ class Sweep:
         while step := self._next(subject, self._time_for(subject, deadline)):
             self._progress.doing(f"{label}: {step}")
             patience = pacing.patience_for(step, baseline, self._settings.tokens)
-            began = time.monotonic()
+            began = clock.now()
             try:
                 async with asyncio.timeout(self._end - began):
                     samples = await runner.run(step, patience)
@@ -151,7 +151,7 @@ class Sweep:
             except UpstreamError as error:
                 await self._note_failure(subject, step, server, error)
                 return False
-            run = Run(subject.key, step, samples, time.monotonic() - began, time.time())
+            run = Run(subject.key, step, samples, clock.now() - began, clock.unix_time())
             subject.runs.append(run)
             await asyncio.to_thread(self._journal.add, run)
             self._forecast()
@@ -160,7 +160,7 @@ class Sweep:
 
     def _time_for(self, subject: Subject, deadline: float) -> float:
         """A load that has used up the profile's share still buys one step."""
-        return (deadline if subject.runs else self._end) - time.monotonic()
+        return (deadline if subject.runs else self._end) - clock.now()
 
     async def _prepare(self, subject: Subject, server: Server) -> Runner:
         plan, config, facts = subject.plan, self._workspace.config, server.facts
@@ -210,7 +210,7 @@ class Sweep:
             runs = subject.runs or self._first(subject).runs
             left += sum(pacing.expected_seconds(step, runs) for step in self.pending(subject))
             left += (self._first(subject).load_seconds or 0) if subject.steps is None else 0
-        now = time.monotonic()
+        now = clock.now()
         self._progress.forecast(now - self._began, min(left, self._end - now))
 
 
