@@ -79,6 +79,7 @@ TERMS = {
     "strong-effects": ("policy.speeds.structure.STRONG_ODDS", {}, RESIDENT),
     "odd-runs": ("policy.speeds.structure.ODD_RUN_ODDS", NEVER, HICCUPS),
     "repeats": ("policy.speeds.learning.MOST_REPEATS", 0, RESIDENT),
+    "returning-caches": ("policy.speeds.traffic.Traffic.will_return", lambda *_: 0.5, CHANCES),
     "slowdowns": ("policy.speeds.slowdowns.LONGEST", 0, THROTTLED),
     "shared-prefill": ("policy.speeds.prefill.MILD", 0.0, THROTTLED),
     "rescue": ("policy.rescue.MOST_MOVES", 0, RESIDENT),

@@ -11,7 +11,6 @@ from tests.support.routing import PROFILES, Box, ask, cliff, pool, run_at, settl
 def test_with_no_evidence_the_first_profile_listed_runs(order):
     decision = Router(PROFILES).decide(ask(), pool(*order))
     assert (decision.profile, decision.reason) == (order[0], Reason.BEST)
-    assert decision.expected_prefill_seconds is None
 
 
 @pytest.mark.parametrize(("speed", "first"), [(30, "draft"), (200, "draft"), (4, "off")])
@@ -144,7 +143,7 @@ def test_predicted_times_are_close_to_the_real_ones():
     decision = box.router.decide(ask(6000), pool())
     assert decision.predicted["off"] == pytest.approx(6000 / 700 + 300 / 41, rel=0.05)
     assert decision.predicted["draft"] == pytest.approx(6000 / 700 + 300 / 20, rel=0.2)
-    assert decision.expected_prefill_seconds == pytest.approx(6000 / 700, rel=0.05)
+    assert box.router.reading_seconds("off", 6000) == pytest.approx(6000 / 700, rel=0.05)
     assert box.router.baseline_speed(ask(6000)) == pytest.approx(41, rel=0.05)
 
 

@@ -36,7 +36,6 @@ class Choice:
             reason,
             {quote.option.profile: quote.seconds for quote in quotes.all},
             round(quotes.tokens),
-            chosen.prefill if quotes.prefill_measured else None,
             chosen.reread,
             self,
         )

@@ -5,22 +5,26 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from draftgate.policy import patience
-from draftgate.policy.pricing import Pricing, Quote, Quotes
+from draftgate.policy.pricing import Quote, Quotes
 from draftgate.policy.speeds.knowledge import Knowledge
+from draftgate.policy.types import Option
 
-SHARE = 0.015  # of the time served
-ADVANCE = 5.0  # in typical requests, as is the next
-MOST_SAVED = 30.0
+SHARE = 0.015  # of the time served, that trials may cost
+# In typical requests: what may be spent before it is earned, so that a new profile is tried early,
+# and what may be saved up, so that a long quiet spell does not end in a burst of trials.
+ADVANCE, MOST_SAVED = 5.0, 30.0
 HORIZON = 30.0  # requests that are expected to gain from what a trial finds
-RECHECK_SHARE = 0.003  # of the time served since a loser last ran, that another run may cost
-RECHECK_AFTER = 20  # requests
-# A cheaper occasion usually comes soon, so the price accepted starts low and rises slowly.
-FIRST_PRICE, URGENT_PRICE, PRICE_RISE = 0.5, 2.0, 1 / 25  # typical requests; the last for each
+# A loser may have recovered. After so many requests, another run may cost this share of the time
+# served since its last.
+RECHECK_AFTER, RECHECK_SHARE = 20, 0.003
+# In typical requests: the most that a trial may cost, and what each request without one adds to
+# that. A cheaper occasion usually comes soon, so the price starts low and rises slowly.
+FIRST_PRICE, PRICE_RISE = 0.5, 1 / 25
 FRUITLESS = 0.25  # of its worth that is left after a trial that measured nothing
-LEAST_COST = 0.01  # of the request
-UNTRIED_GAIN = 0.05  # of a request, at the least, from trying a profile that has never served
-LONGEST_TRIAL = 32  # requests, after which one that has not reported is written off
-FEW_REQUESTS = 3  # say little of the typical one
+LEAST_COST = 0.01  # of the request, so that trials which look free still use up the budget
+UNTRIED_GAIN = 0.05  # of a request; a probe alone must not rule out a profile that never served
+LONGEST_TRIAL = 32  # requests, after which a trial that has not reported is written off
+FEW_REQUESTS, TYPICAL_OF = 3, 50  # requests: too few to tell the typical one, and its mean's span
 SETTLE = 12  # requests after a start, in which stored speeds are taken at their word
 
 
@@ -40,21 +44,21 @@ class _History:
 
 
 class Explorer:
-    def __init__(self, knowledge: Knowledge, pricing: Pricing) -> None:
-        self._knowledge, self._pricing = knowledge, pricing
+    def __init__(self, knowledge: Knowledge) -> None:
+        self._knowledge = knowledge
         self._history: dict[str, _History] = defaultdict(_History)
         self._served = 0.0
         self._requests = 0
         self._typical = 0.0  # seconds a request
         self._balance = 0.0
 
-    def typical(self, best: Quote) -> float:
+    def _typical_seconds(self, best: Quote) -> float:
         return self._typical if self._requests > FEW_REQUESTS else max(self._typical, best.steady)
 
     def choose(self, quotes: Quotes, best: Quote) -> Trial | None:
-        tick, typical = self._knowledge.traffic.tick, self.typical(best)
+        tick, typical = self._knowledge.traffic.tick, self._typical_seconds(best)
         funds = self._balance + ADVANCE * typical
-        back = self._pricing.fetch_seconds(best.option, quotes.context, best.option.cached)
+        back = self._seconds_to_return(best.option, quotes.context)
         chosen, most = None, 0.0
         for quote in quotes.all:
             history = self._history[quote.option.profile]
@@ -62,10 +66,7 @@ class Explorer:
             if quote is best or not quote.option.resident or settling or tick < history.busy_until:
                 continue
             cost = self._cost(quotes, quote, best, back)
-            # Until speculation off has been measured, no drafter can be judged.
-            urgent = quote.record.profile.baseline and not quote.known
-            price = URGENT_PRICE if urgent else FIRST_PRICE
-            price = typical * (price + (tick - history.tick) * PRICE_RISE)
+            price = typical * (FIRST_PRICE + (tick - history.tick) * PRICE_RISE)
             if cost > price or cost > funds:
                 continue
             horizon = HORIZON * FRUITLESS**history.fruitless
@@ -74,6 +75,12 @@ class Explorer:
             if value - cost > most:
                 chosen, most = Trial(quote, best, cost), value - cost
         return chosen
+
+    def _seconds_to_return(self, option: Option, context: int) -> float:
+        """To bring a conversation's cache up to date on the backend that a trial would leave."""
+        cached = option.cached
+        reread = self._knowledge.prefill.seconds(option.profile, context - cached, cached)
+        return min(reread, self._knowledge.handoff_seconds(context)) if option.handoff else reread
 
     def _cost(self, quotes: Quotes, quote: Quote, best: Quote, back: float) -> float:
         """Expected seconds lost, given that a trial that goes badly is cut short."""
@@ -86,11 +93,6 @@ class Explorer:
         elif not (quote.known and best.option.handoff):
             later = max(later, quotes.prospect.goes_on * back)
         whole = start + decode + later
-        if self._stalls(quote, best):
-            unread = quotes.context - quote.option.cached
-            first_batch = min(quote.option.batch or unread, unread)
-            usual = self._knowledge.prefill.seconds(best.option.profile, first_batch, 0)
-            whole = min(whole, patience.for_prefill(usual, True) + 1.5 * best.prefill + back)
         if quotes.situation.rescuable:
             found_out = max(
                 patience.REVIEW_SECONDS, 1.2 * patience.allowance(quotes.tokens) * best.pace
@@ -100,12 +102,6 @@ class Explorer:
             whole += quotes.tokens * best.pace  # it may be broken, and could not be left
         return max(whole, LEAST_COST * best.steady)
 
-    def _stalls(self, quote: Quote, best: Quote) -> bool:
-        """Whether it reads prompts so slowly that a trial would end before its first token."""
-        factors = self._knowledge.prefill.factors
-        own, usual = factors[quote.option.profile], factors[best.option.profile]
-        return own > patience.PREFILL_PATIENCE * usual
-
     def _information(self, quotes: Quotes, quote: Quote, best: Quote) -> float:
         """Seconds that a later request is expected to gain from knowing this profile better."""
         model = quote.record.decode
@@ -114,12 +110,11 @@ class Explorer:
         decode *= math.exp(-quote.variance / 2)
         total = decode + prefill
         learned = quote.variance**2 / (quote.variance + model.noise)
-        unsure = self._knowledge.prefill.variance(quote.option.profile, best.option.profile)
-        spread = math.sqrt(learned * decode**2 + unsure * prefill**2) / total + 1e-9
+        spread = math.sqrt(learned) * decode / total + 1e-9
         behind = abs(math.log(total / best.steady)) / spread
         density = math.exp(-behind * behind / 2) / math.sqrt(2 * math.pi)
         gain = spread * (density - behind * math.erfc(behind / math.sqrt(2)) / 2)
-        if not quote.record.served and not self._stalls(quote, best):
+        if not quote.record.served:
             gain = max(gain, UNTRIED_GAIN)
         return best.steady * gain
 
@@ -136,7 +131,7 @@ class Explorer:
         self._served += seconds
         if finished:
             self._requests += 1
-            self._typical += (seconds - self._typical) / min(self._requests, 50)
+            self._typical += (seconds - self._typical) / min(self._requests, TYPICAL_OF)
         self._balance = min(self._balance + SHARE * seconds, MOST_SAVED * self._typical)
         history = self._history[profile]
         history.tick, history.served = self._knowledge.traffic.tick, self._served
@@ -148,5 +143,5 @@ class Explorer:
         history.busy_until = 0
         history.fruitless = 0 if measured else min(history.fruitless + 1, 10)
         # One bad surprise must not stop the other profiles from ever being tried.
-        most = max(trial.cost, 2 * self.typical(trial.rival))
+        most = max(trial.cost, 2 * self._typical_seconds(trial.rival))
         self._balance += trial.cost - min(lost, most)

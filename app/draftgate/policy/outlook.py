@@ -15,9 +15,11 @@ from draftgate.policy.speeds.traffic import Stage
 from draftgate.policy.types import SMALLEST_BAND, Option
 from draftgate.state.speeds import BANDS
 
-KEPT_PLANS = 32
-PLAN_LIFE = 128  # requests
-FORBIDDEN = 1e9
+# A plan takes too long to make for each request, so it is kept.
+KEPT_PLANS = 32  # more than the kinds of traffic that one model sees at a time
+PLAN_LIFE = 128  # requests at the most, so that plans follow the traffic
+MID_BAND = 0.72  # of a band's upper edge: the mean depth in it
+FORBIDDEN = 1e9  # seconds of a turn that a rule forbids
 
 Layout = tuple[tuple[str, str, bool, bool], ...]  # profile, backend, hand-off, needs a swap
 Key = tuple[int, bool, float, Layout]  # content, tools, load
@@ -36,7 +38,7 @@ class Outlook:
         self._revision = 0
 
     def prospect(self, point: Point, stage: Stage, options: Sequence[Option]) -> Prospect:
-        swaps = True in [bool(option.evicts) for option in options]
+        swaps = any(option.evicts for option in options)
         layout = tuple([(o.profile, o.backend, o.handoff, swaps) for o in options])
         # A lull does not last, and a crowd may.
         load = 2 ** (round(2 * math.log2(max(point.load, self._knowledge.traffic.load))) / 2)
@@ -96,7 +98,7 @@ class _Plan:
 
     def _solve(self, band: int, onward: dict[int, float]) -> None:
         leaves = 1 - onward.pop(band, 0.0)
-        depth = (SMALLEST_BAND << band) * 0.72
+        depth = (SMALLEST_BAND << band) * MID_BAND
         turn = self._turn(band, depth)
         self._turns[band] = (1 + sum(p * self._turns[b] for b, p in onward.items())) / leaves
         later = self._expected(onward)

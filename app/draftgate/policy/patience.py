@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from draftgate.policy.types import Progress
 
 REVIEW_SECONDS = 0.35  # about the soonest that a review comes
-TRIAL_TOKENS = 24  # of its rival's, in which time a collapse in decode shows
-ALLOWANCE = 0.08  # of the answer
-WINDOW_TOKENS = 128  # speed is judged over one to two of these
-MARGIN = 1.25  # how much slower than its rival an answer must be
-CROWDED_MARGIN = 1.8  # others' prefills stall it now and then
-TRIAL_MARGIN = 1.1
-PREFILL_PATIENCE = 3.0  # times as long as a rival would take
-UNMEASURED_PATIENCE = 15.0  # the same against a mere guess, which a CPU would miss by far
+TRIAL_TOKENS = 24  # a collapse in decode shows in the time that its rival takes for so many
+ALLOWANCE = 0.08  # of the answer; a drafter's speed varies that much along a text
+WINDOW_TOKENS = 128  # speed is judged over one to two of these, so that a late collapse shows
+# Times as slow as its rival that an answer must be: a drafter's usual spread, and more beside
+# other streams, whose prefills stall it now and then.
+MARGIN, CROWDED_MARGIN = 1.25, 1.8
+# Times as long as its rival that a prefill may take. A sound drafter stays under twice. Until a
+# prefill has been measured the rival's time is a guess, which a CPU would miss by far.
+PREFILL_PATIENCE, UNMEASURED_PATIENCE = 3.0, 15.0
 
 
 @dataclass(slots=True)
@@ -35,13 +36,9 @@ def allowance(answer: float) -> float:
     return max(TRIAL_TOKENS * 0.75, ALLOWANCE * answer)
 
 
-def margin(trial: bool, others: int = 0) -> float:
-    return CROWDED_MARGIN if others else TRIAL_MARGIN if trial else MARGIN
-
-
-def looks_slow(tokens: int, seconds: float, rival_pace: float, trial: bool) -> bool:
+def looks_slow(tokens: int, seconds: float, rival_pace: float) -> bool:
     """A quick test that spares most attempts the full one."""
-    return seconds >= TRIAL_TOKENS * rival_pace and seconds > margin(trial) * rival_pace * tokens
+    return seconds >= TRIAL_TOKENS * rival_pace and seconds > MARGIN * rival_pace * tokens
 
 
 def most_read(done: Progress) -> int:

@@ -10,12 +10,12 @@ from draftgate.policy.speeds.knowledge import Knowledge, Record
 from draftgate.policy.speeds.traffic import stage_of
 from draftgate.policy.types import Option, Situation, Snapshot
 
-UNKNOWN_PACE = math.log(1 / 30)  # log seconds per token
-UNKNOWN_VARIANCE = 0.6**2
-SLOWEST_USUAL = math.log(1 / 10)  # under this, another profile is likely to be quicker
-MOST_GAIN = math.log(2.0)  # of a drafter over speculation off, as a first guess
+UNKNOWN_PACE = math.log(1 / 30)  # log seconds a token before any run: between a CPU and a GPU
+UNKNOWN_VARIANCE = 0.6**2  # of that, or of any other guess: it may be off by a factor of two
+SLOWEST_USUAL = math.log(1 / 10)  # log seconds a token; a slower drafter has probably collapsed
+MOST_GAIN = math.log(2.0)  # in log speed: a drafter's usual best over speculation off
 TURNS_SPLIT = 0.25  # share of later turns taken to run apart too, where the cache cannot move
-REREAD_SURCHARGE = 0.5  # for a drafter: the re-read is certain, and the gain a forecast
+REREAD_SURCHARGE = 0.5  # of a re-read for a drafter, which is certain while the gain is a forecast
 READ_OVER_DECODE = 40.0  # with speculation off, a GPU reads at most about this many times as fast
 
 
@@ -34,9 +34,12 @@ class Quote:
     seconds: float = 0.0  # to finish
     future: float = 0.0  # seconds of the conversation's later turns
     surcharge: float = 0.0  # for risk, and for what it would take from other requests
-    score: float = 0.0  # all that counts in the choice
-    handed_off: bool = False
     reread: bool = False
+
+    @property
+    def score(self) -> float:
+        """All that counts in the choice."""
+        return self.seconds + self.future + self.surcharge
 
 
 @dataclass(slots=True)
@@ -45,9 +48,7 @@ class Quotes:
     all: list[Quote]
     tokens: float  # expected
     context: int
-    point: f.Point
     prospect: Prospect
-    prefill_measured: bool
 
     def find(self, profile: str | None) -> Quote | None:
         return next((quote for quote in self.all if quote.option.profile == profile), None)
@@ -78,7 +79,7 @@ class Pricing:
         """For `tokens` more, after those already `generated`."""
         context = situation.context + generated
         load = snapshot.running + 1
-        point = self._knowledge.point(situation, context, load)
+        point = f.point_of(situation, context, load)
         prospect = self.outlook.prospect(point, stage_of(situation), snapshot.options)
         quotes = self._paces(situation, options, point, tokens * (1 + prospect.goes_on))
         held = min(context, max([max(o.cached, o.movable) for o in snapshot.options]))
@@ -88,14 +89,10 @@ class Pricing:
         if load > 1:
             _charge_for_crowding(quotes, snapshot)
             _charge_for_splitting(quotes, prospect.turns)
-        self._futures(quotes, prospect, context + tokens)
-        measured = self._knowledge.prefill.measured
-        return Quotes(situation, quotes, tokens, context, point, prospect, measured)
-
-    def fetch_seconds(self, option: Option, context: float, cached: float) -> float:
-        """To bring a conversation's cache, of which it holds a part, up to date on a backend."""
-        reread = self._knowledge.prefill.seconds(option.profile, context - cached, cached)
-        return min(reread, self._knowledge.handoff_seconds(context)) if option.handoff else reread
+        untried = min(prospect.seconds.values(), default=0.0)
+        for quote in quotes:
+            quote.future = prospect.seconds.get(quote.option.profile, untried)
+        return Quotes(situation, quotes, tokens, context, prospect)
 
     def _paces(
         self, situation: Situation, options: Sequence[Option], point: f.Point, tokens: float
@@ -109,13 +106,13 @@ class Pricing:
             quote = Quote(option, record, bool(model.samples), UNKNOWN_PACE, UNKNOWN_VARIANCE)
             quotes.append(quote)
             quote.reread = option.movable > option.cached and self._rereads(quote, point, tokens)
-            quote.handed_off = (option.movable > option.cached and not quote.reread) or bool(
+            handed_off = (option.movable > option.cached and not quote.reread) or bool(
                 conversation and option.cached and conversation.moved_to == option.backend
             )
             if not quote.known:
                 continue
             features = common if point.load == 1 else f.encode(_crowded(point, option))
-            if quote.handed_off:
+            if handed_off:
                 features = [*features, (f.HANDED_OFF, 1.0)]
             quote.log_pace, quote.variance = model.predict(point, features)
             # Doubt counts against a drafter only: a probe of off errs on the slow side.
@@ -170,20 +167,6 @@ class Pricing:
         if (ahead := option.running + option.waiting - slots) >= 0:
             quote.wait = (ahead + 0.8) / slots * quote.steady
         quote.seconds = quote.wait + quote.load + quote.prefill + decode
-
-    def _futures(self, quotes: list[Quote], prospect: Prospect, end: float) -> None:
-        unknown = min(prospect.seconds.values(), default=0.0)
-        for quote in quotes:
-            quote.future = prospect.seconds.get(quote.option.profile, unknown)
-        # The way back to the best place is short where that still holds most of the cache.
-        home = min(quotes, key=lambda quote: quote.future)
-        if home.option.resident and len(quotes) > 1:
-            back = prospect.goes_on * self.fetch_seconds(home.option, end, home.option.cached)
-            for quote in quotes:
-                if not quote.option.evicts:
-                    quote.future = min(quote.future, home.future + back)
-        for quote in quotes:
-            quote.score = quote.seconds + quote.future + quote.surcharge
 
 
 def _crowded(point: f.Point, option: Option) -> f.Point:

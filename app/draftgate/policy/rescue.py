@@ -8,15 +8,15 @@ from draftgate.policy.pricing import Pricing, Quote, Quotes, guess_baseline
 from draftgate.policy.rules import Rules
 from draftgate.policy.speeds.knowledge import Knowledge
 from draftgate.policy.swaps import Swaps
-from draftgate.policy.types import Progress, Situation, Snapshot
+from draftgate.policy.types import NoProfile, Progress, Situation, Snapshot
 
-MOST_MOVES = 2
-PAYBACK, SWAP_PAYBACK = 1.5, 2.5  # times its cost that a move must gain
+MOST_MOVES = 2  # of one answer: off its first profile, and once more if that was a mistake
+# Times its cost that a move must gain, since the gain is a forecast. A swap also has a way back.
+PAYBACK, SWAP_PAYBACK = 1.5, 2.5
 LONG_TRIAL = 128  # tokens, after which an attempt that is only a little behind has shown enough
 # What is left of an answer: a share of the usual length, or of what it has run to so far.
 REST_OF_USUAL, REST_OF_LONG = 0.85, 0.6
-BURST = 3  # tokens of a drafter's step that is under way
-OUTLIER = 6.0  # in variances: an answer so far off is taken at its word
+BURST = 3  # tokens that a drafter's step under way is credited with, since they come in bursts
 
 
 class Rescue:
@@ -30,7 +30,7 @@ class Rescue:
             return False
         if progress.generated:
             stretch = choice.window.advance(progress, choice.rival_pace)
-            return patience.looks_slow(*stretch, choice.rival_pace, choice.trial is not None)
+            return patience.looks_slow(*stretch, choice.rival_pace)
         prefill, read = self._knowledge.prefill, patience.most_read(progress)
         usual = min([prefill.seconds(quote.option.profile, read, 0) for quote in choice.quotes.all])
         return progress.prefill_seconds > patience.for_prefill(usual, prefill.measured)
@@ -64,7 +64,7 @@ class Rescue:
             tokens, seconds = choice.window.advance(progress, choice.rival_pace)
             stretch = tokens, seconds / self._knowledge.slowdowns.factor
             pace = stretch[1] / max(1, tokens)
-            target = self._from_decode(quotes, rivals, snapshot, stretch, choice.trial is not None)
+            target = self._from_decode(quotes, rivals, snapshot, stretch)
         else:
             pace, target = math.inf, self._from_prefill(quotes, rivals, snapshot, progress)
             choice.stalled = progress if target else None
@@ -84,24 +84,21 @@ class Rescue:
         here = [option for option in snapshot.options if option.profile == own]
         if tokens < 1 or not here:
             return None
-        allowed = self._rules.allowed_midway(
-            situation, snapshot.options, generated + tokens, traffic.tick
-        )
+        try:
+            allowed, _ = self._rules.allowed(
+                situation, snapshot.options, generated + tokens, traffic.tick
+            )
+        except NoProfile:
+            return None
         options = here + [option for option in allowed if option.profile != own]
         return self._pricing.quote(situation, snapshot, options, tokens, generated)
 
     def _from_decode(
-        self,
-        quotes: Quotes,
-        rivals: list[Quote],
-        snapshot: Snapshot,
-        stretch: tuple[int, float],
-        trial: bool,
+        self, quotes: Quotes, rivals: list[Quote], snapshot: Snapshot, stretch: tuple[int, float]
     ) -> Quote | None:
         (tokens, seconds), own = stretch, quotes.all[0]
-        error = _slower_by(own, tokens, seconds, min(rival.pace for rival in rivals))
-        pace = math.exp(own.log_pace + error)
-        margin = patience.margin(trial, snapshot.running)
+        pace = seconds / (tokens + (1 if own.record.profile.baseline else BURST))
+        margin = patience.CROWDED_MARGIN if snapshot.running else patience.MARGIN
         allowance = patience.allowance(quotes.tokens)
         chosen, most = None, 0.0
         for rival in rivals:
@@ -151,15 +148,3 @@ class Rescue:
     def _moving(self, rival: Quote, snapshot: Snapshot) -> float:
         swap = 0.0 if rival.option.resident else self._swaps.cost(rival, snapshot)
         return rival.wait + rival.prefill + swap
-
-
-def _slower_by(own: Quote, tokens: int, seconds: float, rival_pace: float) -> float:
-    """In the log, how much slower than was expected the rest of this answer is likely to be."""
-    model = own.record.decode
-    # Tokens come in bursts, so the step under way is given credit.
-    error = math.log(seconds / (tokens + (1 if model.baseline else BURST))) - own.log_pace
-    prior = own.variance + model.noise
-    noise = model.token_noise / max(tokens, seconds / rival_pace)
-    if own.known and error * error < OUTLIER * (prior + noise):
-        return error * prior / (prior + noise)
-    return error

@@ -11,6 +11,7 @@ from draftgate.policy.pricing import Pricing, Quote, Quotes
 from draftgate.policy.rescue import Rescue
 from draftgate.policy.rules import Rules
 from draftgate.policy.speeds import learning
+from draftgate.policy.speeds.features import point_of
 from draftgate.policy.speeds.knowledge import Knowledge
 from draftgate.policy.swaps import Swaps
 from draftgate.policy.types import (
@@ -24,7 +25,7 @@ from draftgate.policy.types import (
     SpeedRow,
 )
 
-BROKEN = math.log(2)  # slower than speculation off in the start-up probe
+BROKEN = math.log(2)  # in log time over speculation off; a short probe errs by less
 
 
 class Router:
@@ -37,7 +38,7 @@ class Router:
         self._pricing = Pricing(self._knowledge)
         self._swaps = Swaps(self._knowledge)
         self._unloaded: set[str] = set()  # profiles that needed a swap at the latest request
-        self._explorer = Explorer(self._knowledge, self._pricing)
+        self._explorer = Explorer(self._knowledge)
         self._rescue = Rescue(self._knowledge, self._rules, self._pricing, self._swaps)
 
     def add_profile(self, profile: Profile) -> bool:
@@ -111,7 +112,7 @@ class Router:
         record = knowledge.records[decision.profile]
         measured = learning.from_attempt(knowledge, record, situation, seen, choice)
         if seen.teaches:
-            self._rules.rests.add(decision.profile, situation, seen, knowledge.traffic.tick)
+            self._rules.observe(decision.profile, situation, seen, knowledge.traffic.tick)
         if choice is None:
             return
         stalled = choice.stalled.prefill_seconds if choice.stalled else 0.0
@@ -140,7 +141,7 @@ class Router:
     ) -> None:
         """A measurement from a replay or `tune`, or from the short probe at start-up."""
         record = self._knowledge.records[profile]
-        learning.from_test(self._knowledge, record, situation, observation, probe)
+        learning.from_replay(self._knowledge, record, situation, observation, probe)
         self._pricing.outlook.forget()
 
     def speeds(self, profile: str) -> list[SpeedRow]:
@@ -153,9 +154,7 @@ class Router:
         """Estimated tokens a second with speculation off."""
         for record in self._knowledge.records.values():
             if record.profile.baseline and record.decode.samples:
-                return math.exp(
-                    -record.decode.typical(self._knowledge.point(situation, situation.context))
-                )
+                return math.exp(-record.decode.typical(point_of(situation, situation.context)))
         return None
 
     def collapses_past(self, profile: str) -> float | None:
@@ -195,7 +194,7 @@ class Router:
 def _best(quotes: list[Quote]) -> Quote:
     """The least costly of the measured. With only probes to go by, the first that is not broken."""
     known = [quote for quote in quotes if quote.known]
-    if True in [quote.record.served for quote in known]:
+    if any(quote.record.served for quote in known):
         return min(known, key=lambda quote: quote.score)
     off = next((quote for quote in quotes if quote.record.profile.baseline), None)
     sound = [quote for quote in quotes if not _is_broken(quote, off)]

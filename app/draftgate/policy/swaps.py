@@ -8,11 +8,11 @@ from draftgate.policy.pricing import Quote, Quotes
 from draftgate.policy.speeds.knowledge import Knowledge
 from draftgate.policy.types import Observation, Snapshot
 
-COLLAPSE = 1.05  # times as long as `off` that a drafter may take before it counts as losing time
+COLLAPSE = 1.05  # times as long as `off` that a drafter may take, since that time is an estimate
 PAYBACK = 2.0  # times a swap's cost that must have been lost, since the way back costs as much
 FIRST_WAIT = 20.0  # times a swap's cost, in seconds served; so failed returns cost a few per cent
 LASTED = 4.0  # times the next wait that a return must last, for the waits to start over
-MOST_DOUBLINGS = 20
+MOST_DOUBLINGS = 20  # of the wait, which by then is years; this keeps it a finite number
 
 
 class Swaps:

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Literal
 
 Turn = Literal["first", "follow-up"]
-SMALLEST_BAND = 512
+SMALLEST_BAND = 512  # tokens; under it, depth has no effect on speed
 
 
 def band_of(context: int) -> int:
@@ -78,7 +78,6 @@ class Option:
     movable: int = 0  # tokens that a hand-off would bring here; 0 where none is possible
     handoff: bool = False  # as far as is known, caches can move into and out of this backend
     evicts: tuple[str, ...] = ()  # backends that must stop before this one can load
-    batch: int | None = None  # tokens between its reports of a prefill; None where it gives none
 
 
 @dataclass(slots=True)
@@ -109,7 +108,6 @@ class Decision:
     reason: Reason
     predicted: Mapping[str, float] = field(default_factory=dict)  # seconds to finish, by profile
     expected_tokens: int = 0
-    expected_prefill_seconds: float | None = None  # None until prefill has been measured
     reread: bool = False  # reading the prompt again beats the hand-off that is on offer
     choice: object = field(default=None, repr=False, compare=False)  # the policy's own `Choice`
 

@@ -150,7 +150,7 @@ class Machine:
                 name, backend, backend in self._caches, self._slots, running, waiting, here
             )
             option.movable, option.handoff = most if most > here else 0, handoff
-            option.evicts, option.batch = self._evicts(backend), BATCH
+            option.evicts = self._evicts(backend)
             options.append(option)
         others = self._held(now, key) if any(option.evicts for option in options) else []
         return Snapshot(now, options, self.streams - bool(own), self.queued, others, self.winner)

@@ -6,9 +6,9 @@ from draftgate.policy.prompts.prompt import Prompt
 from draftgate.policy.types import Content
 
 # Instructions sit at the edges of a message, and the guess must not cost more on a long one.
-EDGE = 300
-SAMPLE = 2000
-WORTH_COPYING = 200
+EDGE = 300  # characters at each end, that are searched for words
+SAMPLE = 2000  # characters at the end, that are searched for code
+WORTH_COPYING = 200  # characters; an edit of less has too little for a drafter to copy
 
 _WORD = re.compile(r"[a-z+#]+")
 _EDIT_WORDS = frozenset(

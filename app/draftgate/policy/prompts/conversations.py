@@ -9,13 +9,13 @@ from itertools import count
 
 from draftgate.policy.prompts.prompt import Prompt
 
-REMEMBERED = 10_000
+REMEMBERED = 10_000  # threads; this bounds the memory
 # Clients rewrite their newest few messages, so a match may end at any of these.
-RECENT_MARKS = 6
+RECENT_MARKS = 6  # messages
 TEMPLATE_CHARS = 16  # what a chat template adds to a message
-IMAGE_CHARS = 2000
-FIRST_GUESS_CHARS_PER_TOKEN = 3.6
-CALIBRATION_TOKENS = 6000
+IMAGE_CHARS = 2000  # as much text as takes the tokens of a usual image
+FIRST_GUESS_CHARS_PER_TOKEN = 3.6  # between prose and code; the server's counts correct it
+CALIBRATION_TOKENS = 6000  # counted by the server, after which that guess has little weight left
 
 _serial = count(1)
 

@@ -9,23 +9,21 @@ from draftgate.policy.speeds.regression import Features
 from draftgate.policy.speeds.structure import Sample, explain
 from draftgate.state.speeds import DecodeRow, ProfileState
 
-KEPT_SAMPLES = 72
-LONGEST_REFIT_INTERVAL = 64
-SURPRISE = 2.7  # standard deviations
-STREAK = 4.5  # the same, for a fading sum of them
-STREAK_KEPT = 0.8
-ODD_RUN_WEIGHT = 0.3  # in predictions, until the next run tells whether it was alone
-REVISION = 0.4  # in log speed
+KEPT_SAMPLES = 72  # runs; a refit's time grows with them
+KEPT_NEWEST = 12  # runs that are never thinned out, so that a drift shows in them
+LONGEST_REFIT_INTERVAL = 64  # runs; between refits, each only updates the weights
+SURPRISE = 2.7  # standard deviations, which chance exceeds in under 1% of runs
+REVISION = 0.4  # in log speed; plans that rest on the fit are redone once it has moved so far
 UNUSED = 0.0  # a column that the stored format has, and nothing reads
 # A refit takes milliseconds, so a backend that surprises all the time cannot have one each time.
-REFITS_SAVED = 12.0
-REFITS_PER_SAMPLE = 0.1
+# It earns one for every ten runs, and may save up a dozen.
+REFITS_PER_SAMPLE, REFITS_SAVED = 0.1, 12.0
 # With a drafter and without: the variance of log speed between runs, until it has been measured,
-# and the length of a run that is twice as noisy as a long one.
+# and the tokens of a run that is twice as noisy as a long one. A drafter's speed follows its text.
 RUN_NOISE = {False: 0.25**2, True: 0.12**2}
 SHORT_RUN = {False: 40, True: 14}
 REPEAT_NOISE = 1 / 3  # more, for each earlier run of its conversation, which shares its text
-LEAST_NOISE = 0.04**2
+LEAST_NOISE = 0.04**2  # variance; with less, any hiccup on a steady machine would be a surprise
 
 
 class DecodeModel:
@@ -36,15 +34,8 @@ class DecodeModel:
         self.revision = 0  # goes up when the fit has changed by much
         self._moved = math.inf  # since then
         self._structure = explain([], [], baseline)
-        self._doubt = 0.0  # by how much the latest run was odd: the next tells whether it was alone
-        self._streak = 0.0
         self._until_refit = 0
         self._refits = REFITS_SAVED
-
-    @property
-    def token_noise(self) -> float:
-        """What a run of n tokens adds to `noise`, times n."""
-        return self.noise * SHORT_RUN[self.baseline]
 
     @property
     def handoff_effect(self) -> float:
@@ -57,7 +48,7 @@ class DecodeModel:
 
     @property
     def collapses_past(self) -> float | None:
-        """The depth of its first fall that both sides bear out."""
+        """The depth of its first cliff that has at least two runs on each side."""
         cliffs = enumerate(self._structure.cliffs, f.COUNT)
         falls = [math.sqrt(c.low * c.high) for n, c in cliffs if self._structure.fit.mean[n] > 0]
         if not falls or len(self.samples) < 4:
@@ -73,15 +64,16 @@ class DecodeModel:
     def predict(self, point: f.Point, features: Features) -> tuple[float, float]:
         """Log seconds per token, and the variance of that belief. Features come from `encode`."""
         fit, depth = self._structure.fit, point.depth
-        unsure = self._doubt**2 / 4
+        unsure = 0.0
         for index, cliff in enumerate(self._structure.cliffs, f.COUNT):
             share = cliff.share(depth)
             if share:
                 features = [*features, (index, share)]
+            # The depth may be on either side, and a side with one sample may be an odd run.
             thin = share / cliff.above**3 + (1 - share) / cliff.below**3
             unsure += fit.mean[index] ** 2 * (share * (1 - share) + thin / 6)
         value, variance = fit.predict(features)
-        return value + ODD_RUN_WEIGHT * self._doubt, min(1.0, variance + unsure)
+        return value, min(1.0, variance + unsure)
 
     def add(self, sample: Sample) -> None:
         self.samples.append(sample)
@@ -89,17 +81,10 @@ class DecodeModel:
         features = structure.encode(sample.point)
         expected, variance = structure.fit.predict(features)
         error = (sample.value - expected) / math.sqrt(variance + self._noise_of(sample))
-        self._streak = STREAK_KEPT * self._streak + error
         self._until_refit -= 1
         self._refits = min(REFITS_SAVED, self._refits + REFITS_PER_SAMPLE)
-        news = (
-            abs(error) > SURPRISE
-            or abs(self._streak) > STREAK
-            or error * self._doubt > abs(self._doubt)
-            or any(0 < cliff.share(sample.point.depth) < 1 for cliff in structure.cliffs)
-        )
-        self._doubt = 0.0
-        if news and self._refits >= 1:
+        narrows_a_cliff = any(0 < cliff.share(sample.point.depth) < 1 for cliff in structure.cliffs)
+        if (abs(error) > SURPRISE or narrows_a_cliff) and self._refits >= 1:
             self._refits -= 1
             self._refit()
         elif self._until_refit <= 0:
@@ -112,7 +97,7 @@ class DecodeModel:
             self.revision, self._moved = self.revision + 1, 0.0
 
     def _noise_of(self, sample: Sample) -> float:
-        return self.noise + self.token_noise / sample.tokens + sample.extra_variance
+        return self.noise * (1 + SHORT_RUN[self.baseline] / sample.tokens) + sample.extra_variance
 
     def _weighed(self, sample: Sample) -> float:
         return self._noise_of(sample) + self.noise * REPEAT_NOISE * sample.repeats
@@ -123,23 +108,19 @@ class DecodeModel:
         if self._structure.drift:
             self._demote(self._structure.drift, self._structure.drift_size)
             self._explain(drift=False)
-        structure, samples = self._structure, self.samples
-        errors = [s.value - structure.fit.value(structure.encode(s.point)) for s in samples]
-        if len(samples) - 1 in structure.odd:
-            self._doubt = errors[-1]
-        self._learn_noise(errors)
-        self._streak = 0.0
-        self._until_refit = min(len(samples), LONGEST_REFIT_INTERVAL)
+        self._learn_noise()
+        self._until_refit = min(len(self.samples), LONGEST_REFIT_INTERVAL)
 
     def _explain(self, *, drift: bool) -> None:
         noises = [self._weighed(sample) for sample in self.samples]
         self._structure = explain(self.samples, noises, self.baseline, drift=drift)
 
-    def _learn_noise(self, errors: list[float]) -> None:
-        usual = RUN_NOISE[self.baseline]
-        total, count = 5 * usual, 5.0
-        for sample, error in zip(self.samples, errors, strict=True):
+    def _learn_noise(self) -> None:
+        """The prior counts as five runs, and no run as more than three standard deviations."""
+        total, count = 5 * RUN_NOISE[self.baseline], 5.0
+        for sample in self.samples:
             if not sample.extra_variance:
+                error = sample.value - self.typical(sample.point)
                 total += self.noise * min(error * error / self._noise_of(sample), 9.0)
                 count += 1
         # A fit follows its own samples, so their errors understate the noise.
@@ -167,7 +148,7 @@ class DecodeModel:
             depth = int(max(point.depth, 256)).bit_length()
             kind = (depth, point.follow_up, point.content, round(math.log2(point.load)))
             newer[kind] += 1
-            needed = index >= len(self.samples) - 12 or point.depth in edges
+            needed = index >= len(self.samples) - KEPT_NEWEST or point.depth in edges
             edges.discard(point.depth)
             ranks.append((0 if needed else newer[kind] + extra_variance, -index))
         dropped = {-negated for _, negated in sorted(ranks)[-excess:]}

@@ -6,19 +6,19 @@ The quantity modelled is the log of seconds per token, so effects add, and posit
 import math
 from typing import NamedTuple
 
-from draftgate.policy.types import Content
+from draftgate.policy.types import Content, Situation
 
 DEFAULT_TEMPERATURE = 0.8  # llama-server's
+HOTTEST = 1.5  # a higher temperature counts as this one, since few drafts are kept at either
 CONTENTS = tuple(Content)
-TOOL = CONTENTS.index(Content.TOOL)
-# Between two knots, speed changes evenly with the log of depth. The last ramp has no end.
+# Tokens of context. Between two knots, and past the last, speed changes evenly with log depth.
 KNOTS = (512, 2048, 8192, 32_768, 65_536)
 
+# The index of each feature's weight.
 LEVEL = 0
 CONTENT = 1
 FOLLOW_UP = CONTENT + len(CONTENTS)
-FOLLOW_UP_CONTENT = FOLLOW_UP + 1
-TEMPERATURE = FOLLOW_UP_CONTENT + len(CONTENTS)
+TEMPERATURE = FOLLOW_UP + 1
 IMAGES = TEMPERATURE + 1
 HANDED_OFF = IMAGES + 1
 PAIR = HANDED_OFF + 1
@@ -35,7 +35,6 @@ _PRIORS = (
     ((-0.3, 0.5), (0.0, 0.03)),  # edit
     ((-0.2, 0.3), (0.0, 0.03)),  # tool call
     ((0.0, 0.08), (0.0, 0.02)),  # follow-up
-    *[((0.0, 0.05), (0.0, 0.01))] * len(CONTENTS),  # follow-up of each content
     ((0.05, 0.2), (0.0, 0.02)),  # temperature
     ((0.0, 0.25), (0.0, 0.05)),  # images
     ((0.03, 0.15), (0.0, 0.01)),  # handed off
@@ -72,17 +71,25 @@ def priors(baseline: bool) -> tuple[list[float], list[float]]:
     return [p[baseline][0] for p in _PRIORS], [p[baseline][1] ** 2 for p in _PRIORS]
 
 
-def temperature_of(asked: float | None) -> float:
-    if asked is None or math.isnan(asked):
-        return DEFAULT_TEMPERATURE
-    return min(1.5, max(0.0, asked))
+def point_of(situation: Situation, depth: float, load: float = 1.0) -> Point:
+    heat = situation.temperature
+    if heat is None or math.isnan(heat):
+        heat = DEFAULT_TEMPERATURE
+    return Point(
+        max(1.0, depth),
+        situation.turn > 0,
+        CONTENTS.index(situation.content),
+        min(HOTTEST, max(0.0, heat)),
+        situation.images,
+        max(1.0, load),
+    )
 
 
 def encode(point: Point) -> list[tuple[int, float]]:
     depth, follow_up, content, temperature, images, load, apart, handed_off = point
     features = [(LEVEL, 1.0), (CONTENT + content, 1.0)]
     if follow_up:
-        features += (FOLLOW_UP, 1.0), (FOLLOW_UP_CONTENT + content, 1.0)
+        features.append((FOLLOW_UP, 1.0))
     if temperature != DEFAULT_TEMPERATURE:
         features.append((TEMPERATURE, temperature - DEFAULT_TEMPERATURE))
     if images:

@@ -4,19 +4,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from draftgate.policy.speeds import features as f
 from draftgate.policy.speeds.decode import DecodeModel
 from draftgate.policy.speeds.prefill import PrefillModel
 from draftgate.policy.speeds.slowdowns import Slowdowns
 from draftgate.policy.speeds.table import Table
 from draftgate.policy.speeds.traffic import Traffic
-from draftgate.policy.types import Profile, Situation, Snapshot
+from draftgate.policy.types import Profile, Snapshot
 
-USUAL_LOAD = 10.0
-USUAL_HANDOFF = 0.02  # low, so that one is tried and measured even where requests are very quick
+USUAL_LOAD = 10.0  # seconds, until one has been timed
+USUAL_HANDOFF = 0.02  # seconds; low, so that one is tried and timed even between quick requests
 HANDOFF_TOKENS = 2000  # take as long to move as the hand-off's fixed part
-NEWEST = 0.3  # the weight of the latest load or hand-off
-CONTENT_INDEX = {content: index for index, content in enumerate(f.CONTENTS)}
+NEWEST = 0.3  # the weight of the latest load or hand-off, so that about three make the mean
 
 
 @dataclass(slots=True)
@@ -48,19 +46,6 @@ class Knowledge:
     def winner(self, snapshot: Snapshot) -> str:
         """Until replays have chosen one, it is the user's command."""
         return snapshot.winner or next(iter(self.records))
-
-    def point(
-        self,
-        situation: Situation,
-        depth: float,
-        load: float = 1.0,
-        apart: float = 0.0,
-        handed_off: bool = False,
-    ) -> f.Point:
-        content = CONTENT_INDEX[situation.content]
-        heat, load = f.temperature_of(situation.temperature), max(1.0, load)
-        follow_up, images = situation.turn > 0, situation.images
-        return f.Point(max(1.0, depth), follow_up, content, heat, images, load, apart, handed_off)
 
     def load_seconds(self, profile: str) -> float:
         if (own := self.records[profile].load_seconds) is not None:

@@ -4,15 +4,14 @@ import math
 
 from draftgate.policy import patience
 from draftgate.policy.choice import Choice
-from draftgate.policy.speeds.features import Point
+from draftgate.policy.speeds.features import Point, point_of
 from draftgate.policy.speeds.knowledge import Knowledge, Record
 from draftgate.policy.speeds.structure import Sample
 from draftgate.policy.types import Observation, Situation
 
-FEWEST_STEPS = 4
-PROBE_VARIANCE = 0.5**2  # a probe may run cold, or its prompt may flatter a drafter
-LONG_RUN = 512  # tokens
-MOST_REPEATS = 4
+FEWEST_STEPS = 4  # tokens; a drafter may emit fewer in one step, which has no speed
+MOST_REPEATS = 4  # earlier runs that count; the turns of a long conversation must still teach
+PROBE_VARIANCE = 0.5**2  # in log speed: a probe may run cold, or its prompt flatter a drafter
 
 
 def from_attempt(
@@ -39,7 +38,7 @@ def from_attempt(
     if seen.finished and seen.generated:
         knowledge.traffic.add_answer(situation.content, answer)
     record.table.add(situation, seen)
-    point = _point(knowledge, situation, seen, choice)
+    point = _point(situation, seen, choice)
     sample = _sample(point, seen, knowledge.traffic.tick, choice.rival_pace if choice else math.inf)
     slowdowns, slower, spread = knowledge.slowdowns, 0.0, math.sqrt(record.decode.noise)
     alone = point.load == 1  # others' batches make a prefill slow too
@@ -47,9 +46,7 @@ def from_attempt(
         slower = sample.value - record.decode.typical(point)
         slowdowns.add(knowledge.prefill.slower_by(name, seen), slower, spread)
     if not (alone and slowdowns.is_under_way):
-        knowledge.prefill.add(
-            name, seen.prompt_tokens, seen.cached_tokens, point.load, seen.prefill_seconds
-        )
+        _add_prefill(knowledge, record, seen)
     if sample is None or (record.served and alone and slowdowns.explains(slower, spread)):
         return False
     if conversation:
@@ -60,20 +57,14 @@ def from_attempt(
     return True
 
 
-def from_test(
+def from_replay(
     knowledge: Knowledge, record: Record, situation: Situation, seen: Observation, probe: bool
 ) -> None:
-    """A run that the gateway asked for itself. It is no part of the traffic, or of its table."""
+    """A replay or a probe. It is no part of the traffic, or of the table that users see."""
     if not seen.teaches:
         return
-    point = _point(knowledge, situation, seen, None)
-    knowledge.prefill.add(
-        record.profile.name,
-        seen.prompt_tokens,
-        seen.cached_tokens,
-        point.load,
-        seen.prefill_seconds,
-    )
+    point = _point(situation, seen, None)
+    _add_prefill(knowledge, record, seen)
     # One that was given up had been given a fair time, however few its tokens.
     pace = math.inf if seen.finished else seen.decode_seconds / patience.TRIAL_TOKENS
     if sample := _sample(point, seen, knowledge.traffic.tick, pace):
@@ -82,21 +73,20 @@ def from_test(
         record.served |= not probe
 
 
-def _point(
-    knowledge: Knowledge, situation: Situation, seen: Observation, choice: Choice | None
-) -> Point:
+def _add_prefill(knowledge: Knowledge, record: Record, seen: Observation) -> None:
+    read = seen.prompt_tokens, seen.cached_tokens, max(1.0, seen.concurrency)
+    knowledge.prefill.add(record.profile.name, *read, seen.prefill_seconds)
+
+
+def _point(situation: Situation, seen: Observation, choice: Choice | None) -> Point:
     context, apart = situation.context, 0.0
     if choice:
         context, others = choice.quotes.context, choice.snapshot.running
         apart = max(0.0, 1 - choice.chosen.option.running / others) if others else 0.0
     counted = seen.prompt_tokens + seen.cached_tokens  # exact, unless the prefill was cut short
-    depth = (counted if 2 * counted > context else context) + _extra_depth(seen)
-    return knowledge.point(situation, depth, seen.concurrency, apart, seen.handed_off)
-
-
-def _extra_depth(seen: Observation) -> float:
-    """A run counts at its starting depth unless it is long, or aborted ones would look a cliff."""
-    return max(0, seen.generated - LONG_RUN) / 2
+    depth = counted if 2 * counted > context else context
+    point = point_of(situation, depth, seen.concurrency)
+    return point._replace(apart=apart, handed_off=seen.handed_off)
 
 
 def _sample(point: Point, seen: Observation, tick: int, rival_pace: float) -> Sample | None:

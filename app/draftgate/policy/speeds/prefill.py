@@ -16,15 +16,15 @@ FEWEST_TOKENS = 8  # fewer measure only the overhead
 # Tokens that take as long as a request's fixed cost, on a CPU and on a fast GPU.
 CPU_OVERHEAD, GPU_OVERHEAD = 32, 512
 DEEP = 32_768  # tokens, about where a long context starts to tell
-KEPT_SAMPLES = 16
+KEPT_SAMPLES = 16  # of each profile; enough to fit the curve again after a restart
 SETTLED = 3  # samples of a profile, after which one surprise does not change its factor
-SURPRISE = 3.5  # standard deviations
-MILD = math.log(2.2)  # a worse slowing may be one profile's collapse
+SURPRISE = 3.5  # standard deviations; a prefill is steady, but for stalls
+MILD = math.log(2.2)  # in log time; a worse slowing may be one profile's collapse
 WANDER = 0.005**2  # variance that a factor gains with each sample, so that old ones fade
-# Log seconds per token: level, the two overheads, depth, and other streams.
+# Priors, in log seconds per token: level, the two overheads, depth, and other streams.
 _MEANS = (math.log(1 / 500), 0.3, 0.3, 0.2, 0.4)
 _VARIANCES = (9.0, 0.25, 0.25, 0.16, 0.16)
-_FACTOR_VARIANCE = 0.1**2
+_FACTOR_VARIANCE = 0.1**2  # in log time: most drafters slow a prefill by about a tenth
 
 
 class PrefillModel:
@@ -58,12 +58,6 @@ class PrefillModel:
             return None
         return math.log(seconds / max(1e-9, self.seconds(profile, tokens, seen.cached_tokens)))
 
-    def variance(self, profile: str, other: str) -> float:
-        """Of the log of one profile's prefill time over the other's."""
-        own, theirs, covariance = self._index[profile], self._index[other], self._fit.covariance
-        both = covariance[own][own] + covariance[theirs][theirs]
-        return max(0.0, both - 2 * covariance[own][theirs])
-
     def add(self, profile: str, tokens: float, cached: float, load: float, seconds: float) -> None:
         if not _is_timed(tokens, seconds):
             return
@@ -92,12 +86,6 @@ class PrefillModel:
         fit.covariance[own][own] += WANDER / 4
         fit.add(features, value, noise)
         samples.append([tokens, cached, load, seconds])
-        if len(self._samples) < len(self._index):
-            # A profile that has not run gets the benefit of the doubt.
-            quickest = min(fit.mean[self._index[name]] for name in self._samples)
-            for name, index in self._index.items():
-                if name not in self._samples:
-                    fit.mean[index] = quickest
         self.factors = {name: math.exp(min(20.0, fit.mean[i])) for name, i in self._index.items()}
         self.measured = True
 

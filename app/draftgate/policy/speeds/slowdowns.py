@@ -8,9 +8,9 @@ import math
 
 from draftgate.policy.speeds.prefill import MILD
 
-NOTICEABLE = math.log(1.25)
-SHARED = 0.25  # of prefill's slowing that decode must show, on average
-LEEWAY = 3.0  # standard deviations of decode time
+NOTICEABLE = math.log(1.25)  # in log time; a prefill varies by less on its own
+SHARED = 0.25  # of prefill's slowing that decode must show; heat slows it less than prefill
+LEEWAY = 3.0  # standard deviations of decode time, which chance seldom exceeds
 LONGEST = 128  # runs in a row, after which it is how the machine now is
 
 

@@ -13,27 +13,26 @@ from typing import NamedTuple
 from draftgate.policy.speeds import features as f
 from draftgate.policy.speeds.regression import Features, Fit, Row, evidence
 
-JUMP = 1.2**2  # prior variance of any of these effects
-MOST_ROUNDS = 6
-MOST_CLIFFS = 2
-LEAST_CLIFF = 0.3
-SHALLOWEST_CLIFF = 256
-LEAST_DRIFT = 0.2
-STALE = 20  # requests since a profile last ran
-# Log prior odds.
-CLIFF_ODDS = -2.3  # in each doubling of depth
-RISE_ODDS = -1.5  # more, for one past which it is faster
-DRIFT_ODDS = -7.0  # at each request
-ODD_RUN_ODDS = -4.0
+JUMP = 1.2**2  # prior variance of each effect, in log speed: users report collapses of about 3x
+MOST_ROUNDS = 6  # each is a whole fit, so this bounds the time of a refit
+MOST_CLIFFS = 2  # the few dozen samples that are kept cannot bear out more
+SHALLOWEST_CLIFF = 256  # tokens; under it, runs differ more by their text than by their depth
+# In log speed. A smaller step is left to the smooth model.
+LEAST_CLIFF, LEAST_DRIFT = 0.3, 0.2
+STALE = 20  # requests since a profile last ran, after which one run may show a drift
+# Log prior odds: the rarer an explanation is, the more evidence it needs.
+CLIFF_ODDS = -2.3  # one in ten, in each doubling of depth
+RISE_ODDS = -1.5  # more, for a cliff past which it is faster
+DRIFT_ODDS = -7.0  # one in a thousand, at each request
+ODD_RUN_ODDS = -4.0  # one run in fifty
 STRONG_ODDS = {
     **dict.fromkeys(range(f.CONTENT, f.DEPTH), -3.0),
-    **dict.fromkeys(range(f.FOLLOW_UP_CONTENT, f.TEMPERATURE), -5.0),
-    **dict.fromkeys(range(f.DEPTH, f.COUNT), -4.5),
-    f.FOLLOW_UP: -1.8,
+    **dict.fromkeys(range(f.DEPTH, f.COUNT), -4.5),  # a cliff is the likelier cause
+    f.FOLLOW_UP: -1.8,  # some drafters are known to lose on every follow-up
 }
 # A cliff or strong effect is taken at worse than even odds. A false one is soon refuted by a
 # trial, while a missed one can hide a winner for good.
-BENEFIT_OF_DOUBT = 1.0
+BENEFIT_OF_DOUBT = 1.0  # log odds
 
 
 @dataclass(slots=True)
@@ -164,10 +163,8 @@ class _Search:
             room = min(4.0, math.log2(high / max(low, SHALLOWEST_CLIFF)))
             if high > low and room > 0:
                 odds += CLIFF_ODDS + math.log(max(room, 0.002 * support**2)) + BENEFIT_OF_DOUBT
-                yield (
-                    odds + (0 if slower else RISE_ODDS),
-                    Cliff(low, high, len(order) - above, above),
-                )
+                cliff = Cliff(low, high, len(order) - above, above)
+                yield odds + (0 if slower else RISE_ODDS), cliff
 
     def _drifts(self) -> Iterator[tuple[float, int]]:
         if self._found.drift:

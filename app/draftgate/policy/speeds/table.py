@@ -7,7 +7,7 @@ from draftgate.policy.types import Observation, Situation, SpeedRow, band_of
 from draftgate.state.speeds import ProfileState
 
 FEWEST_READ = 32  # prompt tokens; fewer measure overhead, not speed
-KEPT = 0.9  # share of a row's sums that outlives each new request
+KEPT = 0.9  # share of a row's sums that outlives each request, so that about ten make it
 
 
 @dataclass(slots=True)

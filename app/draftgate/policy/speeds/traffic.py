@@ -8,13 +8,13 @@ from draftgate.policy.speeds.features import CONTENTS
 from draftgate.policy.types import SMALLEST_BAND, Content, HeldCache, Situation
 from draftgate.state.speeds import BANDS, TrafficState
 
-REMEMBERED = 4096
-USUAL_ANSWER = 300.0
-# Until it has been counted: the chance of another turn, for contexts up to each size.
+REMEMBERED = 4096  # conversations; this bounds the memory
+USUAL_ANSWER = 300.0  # tokens, until answers have been counted
+# Until it has been counted: the chance of another turn, for contexts up to each size in tokens.
 GOES_ON = ((2048, 0.5), (8192, 0.7))
 AGENT_GOES_ON = 0.85  # with tools, or deeper than those
-PRIOR_VISITS = 3.0
-MOST_VISITS = 200.0  # then the counts are halved, so that they follow the traffic
+PRIOR_VISITS = 3.0  # turns that those guesses count as, so that the traffic soon outweighs them
+MOST_VISITS = 200.0  # turns; then the counts are halved, so that they follow the traffic
 LONG_PAUSE = 600.0  # seconds after which half of the conversations that go on have done so
 
 Stage = tuple[bool, bool, int]  # has tools, is a follow-up, band
@@ -138,13 +138,10 @@ class Traffic:
         total = max(counts.visits + PRIOR_VISITS, sum(weights.values()) / 0.98)
         return {reached: weight / total for reached, weight in weights.items() if weight}
 
-    def stage(self, held: HeldCache) -> Stage:
-        known = self._conversations.get(held.conversation)
-        return known.stage if known else (False, held.turn > 0, band_index(held.tokens))
-
     def will_return(self, held: HeldCache) -> float:
         """The chance that a cache is asked for again."""
-        known, stage = self._conversations.get(held.conversation), self.stage(held)
+        known = self._conversations.get(held.conversation)
+        stage = known.stage if known else (False, held.turn > 0, band_index(held.tokens))
         goes_on = sum(self.onward(stage).values())
         passed_over = (self.tick - known.tick) / (2 * self.gap) if known else 0.0
         still = goes_on / (1 + passed_over**3 + (held.idle_seconds / LONG_PAUSE) ** 2)

@@ -138,7 +138,6 @@ class Chooser:
                 cached=cached,
                 movable=transfer.tokens if transfer and believed else 0,
                 handoff=believed,
-                batch=backend.server.batch if backend.server else None,
             )
             resort = Resort.FIRST
             if not backend.is_open_to(ticket.number):
