@@ -1,9 +1,11 @@
 """A load that gets less than the first one did, on a fake GPU whose free memory a test sets."""
 
+import errno
 import json
 import os
 import signal
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -73,6 +75,23 @@ def test_a_gateway_started_without_its_gpu_says_so_and_takes_it_back(tmp_path, b
         set_free(tmp_path, 30000)
         assert ready(gateway, unlike=degraded["pid"])["degraded"] is None
         wait_until(lambda: requests_learned(gateway) == 1)  # as it knew with the GPU
+
+
+@pytest.mark.parametrize(
+    "check", ["backends.recovery.list_devices", "models.upgrades.binary_key_of"]
+)
+def test_a_check_that_finds_no_descriptor_is_tried_again(tmp_path, box, monkeypatch, check):
+    box.model["search"], failing = False, Mock(side_effect=OSError(errno.EMFILE, "Too many files"))
+    with serve(tmp_path, box.config) as gateway:
+        pid = ready(gateway)["pid"]
+        set_free(tmp_path, 0)
+        os.kill(pid, signal.SIGKILL)
+        assert (degraded := ready(gateway, unlike=pid))["degraded"]
+        with monkeypatch.context() as patch:
+            patch.setattr(f"draftgate.pool.{check}", failing)
+            wait_until(lambda: failing.call_count > 1)
+        set_free(tmp_path, 30000)
+        assert ready(gateway, unlike=degraded["pid"])["degraded"] is None
 
 
 def test_a_candidate_is_not_blamed_for_memory_that_a_neighbour_took(tmp_path, box):

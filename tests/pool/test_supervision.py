@@ -1,11 +1,15 @@
+import errno
 import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, repeat
+from unittest.mock import AsyncMock, Mock
 
 import httpx
 import pytest
 
+from draftgate.pool.health import watchdog
 from tests.support import gateway as real_time
 from tests.support.fake_llama import answer
 from tests.support.gateway import user, wait_until
@@ -135,6 +139,18 @@ def test_a_frozen_process_is_killed_and_its_answer_goes_on(tmp_path):
 def test_a_frozen_slot_is_noticed_although_health_is_fine(tmp_path):
     setup = faulty(tmp_path, "--fake-hang-on", "boom", "--fake-fault-after", 5, stall_timeout=2)
     with serve(tmp_path, setup.config) as gateway:
+        assert text_of(gateway.chat("boom", stream=True)) == answer()
+        assert "no progress" in gateway.model()["backends"]["draft"]["error"]
+
+
+def test_a_hang_is_noticed_after_the_rpc_servers_could_not_be_looked_at(tmp_path, monkeypatch):
+    looks = Mock(side_effect=chain([OSError(errno.EMFILE, "Too many files")] * 2, repeat([])))
+    monkeypatch.setattr(watchdog, "peers_of", lambda _: ("127.0.0.1:1",))
+    monkeypatch.setattr(watchdog, "departed_peers", looks)
+    monkeypatch.setattr(watchdog, "silent_peers", AsyncMock(return_value=[]))
+    setup = faulty(tmp_path, "--fake-hang-on", "boom", "--fake-fault-after", 5, stall_timeout=2)
+    with serve(tmp_path, setup.config) as gateway:
+        wait_until(lambda: looks.call_count > 2)
         assert text_of(gateway.chat("boom", stream=True)) == answer()
         assert "no progress" in gateway.model()["backends"]["draft"]["error"]
 

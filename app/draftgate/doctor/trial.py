@@ -19,6 +19,7 @@ from draftgate.engine.process.devices import unreachable_peers
 from draftgate.policy.types import Observation
 from draftgate.pool.backends.workspace import Workspace
 from draftgate.pool.models.plan import ProfilePlan
+from draftgate.state.probes import Moved
 
 SLOWER = 0.75  # of off's speed; a short run's noise stays above it
 TOGGLE_WORKS = "toggle-works"
@@ -135,7 +136,7 @@ class _ModelTrial:
         window = await handoff_probe.sliding_window(server, plan.launch.cwd)
         with suppress(UpstreamError):
             moved = window and await handoff_probe.probe_handoff(server, f"own{SUFFIX}", window)
-            if moved is handoff_probe.Moved.CHANGED:
+            if moved is Moved.CHANGED:
                 cause = f"This build answers differently from a restored cache, so {REREAD}."
                 fix = "Remove --swa-full, or use another build."
                 return [warning("handoff-unsafe", cause, fix)]

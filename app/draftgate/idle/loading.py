@@ -82,7 +82,7 @@ class Loads:
         winners = [host.backend for host in model.hosts.get(model.best_profile, ())]
         is_at_hand = any(backend.state is State.READY for backend in winners)
         for backend in self._loaded.difference(winners):
-            is_of_use = is_at_hand and backend.name not in model.pinned_only
+            is_of_use = is_at_hand and not model.is_pinned_only(backend.name)
             if not is_of_use or backend.state is State.STARTING:
                 self._pool.residency.dismiss(backend)
 

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
 from draftgate import clock
@@ -27,8 +27,7 @@ from draftgate.pool.health.suspects import Suspects
 from draftgate.pool.health.watchdog import Watchdog
 from draftgate.pool.models.fallback import Fallback
 from draftgate.pool.models.model import ServedModel
-from draftgate.pool.models.plan import Plans, ProfilePlan, make_plans
-from draftgate.pool.models.preview import preview_of
+from draftgate.pool.models.plan import Plans, ProfilePlan, make_plans, preview_of
 from draftgate.pool.models.profiles import Profiles, ProfileSet
 from draftgate.pool.models.stored import restore_router, store_model
 from draftgate.pool.models.upgrades import Upgrades
@@ -39,7 +38,7 @@ from draftgate.telemetry.metrics import Metrics
 log = logging.getLogger(__name__)
 
 SAVE_EVERY = 5  # seconds
-MEASURE_EVERY = 60
+MEASURE_EVERY = 60  # seconds between two measurements of a backend's memory
 LOOK_EVERY = 5  # seconds between two listings of the folders where drafters may be
 # Requests wait this long for a model's other profiles once the first can serve.
 START_UP_PATIENCE = 30.0
@@ -61,8 +60,9 @@ class Pool:
         self.watchdog = Watchdog(workspace, self.scheduler, metrics, loader.note_departure)
         self.residency = Residency(self.placement, self.scheduler, loader, self.handoffs)
         self.workspace = workspace
-        self.profiles = Profiles(workspace, self.placement, self.scheduler, self.watchdog, metrics)
-        self.profiles.on_failure = self._go_back
+        self.profiles = Profiles(
+            workspace, self.placement, self.scheduler, self.watchdog, metrics, self._go_back
+        )
         self._fallbacks: dict[str, Fallback] = {}
         self.names: dict[str, ServedModel] = {}
         self.next_attempt: Callable[[ServedModel], object] = lambda _: None  # of idle work
@@ -111,12 +111,12 @@ class Pool:
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self.residency.run())
-                group.create_task(self._tidy())
+                group.create_task(self._housekeeping())
                 group.create_task(self.warmer.run())
                 group.create_task(QuietWarming(self.warmer, self.placement, self.scheduler).run())
-                group.create_task(self.upgrades.run())
-                group.create_task(self._recovery.run())
-                group.create_task(self._look_for_drafters())
+                group.create_task(_repeat(self.upgrades.check, self.upgrades.interval))
+                group.create_task(_repeat(self._recovery.check, self._recovery.interval))
+                group.create_task(_repeat(self._look_for_drafters, lambda: LOOK_EVERY))
         finally:
             self.watchdog.close()
 
@@ -164,7 +164,7 @@ class Pool:
             model.unsaved = False
             store_model(self.workspace.store, model)
 
-    async def _tidy(self) -> None:
+    async def _housekeeping(self) -> None:
         for second in itertools.count(1):
             await asyncio.sleep(1)
             self.scheduler.dispatch()  # some waits end with time alone
@@ -176,11 +176,9 @@ class Pool:
                     await self._loader.measure(backend)
 
     async def _look_for_drafters(self) -> None:
-        """Apart from `_tidy`, which a slow disk must not hold up."""
-        while True:
-            await asyncio.sleep(LOOK_EVERY)
-            for model in list(self.models.values()):
-                await self.profiles.look_again(model)
+        """In a task of its own, as a slow disk must not hold up the housekeeping."""
+        for model in list(self.models.values()):
+            await self.profiles.look_again(model)
 
     async def _apply(self, config: Config, plans: Plans) -> None:
         workspace = self.workspace
@@ -222,7 +220,7 @@ class Pool:
         self, name: str, served: ServedModel | None, profile_set: ProfileSet, *, anew: bool
     ) -> None:
         config, profiles = self.config, profile_set.plans
-        if served is None or anew or _policy_of(served.plans) != _policy_of(profiles):
+        if served is None or anew or _rules_of(served.plans) != _rules_of(profiles):
             router = restore_router(self.workspace.store, name, profiles, explore=config.explore)
         else:
             router = served.router
@@ -261,10 +259,17 @@ class Pool:
         self.scheduler.reroute(self.placement.backends)
 
 
+async def _repeat(check: Callable[[], Awaitable[None]], interval: Callable[[], float]) -> None:
+    while True:
+        await asyncio.sleep(interval())
+        with suppress(OSError):  # as when descriptors run out; the next check tries again
+            await check()
+
+
 def _stated_context(plans: Mapping[str, ProfilePlan]) -> int | None:
     """What to list for a model that has not been loaded yet."""
     return next((plan.launch.context for plan in plans.values() if plan.launch), None)
 
 
-def _policy_of(plans: Mapping[str, ProfilePlan]) -> list[object]:
+def _rules_of(plans: Mapping[str, ProfilePlan]) -> list[object]:
     return [(plan.key, plan.profile) for plan in plans.values()]

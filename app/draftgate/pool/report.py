@@ -98,7 +98,7 @@ def _cache_advice(model: ServedModel) -> list[str]:
 
 
 async def _usage(pool: Pool) -> Usage:
-    pids = {backend: backend.pid for backend in pool.placement.backends if backend.pid}
+    pids = {backend: backend.pid for backend in pool.placement.backends}
     measured = await asyncio.to_thread(lambda: {b: usage(pid) for b, pid in pids.items() if pid})
     # Where a GPU gives no figure by process, the load log's stands in.
     usual = {b: {} if b.degraded else b.footprint.by_device() for b in measured}

@@ -5,7 +5,6 @@ No prompt here is ever exactly what a slot holds, as that aborts some builds on 
 
 import asyncio
 from contextlib import suppress
-from enum import StrEnum
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -17,18 +16,13 @@ from draftgate.engine.client.server import Server
 from draftgate.engine.client.text import tokenize
 from draftgate.engine.client.upstream import UpstreamError
 from draftgate.engine.files.gguf import try_gguf
+from draftgate.state.probes import Moved
 
 SHORTEST = 80  # tokens; builds keep no checkpoint of a shorter prompt
 ROOM_FOR_AN_ANSWER = 32
 SAME_ODDS = 0.1  # in the log; rounding moves a likely token's by far less
 _WORDS = "lamp tide rock gull rope mist bell oar net salt dusk dawn keel reef mast sand"
 _ANOTHER_TURN = " ~ 1917"
-
-
-class Moved(StrEnum):
-    WHOLE = "whole"
-    READ_AGAIN = "read again"  # at least by a prompt that leaves out the end of the cache
-    CHANGED = "changed"  # it is used, and gives another answer
 
 
 async def sliding_window(server: Server, cwd: Path) -> int:

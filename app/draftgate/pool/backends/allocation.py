@@ -1,15 +1,17 @@
 """What one load was given: context, slots and room on each device. Later loads are held to it."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
+from draftgate import clock
 from draftgate.engine.args.llama_args import LlamaArgs
 from draftgate.engine.client.server import Server
 from draftgate.engine.process.buffers import LoadedModel, on_devices
+from draftgate.engine.process.devices import REMOTE
 from draftgate.memory.footprint import MIB
 from draftgate.state.memory import AllocationState, DeviceUse
 
@@ -53,7 +55,7 @@ class Allocation:
 
     @property
     def offloaded(self) -> int:
-        """Bytes of the file that do not burden the CPU. An idle head may stay unloaded."""
+        """Bytes of the file that are on a GPU or were not loaded, as an unused MTP head is not."""
         return sum(use.weights for use in self.devices.values()) + self.unused
 
     @property
@@ -100,8 +102,8 @@ class Allocation:
         }
         return replace(self, devices=devices, short_since=None)
 
-    def has_lapsed(self, unix_time: float) -> bool:
-        return self.short_since is not None and unix_time - self.short_since > LAPSES_AFTER
+    def has_lapsed(self) -> bool:
+        return self.short_since is not None and clock.unix_time() - self.short_since > LAPSES_AFTER
 
     def to_json(self) -> list[Any]:
         devices = {name: list(use) for name, use in self.devices.items()}
@@ -115,3 +117,33 @@ class Allocation:
         except ValidationError:
             return None
         return cls(LlamaArgs(state.defaults).only("-c", "-fa"), *state[1:])
+
+
+@dataclass(frozen=True, slots=True)
+class Shortage:
+    """What a load lacked through no fault of its profile: a device, or memory on one."""
+
+    cause: str  # a clause
+    missing: tuple[str, ...] = ()  # devices, as `device_of` names them
+    # For each device that was seen to have less free than at the first load: the bytes it had then.
+    wanted_free: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of_devices(cls, missing: Iterable[str]) -> Self | None:
+        names = tuple(dict.fromkeys(missing))
+        clauses = (
+            f"the RPC server {name.removeprefix(REMOTE)} does not answer"
+            if name.startswith(REMOTE)
+            else f"the device {name} has gone"
+            for name in names
+        )
+        return cls(" and ".join(clauses), names) if names else None
+
+    @classmethod
+    def of_a_connection(cls, peers: Sequence[str]) -> Self:
+        """llama-server does not say which of its RPC servers it has lost."""
+        return cls(f"the connection to the RPC server {' or '.join(peers)} was lost")
+
+    @property
+    def has_outside_cause(self) -> bool:
+        return bool(self.missing or self.wanted_free)

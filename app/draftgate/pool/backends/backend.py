@@ -3,20 +3,36 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from draftgate.engine.client.server import Server
 from draftgate.engine.client.upstream import NoSocket, UpstreamError
 from draftgate.memory import Footprint
-from draftgate.pool.backends.allocation import Allocation
-from draftgate.pool.backends.drafting import DRAFTS_UNASKED, NOT_DRAFTING, Drafting
-from draftgate.pool.backends.life import SETBACKS, Event, Life, State
-from draftgate.pool.backends.shortage import Shortage
+from draftgate.pool.backends.allocation import Allocation, Shortage
+from draftgate.pool.backends.life import FAILURES, Event, Life, State
 from draftgate.pool.cache.caches import Caches
 from draftgate.pool.models.plan import ProfilePlan
 
+NOT_DRAFTING = "it is healthy but does not draft, so it runs as off does. Run `draftgate doctor`"
+DRAFTS_UNASKED = "it drafts although no flag asks it to. Look for a config.ini of llama.cpp's"
+UNDRAFTED_LIMIT = 1000  # tokens that a draft model may let pass without one draft
+
 # Told of each change that may move requests, and whether it is for the worse.
 Listener = Callable[["Backend", bool], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Drafting:
+    """Whether a backend drafts, and whether a request can tell it not to."""
+
+    probed: bool = False
+    toggles: bool = False
+    undrafted: int = 0  # tokens since its last draft
+    probe_fault: str | None = None
+
+    @property
+    def fault(self) -> str | None:
+        return NOT_DRAFTING if self.undrafted > UNDRAFTED_LIMIT else self.probe_fault
 
 
 class Backend:
@@ -130,7 +146,7 @@ class Backend:
             self.left_reading = self.stuck_on_a_slot = False
         elif event is Event.LOADED:
             self._idle_since = now
-        self._listener(self, event in SETBACKS)
+        self._listener(self, event in FAILURES)
 
     def connect(self, server: Server) -> None:
         """It answers, and has yet to be probed."""

@@ -63,7 +63,7 @@ TRANSITIONS = {
     },
 }
 # After these, whoever waits for the backend is better served by another.
-SETBACKS = frozenset({Event.NO_MEMORY, Event.REFUSED, Event.FAILED, Event.DIED})
+FAILURES = frozenset({Event.NO_MEMORY, Event.REFUSED, Event.FAILED, Event.DIED})
 # No failure is for good. Seconds until the first new try; each later one waits twice as long.
 FIRST_REST = {
     Event.FAILED: 10.0,

@@ -8,8 +8,8 @@ from draftgate.engine.args import loading
 from draftgate.engine.client.server import LoadError, Server
 from draftgate.engine.process.child import STOP_GRACE
 from draftgate.memory import after_out_of_memory, is_released, measure
+from draftgate.pool.backends import first_loads
 from draftgate.pool.backends.backend import Backend
-from draftgate.pool.backends.first_loads import FirstLoads
 from draftgate.pool.backends.life import Event, State
 from draftgate.pool.backends.placement import Placement
 from draftgate.pool.backends.probing import Prober
@@ -17,7 +17,7 @@ from draftgate.pool.backends.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-RELEASE_TIMEOUT = 15.0
+RELEASE_TIMEOUT = 15.0  # seconds that a load waits for the memory of ended processes
 
 
 class Loader:
@@ -25,10 +25,9 @@ class Loader:
         self._workspace = workspace
         self._placement = placement
         self._prober = prober
-        self._first_loads = FirstLoads(workspace.store)
         self._departed: list[int] = []
 
-    def needs_scouting(self, first: Backend) -> Backend | None:
+    def untimed_baseline(self, first: Backend) -> Backend | None:
         """The baseline that would stay unknown once `first` has taken the memory."""
         model = self._placement.models[first]
         if not self._workspace.config.probe or model.defaults is not None or first.plan.baseline:
@@ -54,7 +53,7 @@ class Loader:
         neighbours = [b for b in self._placement.holders() if b is not backend]
         try:
             server = await self._start(backend)
-            await self._take_measure(backend, server, neighbours)
+            await self._check_its_memory(backend, server, neighbours)
         except LoadError as error:
             self._load_failed(backend, error, neighbours)
             return
@@ -63,8 +62,7 @@ class Loader:
         if server.child.ended.done():
             self._load_failed(backend, LoadError(server.child.describe_end(), killed=True), [])
             return
-        for profile in () if backend.degraded else backend.profiles:
-            model.router.observe_load(profile, server.load_seconds)
+        self._note_load_time(backend, server)
         now, model.unsaved = clock.now(), True
         model.last_used = now if is_a_use else model.last_used
         backend.on(Event.LOADED, now)
@@ -73,7 +71,7 @@ class Loader:
         for fault in filter(None, (backend.degraded or server.warning, backend.error)):
             log.warning("%s: %s.", backend.label, fault)
 
-    async def scout(self, backend: Backend) -> None:
+    async def load_to_time(self, backend: Backend) -> None:
         """Load a profile only to time it, while there is no cache to lose."""
         backend.on(Event.LOAD, clock.now())
         backend.note_probe(drafts=None, toggles=False)
@@ -86,8 +84,7 @@ class Loader:
         except LoadError as error:
             self._load_failed(backend, error, [])
             return
-        for profile in () if backend.degraded else backend.profiles:
-            self._placement.models[backend].router.observe_load(profile, server.load_seconds)
+        self._note_load_time(backend, server)
         await self._prober.time_profiles(self._placement.models[backend], backend, server)
         await self.stop(backend, "now that its speed is known")
 
@@ -102,16 +99,20 @@ class Loader:
             backend.on(Event.FAILED, clock.now(), cause)
 
     async def _start(self, backend: Backend) -> Server:
-        model, first_loads = self._placement.models[backend], self._first_loads
+        model, store = self._placement.models[backend], self._workspace.store
         try:
             defaults = first_loads.defaults_for(model, backend)
             server = await self._workspace.start(backend.plan, defaults)
         except LoadError as error:
-            backend.note_shortage(first_loads.shortage_behind(model, backend, error))
+            backend.note_shortage(first_loads.shortage_behind(store, model, backend, error))
             raise
         backend.connect(server)
-        backend.note_shortage(first_loads.shortage_in(model, backend, server))
+        backend.note_shortage(first_loads.shortage_in(store, model, backend, server))
         return server
+
+    def _note_load_time(self, backend: Backend, server: Server) -> None:
+        for profile in () if backend.degraded else backend.profiles:
+            self._placement.models[backend].router.observe_load(profile, server.load_seconds)
 
     async def _end_process(self, backend: Backend, grace: float = STOP_GRACE) -> None:
         backend.on(Event.STOP, clock.now())
@@ -139,7 +140,7 @@ class Loader:
             else:
                 await asyncio.sleep(0.05)
 
-    async def _take_measure(
+    async def _check_its_memory(
         self, backend: Backend, server: Server, neighbours: list[Backend]
     ) -> None:
         model, shortage = self._placement.models[backend], backend.shortage
@@ -159,7 +160,7 @@ class Loader:
             stored = backend.footprint.to_json()
             self._workspace.store.put("profiles", backend.plan.key, footprint=stored)
         if model.backends.get(backend.name) is backend:  # a reload may have replaced it
-            self._first_loads.note(model, backend, server)
+            first_loads.note(self._workspace.store, model, backend, server)
             model.describe(server.facts)
 
     def _load_failed(self, backend: Backend, error: LoadError, neighbours: list[Backend]) -> None:

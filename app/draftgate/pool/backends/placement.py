@@ -22,7 +22,7 @@ class Placement:
     def backends(self) -> list[Backend]:
         return list(self.models)
 
-    def forget_the_replaced(self) -> None:
+    def forget_replaced(self) -> None:
         for backend, model in list(self.models.items()):
             if not backend.holds_memory and model.backends.get(backend.name) is not backend:
                 del self.models[backend]
@@ -60,10 +60,8 @@ class Placement:
         holders = self.holders()
         if backend in holders or any(b.life.loads_alone for b in (backend, *holders)):
             return False
-        now, later = (
-            [b for b in holders if b.holds_memory],
-            [b for b in holders if b not in victims],
-        )
+        now = [b for b in holders if b.holds_memory]
+        later = [b for b in holders if b not in victims]
         return self.fit_together([backend, *now]) and self.fit_together([backend, *later])
 
     def surplus(self) -> list[Backend]:
@@ -105,7 +103,7 @@ class Placement:
         due = [
             b
             for b, m in self.models.items()
-            if _is_idle(b) and m.wanted and b.name not in m.pinned_only
+            if _is_idle(b) and m.wanted and not m.is_pinned_only(b.name)
         ]
         holders = self.holders()
         # One that is about to restart keeps its place.
@@ -127,9 +125,8 @@ class Placement:
 
         for backend in sorted((b for b in due if b.may_load(now)), key=urgency):
             beside = holders + reserved
-            if not beside or (
-                not backend.life.loads_alone and self.fit_together([backend, *beside])
-            ):
+            fits = not backend.life.loads_alone and self.fit_together([backend, *beside])
+            if fits or not beside:
                 return backend
         return None
 

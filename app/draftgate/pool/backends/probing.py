@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from draftgate import clock
-from draftgate.engine.client.handoff_probe import Moved, probe_handoff, sliding_window
+from draftgate.engine.client.handoff_probe import probe_handoff, sliding_window
 from draftgate.engine.client.probe import probe_drafting, probe_speed, probe_toggle, speculates
 from draftgate.engine.client.server import Server
 from draftgate.engine.client.upstream import NoSocket, UpstreamError
@@ -13,6 +13,8 @@ from draftgate.pool.backends.backend import Backend
 from draftgate.pool.backends.workspace import Workspace
 from draftgate.pool.cache.handoff import Handoffs
 from draftgate.pool.models.model import ServedModel
+from draftgate.pool.models.stored import restore_toggle
+from draftgate.state.probes import Moved, StoredMove
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,7 @@ class Prober:
             backend.note_probe(drafts=await speculates(server), toggles=False)
             return
         drafts = await probe_drafting(server)
-        toggles = store.get("binaries", plan.binary_key, "toggle")
+        toggles = restore_toggle(store, plan)
         if drafts and toggles is None:
             toggles = await probe_toggle(server)
         if toggles is not None:
@@ -66,7 +68,8 @@ class Prober:
         elif server.child.log.needs_checkpoints() and model.trust.steps_back:
             model.trust.expect(Moved.READ_AGAIN)
         store = self._workspace.store
-        moved = next((m for m in Moved if m == store.get("models", backend.layout, "moved")), None)
+        stored = store.read("models", backend.layout, "moved", StoredMove.model_validate)
+        moved = stored.root if stored else None
         if moved is None and backend.plan.launch.generates and self._workspace.config.probe:
             moved = await self._try_a_slot_file(model, backend, server, window)
         if moved:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 from draftgate import clock
@@ -13,11 +13,10 @@ from draftgate.errors import DraftgateError
 from draftgate.memory.devices import read_free
 from draftgate.memory.estimates import CUDA_CONTEXT
 from draftgate.memory.nvml import read_gpus
-from draftgate.pool.backends.allocation import FREE_NOISE, Allocation
+from draftgate.pool.backends.allocation import FREE_NOISE, Allocation, Shortage
 from draftgate.pool.backends.backend import Backend
 from draftgate.pool.backends.life import Event, State
 from draftgate.pool.backends.placement import Placement
-from draftgate.pool.backends.shortage import Shortage
 from draftgate.pool.backends.workspace import Workspace
 from draftgate.pool.queue.scheduler import Scheduler
 
@@ -27,33 +26,28 @@ MOST_DOUBLINGS = 8
 UNLOGGED = CUDA_CONTEXT + FREE_NOISE  # what a process may hold beside the buffers in its log
 
 
+@dataclass
 class Recovery:
-    def __init__(
-        self,
-        workspace: Workspace,
-        placement: Placement,
-        scheduler: Scheduler,
-        reload: Callable[[], Awaitable[None]],
-    ) -> None:
-        self._workspace = workspace
-        self._placement = placement
-        self._scheduler = scheduler
-        self._reload = reload
-        self._tries: WeakKeyDictionary[Backend, list[float]] = WeakKeyDictionary()  # their times
+    _workspace: Workspace
+    _placement: Placement
+    _scheduler: Scheduler
+    _reload: Callable[[], Awaitable[None]]
+    # When each backend was loaded again in vain.
+    _tries: WeakKeyDictionary[Backend, list[float]] = field(default_factory=WeakKeyDictionary)
 
-    async def run(self) -> None:
-        while True:
-            await asyncio.sleep(min(CHECK_EVERY, self._pause(0)))
-            for backend in self._placement.backends:
-                await self._check(backend)
+    def interval(self) -> float:
+        return min(CHECK_EVERY, self._pause(0))
+
+    async def check(self) -> None:
+        for backend in self._placement.backends:
+            await self._check(backend)
 
     async def _check(self, backend: Backend) -> None:
         shortage, life, tries = backend.shortage, backend.life, self._tries.setdefault(backend, [])
         if life.state is State.READY and shortage is None:
             tries.clear()
-        is_waiting = life.state is State.READY or (
-            life.state is State.FAILED and shortage and shortage.missing
-        )
+        lost_a_device = life.state is State.FAILED and shortage and shortage.missing
+        is_waiting = life.state is State.READY or lost_a_device
         if not (shortage and is_waiting) or backend in self._placement.reloading:
             return
         if tries and clock.now() - tries[-1] < self._pause(len(tries) - 1):
@@ -71,11 +65,7 @@ class Recovery:
         return first * 2.0 ** min(tries, MOST_DOUBLINGS)
 
     async def _is_over(self, backend: Backend, shortage: Shortage) -> bool | None:
-        launch, server, model = (
-            backend.plan.launch,
-            backend.server,
-            self._placement.models.get(backend),
-        )
+        launch, server = backend.plan.launch, backend.server
         assert launch
         if shortage.missing:
             peers = [n.removeprefix(REMOTE) for n in shortage.missing if n.startswith(REMOTE)]
@@ -83,9 +73,8 @@ class Recovery:
                 return not await silent_peers(peers)
             listed = await asyncio.to_thread(list_devices, launch.program, launch.env)
             return set(shortage.missing) <= {device.label for device in listed}
-        if not (server and model) or (
-            model.allocation and model.allocation.has_lapsed(clock.unix_time())
-        ):
+        model = self._placement.models.get(backend)
+        if not (server and model) or (model.allocation and model.allocation.has_lapsed()):
             return None
         # An RPC server tells nobody else what is free, and a small shortage is lost in the noise.
         uses = Allocation.of(server, LlamaArgs()).devices

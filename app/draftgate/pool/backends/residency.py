@@ -18,7 +18,7 @@ from draftgate.pool.queue.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
-TICK = 0.25
+TICK = 0.25  # seconds between two looks, where nothing wakes the loop
 KEPT_FOR_A_PIN = 120.0  # seconds, for a derived profile that is not routed to
 _REASONS = {
     Reason.PINNED: "which a request has pinned",
@@ -32,11 +32,7 @@ _REASONS = {
 
 class Residency:
     def __init__(
-        self,
-        placement: Placement,
-        scheduler: Scheduler,
-        loader: Loader,
-        handoffs: Handoffs,
+        self, placement: Placement, scheduler: Scheduler, loader: Loader, handoffs: Handoffs
     ) -> None:
         self.settled = asyncio.Event()  # everything that fits has had its first load
         self._placement = placement
@@ -82,45 +78,45 @@ class Residency:
         for backend, model in list(placement.models.items()):
             failed = backend.state is State.FAILED and not backend.attached
             # A derived profile would only fail again while the user's own lacks something.
-            is_vain = failed and backend.plan.parent and placement.is_degraded(model)
-            if failed and not is_vain and now >= backend.life.not_before:
+            is_futile = failed and backend.plan.parent and placement.is_degraded(model)
+            if failed and not is_futile and now >= backend.life.not_before:
                 backend.on(Event.RESTED, now)
                 self._scheduler.reroute(list(model.backends.values()))
             if backend.state is State.STOPPING:
                 await self._stop(backend, "as the search is done with it", grace=0)
                 return True
-        surplus = self._placement.surplus()
+        surplus = placement.surplus()
         if await self._stop_one_unneeded(surplus, now):
             return True
-        target = self._placement.incoming = self._longest_awaited(now) or self._open_wish(now)
-        victims = self._placement.victims(target) if target else []
+        target = placement.incoming = self._longest_awaited(now) or self._open_wish(now)
+        victims = placement.victims(target) if target else []
         self._close_only([*victims, *surplus, *placement.reloading])
         if target:
             if all(victim.is_drained for victim in victims):
                 await self._swap(target, victims)
                 return True
-            awaited = (b for b in self._awaited(now) if self._placement.fits_meanwhile(b, victims))
+            awaited = (b for b in self._awaited(now) if placement.fits_meanwhile(b, victims))
             if unrelated := next(awaited, None):
                 await self._load(unrelated)
             return unrelated is not None
-        target = self._coming_back(now) or self._placement.next_to_preload(now)
+        target = self._coming_back(now) or placement.next_to_preload(now)
         if target is None:
             return False
-        if not await self._scout_before(target):
-            is_first = self._placement.models[target].defaults is None
+        if not await self._time_the_baseline_before(target):
+            is_first = placement.models[target].defaults is None
             await self._load(target, spare=True, is_a_use=is_first)
         return True
 
-    async def _scout_before(self, target: Backend) -> bool:
-        unknown = self._loader.needs_scouting(target)
+    async def _time_the_baseline_before(self, target: Backend) -> bool:
+        unknown = self._loader.untimed_baseline(target)
         if unknown is None or set(self._placement.victims(unknown)) - {target}:
             return False
-        await self._loader.scout(unknown)
-        self._scheduler.reroute([unknown])  # they took its load for one that would last
+        await self._loader.load_to_time(unknown)
+        self._scheduler.reroute([unknown])  # requests may have been routed to it during its load
         return True
 
     async def _stop_one_unneeded(self, surplus: list[Backend], now: float) -> bool:
-        self._placement.forget_the_replaced()
+        self._placement.forget_replaced()
         for backend, model in list(self._placement.models.items()):
             ttl = model.ttl
             busy = model.waiting or any(b.leases for b in model.backends.values())
@@ -128,22 +124,20 @@ class Residency:
                 model.wanted = False
             if backend.state is not State.READY or backend.attached or not backend.is_drained:
                 continue
+            is_unused = backend is not self._wished and now - backend.last_used > KEPT_FOR_A_PIN
             if backend.retired:
                 await self._stop(backend, "as no profile needs it")
-                return True
-            if backend in self._placement.reloading:
+            elif backend in self._placement.reloading:
                 await self._stop(backend, "to load it again with all that it had")
-                return True
-            if backend in surplus:
+            elif backend in surplus:
                 await self._stop(backend, "as the backends have outgrown the memory budget")
-                return True
-            is_unused = backend is not self._wished and now - backend.last_used > KEPT_FOR_A_PIN
-            if backend.name in model.pinned_only and is_unused:
+            elif is_unused and model.is_pinned_only(backend.name):
                 await self._stop(backend, "as it is not the search's winner", grace=0)
-                return True
-            if not model.wanted:
+            elif not model.wanted:
                 await self._stop(backend, "until a request needs it")
-                return True
+            else:
+                continue
+            return True
         return False
 
     def _awaited(self, now: float) -> Iterator[Backend]:
@@ -182,7 +176,7 @@ class Residency:
         if measured and any(not victim.retired for victim in victims):
             min(measured, key=lambda ticket: ticket.number).swapped = True
         if not for_idle_work:
-            await self._scout_before(target)
+            await self._time_the_baseline_before(target)
         if not target.retired and (target.waiting or target is self._wished or not for_idle_work):
             await self._load(target, is_a_use=not for_idle_work)
         self._placement.incoming = None

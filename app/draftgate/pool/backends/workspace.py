@@ -4,6 +4,8 @@ import asyncio
 import re
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 
 from draftgate.config.schema import Config
 from draftgate.engine.args.config_ini import SYSTEM_CONFIG
@@ -26,23 +28,18 @@ from draftgate.state.store import Store
 RPC_LOAD_TIMEOUT = 3600.0  # seconds; 120 GB of weights take 17 minutes to cross a gigabit link
 
 
+@dataclass(eq=False, repr=False)
 class Workspace:
-    def __init__(
-        self,
-        config: Config,
-        plans: Plans,
-        devices: Devices,
-        store: Store,
-        lock: StateLock,
-        starter: Starter,
-    ) -> None:
-        self.config = config
-        self.plans = plans
-        self.devices = devices
-        self.store = store
-        self.slot_folder = starter.slot_folder
-        self._lock = lock
-        self._starter = starter
+    config: Config
+    plans: Plans
+    devices: Devices
+    store: Store
+    _lock: StateLock
+    _starter: Starter
+
+    @property
+    def slot_folder(self) -> Path:
+        return self._starter.slot_folder
 
     @classmethod
     @asynccontextmanager

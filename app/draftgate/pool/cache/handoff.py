@@ -20,9 +20,9 @@ from draftgate.pool.queue.lease import Lease, Ticket, Transfer
 log = logging.getLogger(__name__)
 
 LEAST_GAIN = 16  # tokens
-SAVED_AT_A_SWAP = 8
-IDLE_TOO_LONG = 900.0
-LEAST_WAIT, LONGEST_WAIT = 3.0, 120.0
+SAVED_AT_A_SWAP = 8  # conversations; the swap waits for each
+IDLE_TOO_LONG = 900.0  # seconds of silence, after which a conversation is unlikely to go on
+LEAST_WAIT, LONGEST_WAIT = 3.0, 120.0  # seconds, for one save or restore
 
 
 class Handoffs:

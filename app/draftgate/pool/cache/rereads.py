@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from statistics import median_high
 from typing import Any
 
@@ -11,7 +11,7 @@ from draftgate.policy.prompts.conversations import Match
 from draftgate.policy.types import Observation
 from draftgate.pool.cache.caches import Cached, Caches
 from draftgate.pool.cache.differences import Outline, first_difference
-from draftgate.pool.cache.prefix_changes import PrefixChanges
+from draftgate.pool.cache.prefix_changes import PrefixChanges, Total
 from draftgate.telemetry.requests import REREAD_CAUSES, Reread, RereadCause
 
 LARGE = 1024  # tokens
@@ -19,18 +19,11 @@ SHORTFALLS_KEPT = 100
 HEADROOM = 1.25  # conversations grow
 
 
-@dataclass(slots=True)
-class _Total:
-    count: int = 0
-    tokens: int = 0
-    seconds: float = 0.0
-
-
 class Rereads:
     """Of one model, since the gateway started."""
 
     def __init__(self) -> None:
-        self._totals = {cause: _Total() for cause in REREAD_CAUSES}
+        self._totals = {cause: Total() for cause in REREAD_CAUSES}
         # Of evictions: the prompt cache that would have prevented it, and the seconds lost.
         self._shortfalls: deque[tuple[int, float]] = deque(maxlen=SHORTFALLS_KEPT)
         self.prefix_changes = PrefixChanges()
@@ -63,10 +56,7 @@ class Rereads:
             reread = Reread(cause, tokens, reread.seconds, difference.where if difference else None)
             if difference:
                 changes.count(difference, reread, outline.user_agent)
-        total = self._totals[cause]
-        total.count += 1
-        total.tokens += tokens
-        total.seconds += reread.seconds
+        self._totals[cause].add(reread)
         if cause == "evicted" and before:
             self._shortfalls.append((caches.bytes_to_keep(before), reread.seconds))
         return reread

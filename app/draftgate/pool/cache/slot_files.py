@@ -11,8 +11,8 @@ from pathlib import Path
 
 from draftgate.engine.client.slots import SUFFIX, SlotFile, saved_as
 
-LIFETIME = 1800.0
-DISK_MARGIN = 256 * 2**20
+LIFETIME = 1800.0  # seconds
+DISK_MARGIN = 256 * 2**20  # bytes that a slot file must leave free
 
 
 @dataclass(frozen=True, slots=True)

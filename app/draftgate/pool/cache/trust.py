@@ -1,18 +1,17 @@
 """Whether hand-off works for a model: by a probe, then by the cache reuse that follows it."""
 
 import math
-from typing import Literal
 
-from draftgate.engine.client.handoff_probe import Moved
+from draftgate.state.probes import HandoffState, Moved
 
-FIRST_RETRY = 600.0
+FIRST_RETRY = 600.0  # seconds after a miss; each further one doubles it
 LAST_RETRY = 6 * 3600.0
 MISSES_FORGIVEN = 2  # once it has been seen to work
 
 
 class Trust:
     def __init__(self) -> None:
-        self.state: Literal["untested", "works", "unavailable"] = "untested"
+        self.state: HandoffState = "untested"
         self.probed = False
         self.steps_back = True  # a moved cache serves a prompt that leaves out its end
         self._misses = 0
@@ -26,10 +25,6 @@ class Trust:
     def worth_trying(self, now: float) -> bool:
         """A conversation that moves anyway may test it again: a disk does not stay full."""
         return self.believed or now >= self._retry_at
-
-    def doubt(self) -> None:
-        if self.state == "untested":
-            self.state = "unavailable"
 
     def expect(self, moved: Moved) -> None:
         """What the architecture suggests, until a probe has shown it."""

@@ -219,7 +219,7 @@ def _home(
 ) -> Backend | None:
     """The running backend that the conversation's next turn is likeliest to go to."""
     pin = each.situation.pin
-    profiles = [pin] if pin else [name for name in model.hosts if name not in model.pinned_only]
+    profiles = [pin] if pin else [name for name in model.hosts if not model.is_pinned_only(name)]
     hosts = [host.backend for name in profiles for host in model.hosts.get(name, ())]
     if offered and not pin:
         hosts.append(offered)

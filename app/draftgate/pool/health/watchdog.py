@@ -4,16 +4,16 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from draftgate import clock
 from draftgate.engine.client.server import LoadError, Server
 from draftgate.engine.client.upstream import NoSocket
 from draftgate.engine.process.devices import departed_peers, peers_of, silent_peers
+from draftgate.pool.backends.allocation import Shortage
 from draftgate.pool.backends.backend import Backend
 from draftgate.pool.backends.life import Event, State
-from draftgate.pool.backends.shortage import Shortage
 from draftgate.pool.backends.workspace import Workspace
 from draftgate.pool.health.stalls import StallDetector
 from draftgate.pool.models.model import ServedModel
@@ -23,32 +23,26 @@ from draftgate.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
-LONGEST_TICK = 2.0
-LONGEST_HEALTH_WAIT = 5.0
+LONGEST_TICK = 2.0  # seconds between two checks
+LONGEST_HEALTH_WAIT = 5.0  # seconds
 
 
 @dataclass(slots=True)
 class _Watch:
-    answered: float
+    answered: float  # when it last answered a health check, or sent a token
     stalls: StallDetector
     refusals: int = 0  # health checks in a row
-    verdict: Death | None = None  # why we are killing it
+    death: Death | None = None  # why we are killing it
 
 
+@dataclass
 class Watchdog:
-    def __init__(
-        self,
-        workspace: Workspace,
-        scheduler: Scheduler,
-        metrics: Metrics,
-        on_departure: Callable[[Server], None],
-    ) -> None:
-        self._workspace = workspace
-        self._scheduler = scheduler
-        self._metrics = metrics
-        self._on_departure = on_departure
-        self._closed = False
-        self._tasks: dict[object, asyncio.Task[None]] = {}
+    _workspace: Workspace
+    _scheduler: Scheduler
+    _metrics: Metrics
+    _on_departure: Callable[[Server], None]
+    _tasks: dict[object, asyncio.Task[None]] = field(default_factory=dict)
+    _closed: bool = False
 
     def watch(self, backend: Backend) -> None:
         """Look after a launched backend's new process."""
@@ -79,7 +73,7 @@ class Watchdog:
             if server.child:
                 await asyncio.wait([server.child.ended], timeout=self._patience)
             if not server.child or server.child.ended.done():
-                self._bury(backend, server, None)
+                self._note_death(backend, server, None)
 
     @property
     def _patience(self) -> float:
@@ -113,22 +107,22 @@ class Watchdog:
             return
         watch = _Watch(clock.now(), self._detector(backend, server))
         ended = server.child.ended if server.child else asyncio.Future[None]()
-        ended.add_done_callback(lambda _: self._bury(backend, server, watch.verdict))
+        ended.add_done_callback(lambda _: self._note_death(backend, server, watch.death))
         while backend.server is server and backend.state is State.READY:
             await asyncio.wait([ended], timeout=self._tick)
             if ended.done() or (backend.attached and backend.retired and not backend.leases):
                 return
             try:
-                watch.verdict = await self._check(backend, server, watch)
+                watch.death = await self._check(backend, server, watch)
             except NoSocket:  # it could not be asked, so its silence is the gateway's own
                 watch.answered, watch.stalls = clock.now(), self._detector(backend, server)
-            if down := await _peers_down(server, is_hung=bool(watch.verdict)):
-                watch.verdict = _cut_off(backend, server, Shortage.of_a_connection(down))
-            if watch.verdict and backend.server is server:
+            if down := await _peers_down(server, is_hung=bool(watch.death)):
+                watch.death = _lost_peer(backend, server, Shortage.of_a_connection(down))
+            if watch.death and backend.server is server:
                 backend.note_responsive(False)
-                self._tell_leases(backend, watch.verdict)
+                self._tell_leases(backend, watch.death)
                 await server.stop(grace=0)
-                self._bury(backend, server, watch.verdict)
+                self._note_death(backend, server, watch.death)
 
     async def _check(self, backend: Backend, server: Server, watch: _Watch) -> Death | None:
         config, now = self._workspace.config, clock.now()
@@ -171,14 +165,14 @@ class Watchdog:
         for lease in leases:
             lease.death = lease.death or death
 
-    def _bury(self, backend: Backend, server: Server, verdict: Death | None) -> None:
+    def _note_death(self, backend: Backend, server: Server, found: Death | None) -> None:
         if self._closed or backend.server is not server or backend.state is not State.READY:
             return
-        death = verdict or Death("the server no longer answers", Fault.CRASH)
-        if (child := server.child) and not verdict:
+        death = found or Death("the server no longer answers", Fault.CRASH)
+        if (child := server.child) and not found:
             death = Death(child.describe_end(), Fault.CRASH if child.crashed else Fault.KILLED)
             if child.log.lost_a_peer:
-                death = _cut_off(backend, server, Shortage.of_a_connection(peers_of(server.args)))
+                death = _lost_peer(backend, server, Shortage.of_a_connection(peers_of(server.args)))
         self._tell_leases(backend, death)
         self._on_departure(server)
         backend.on(Event.FAILED if backend.attached else Event.DIED, clock.now(), death.cause)
@@ -192,11 +186,14 @@ async def _peers_down(server: Server, *, is_hung: bool) -> list[str]:
     peers = peers_of(server.args)
     if not (peers and server.child):
         return []
-    departed = await asyncio.to_thread(departed_peers, server.child.pid, peers)
+    try:
+        departed = await asyncio.to_thread(departed_peers, server.child.pid, peers)
+    except OSError:  # the gateway is out of descriptors, which says nothing of the peers
+        return []
     return departed or (await silent_peers(peers) if is_hung else [])
 
 
-def _cut_off(backend: Backend, server: Server, shortage: Shortage) -> Death:
+def _lost_peer(backend: Backend, server: Server, shortage: Shortage) -> Death:
     """Neither the profile nor a request is to blame."""
     if backend.server is server:
         backend.note_shortage(shortage)

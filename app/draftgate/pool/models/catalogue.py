@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from draftgate import loose
 from draftgate.config.schema import Config, name_for
 from draftgate.drafters.discovery import header_of
 from draftgate.engine.args.drafters import MTP, PLAIN, longest_draft
@@ -18,6 +17,7 @@ from draftgate.memory import Devices
 from draftgate.pool.models.drafters import find_for, spare_memory
 from draftgate.pool.models.plan import ProfilePlan, digest, make_plans
 from draftgate.search import OFF, Candidate, Source
+from draftgate.state.probes import StoredStamps
 from draftgate.state.store import Store
 
 FIRST_LENGTH = 3
@@ -54,8 +54,8 @@ class Catalogue:
         self._named = set(self._drafters)
         self.found = find_for(plans)
         self.spare_memory = spare_memory(config, plans, devices)
-        # Each file as it was when first found, by its source's key.
-        self.first_stamps = dict(loose.mapping(store and store.get("models", self.key, "drafters")))
+        stored = store and store.read("models", self.key, "drafters", StoredStamps.model_validate)
+        self.first_stamps = stored.root if stored else {}
         self._add_found()
         self._labels = self._label_sources()
         if derives and peers_of(self.launch.args):

@@ -16,8 +16,7 @@ from draftgate.pool.backends.backend import Backend
 from draftgate.pool.backends.life import State
 from draftgate.pool.cache.rereads import Rereads
 from draftgate.pool.cache.trust import Trust
-from draftgate.pool.models.plan import ProfilePlan
-from draftgate.pool.models.preview import Preview
+from draftgate.pool.models.plan import Preview, ProfilePlan
 from draftgate.pool.models.searcher import Searcher
 from draftgate.search.audit import Audit
 
@@ -69,7 +68,7 @@ class ServedModel:
         return any(
             b.state is State.READY or (not b.life.is_in_doubt and self._has_run(b))
             for b in self.backends.values()
-            if b.name not in self.pinned_only
+            if not self.is_pinned_only(b.name)
         )
 
     def _has_run(self, backend: Backend) -> bool:
@@ -98,14 +97,14 @@ class ServedModel:
         return self.winner or self.command
 
     @property
-    def pinned_only(self) -> set[str]:
-        """The derived profiles that are not routed to."""
-        return {name for name, plan in self.plans.items() if plan.parent} - {self.winner}
-
-    @property
     def can_audit(self) -> bool:
         """An attached server is sent no replays."""
         return bool(self.searcher and self.searcher.catalogue.parent.name == self.command)
+
+    def is_pinned_only(self, profile: str) -> bool:
+        """A derived profile is routed to only while it is the winner."""
+        plan = self.plans.get(profile)
+        return bool(plan and plan.parent) and profile != self.winner
 
     def plain_command(self, profile: str) -> str | None:
         """None for an attached server."""
@@ -113,12 +112,9 @@ class ServedModel:
         if plan.launch is None:
             return None
         # Left to --fit, a drafter would take its memory from the context.
-        room = (
-            self.allocation
-            if plan.parent and self.allocation and self.allocation.gpu_layers
-            else None
-        )
-        args = plan.launch.args + room.defaults.only("-c") if room else plan.launch.args
+        args, first = plan.launch.args, self.allocation
+        if plan.parent and first and first.gpu_layers:
+            args += first.defaults.only("-c")
         return plain_command(replace(plan.launch, args=args))
 
     def note_use(self, now: float) -> None:
@@ -192,15 +188,13 @@ class ServedModel:
 
         def rank(backend: Backend) -> tuple[bool, bool]:
             """What is not routed to comes last, so that it hosts nothing that is."""
-            return backend.name in self.pinned_only, backend.plan.baseline
+            return self.is_pinned_only(backend.name), backend.plan.baseline
 
-        in_order = sorted(self.backends.values(), key=rank)
-        for name, own in ((backend.name, backend) for backend in in_order):
-            hosts[name] = [host for toggler in togglers if (host := _hosting(toggler, own))]
-            if not hosts[name]:
-                hosts[name] = [Host(own, {})]
-                if own.drafting.toggles and not own.life.is_in_doubt:
-                    togglers.append(own)
+        for own in sorted(self.backends.values(), key=rank):
+            others = [host for toggler in togglers if (host := _hosting(toggler, own))]
+            hosts[own.name] = others or [Host(own, {})]
+            if own.drafting.toggles and not (others or own.life.is_in_doubt):
+                togglers.append(own)
         self.hosts = {name: hosts[name] for name in self.backends}
         for backend in self.backends.values():
             hosted = (p for p, each in self.hosts.items() for h in each if h.backend is backend)
@@ -208,7 +202,7 @@ class ServedModel:
 
     def priority(self, profile: str) -> float:
         """For a place in memory: the winner, then `off` as the way out, then the user's order."""
-        if profile in self.pinned_only or profile not in self.plans:
+        if self.is_pinned_only(profile) or profile not in self.plans:
             return 0.0
         if profile == self.best_profile:
             return 2.0

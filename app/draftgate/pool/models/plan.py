@@ -2,11 +2,14 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 
 from draftgate.config.files import binary_of, check_files
 from draftgate.config.schema import OFF, Config, ProfileConfig
+from draftgate.drafters.discovery import header_of
 from draftgate.engine.args import flags
 from draftgate.engine.args.launch import CACHE_LAYOUT, Launch, kept_from_backends
 from draftgate.engine.args.llama_args import LlamaArgs
@@ -15,6 +18,8 @@ from draftgate.engine.process.binary import BinaryInfo, inspect_binary
 from draftgate.errors import DraftgateError
 from draftgate.memory import Devices, device_fingerprint
 from draftgate.policy.types import Profile
+
+_ENCODERS = {"clip.has_vision_encoder": "image", "clip.has_audio_encoder": "audio"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +60,9 @@ class ProfilePlan:
 
     def runs_like(self, other: "ProfilePlan") -> bool:
         """Whether a server started for one of the two serves the other as it is."""
-        reach = {"url", "api_key", "model", "slots"}
-        same_server = self.config.model_dump(include=reach) == other.config.model_dump(
-            include=reach
-        )
-        return same_server and (self.key, self.launch) == (other.key, other.launch)
+        attached = ("config.url", "config.api_key", "config.model", "config.slots")
+        server_of = attrgetter("key", "launch", *attached)
+        return server_of(self) == server_of(other)
 
 
 Plans = dict[str, dict[str, ProfilePlan]]
@@ -99,6 +102,25 @@ def make_plans(config: Config, devices: Devices) -> tuple[Plans, list[str]]:
                 model, name, profile, launch, key, binary_key, fault, key_without_gpus=without_gpus
             )
     return plans, list(dict.fromkeys(notices))
+
+
+@dataclass(frozen=True, slots=True)
+class Preview:
+    """What a model's arguments and files say of it before its first load."""
+
+    trained_context: int = 0
+    inputs: tuple[str, ...] = ()  # besides text
+
+
+def preview_of(plans: Mapping[str, ProfilePlan]) -> Preview:
+    """Blocks."""
+    launch = next((plan.launch for plan in plans.values() if plan.launch), None)
+    if launch is None:
+        return Preview()
+    model, projector = (header_of(launch, flag) for flag in ("--model", "--mmproj"))
+    has = projector.metadata if projector and not launch.args.has("--no-mmproj") else {}
+    inputs = tuple(name for key, name in _ENCODERS.items() if has.get(key))
+    return Preview(model.number("context_length") if model else 0, inputs)
 
 
 def digest(*parts: object) -> str:

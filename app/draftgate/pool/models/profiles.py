@@ -10,26 +10,16 @@ from draftgate.config.schema import Config
 from draftgate.engine.client.server import Facts
 from draftgate.errors import DraftgateError
 from draftgate.memory import Footprint, estimate, stated
-from draftgate.pool.backends.allocation import Allocation
 from draftgate.pool.backends.backend import Backend
 from draftgate.pool.backends.life import State
 from draftgate.pool.backends.placement import Placement
 from draftgate.pool.backends.workspace import Workspace
-from draftgate.pool.cache.trust import Trust
 from draftgate.pool.health.watchdog import Watchdog
+from draftgate.pool.models import stored
 from draftgate.pool.models.catalogue import Catalogue
 from draftgate.pool.models.model import ServedModel
 from draftgate.pool.models.plan import ProfilePlan
 from draftgate.pool.models.searcher import Searcher
-from draftgate.pool.models.stored import (
-    allocation_key,
-    handoff_key,
-    restore_audit,
-    restore_router,
-    restore_searcher,
-    restore_speeds,
-    store_model,
-)
 from draftgate.pool.queue.scheduler import Scheduler
 from draftgate.telemetry.metrics import Metrics
 
@@ -43,38 +33,27 @@ class ProfileSet:
     searcher: Searcher | None
 
 
+@dataclass
 class Profiles:
-    def __init__(
-        self,
-        workspace: Workspace,
-        placement: Placement,
-        scheduler: Scheduler,
-        watchdog: Watchdog,
-        metrics: Metrics,
-    ) -> None:
-        self._workspace = workspace
-        self._placement = placement
-        self._scheduler = scheduler
-        self._watchdog = watchdog
-        self._metrics = metrics
-        self.on_failure: Callable[[Backend], None] = lambda _: None
+    _workspace: Workspace
+    _placement: Placement
+    _scheduler: Scheduler
+    _watchdog: Watchdog
+    _metrics: Metrics
+    _on_failure: Callable[[Backend], None]
 
     def prepare(
         self, config: Config, own: dict[str, ProfilePlan], before: ServedModel | None
     ) -> ProfileSet:
         """Blocks, and changes nothing. A search goes on where its profiles are the same."""
-        searcher, derives = before and before.searcher, config.models[_first(own).model].search
-        derived = [plan for plan in before.plans.values() if plan.parent] if before else []
-        if not (
-            searcher and (searcher.catalogue.own, searcher.catalogue.derives) == (own, derives)
-        ):
-            searcher, derived = self._new_searcher(config, own), []
-            try:
-                derived = (
-                    [searcher.catalogue.plan_for(c) for c in searcher.to_list()] if searcher else []
-                )
-            except DraftgateError:  # the search drops it when its turn comes
-                derived = []
+        searcher, derived = before.searcher if before else None, []
+        derives = config.models[next(iter(own.values())).model].search
+        catalogue = searcher and searcher.catalogue
+        if before and catalogue and (catalogue.own, catalogue.derives) == (own, derives):
+            derived = [plan for plan in before.plans.values() if plan.parent]
+        elif searcher := self._new_searcher(config, own):
+            with suppress(DraftgateError):  # the search drops it when its turn comes
+                derived = list(map(searcher.catalogue.plan_for, searcher.to_list()))
         plans = own | {plan.name: plan for plan in derived}
         return ProfileSet(plans, {name: self._footprint(p) for name, p in plans.items()}, searcher)
 
@@ -90,19 +69,15 @@ class Profiles:
             and (backend.attached or backend.state is not State.FAILED)
         }
         if not kept:
-            model.defaults, model.context, model.trust = None, None, Trust()
-            model.facts = Facts()
-            model.allocation = Allocation.from_json(
-                store.get("models", allocation_key(plans), "room")
-            )
-            if store.get("models", handoff_key(plans), "handoff") == "unavailable":
-                model.trust.doubt()
+            model.defaults, model.context, model.facts = None, None, Facts()
+            model.allocation = stored.restore_allocation(store, plans)
+            model.trust = stored.restore_trust(store, plans)
         for name, backend in kept.items():
             if backend.plan.config.memory != plans[name].config.memory:
                 backend.note_footprint(profile_set.footprints[name])
             backend.replan(plans[name])
         model.searcher = profile_set.searcher
-        restore_audit(store, model, plans)
+        stored.restore_audit(store, model, plans)
         self._install(model, plans, kept, profile_set.footprints)
 
     async def list_derived(self, model: ServedModel) -> None:
@@ -129,7 +104,9 @@ class Profiles:
         old = model.searcher
         if old is None or not await asyncio.to_thread(old.catalogue.is_outdated):
             return
-        store_model(self._workspace.store, model)  # which files it had, for the new catalogue
+        stored.store_model(
+            self._workspace.store, model
+        )  # which files it had, for the new catalogue
         profile_set = await asyncio.to_thread(
             self.prepare, self._workspace.config, old.catalogue.own, None
         )
@@ -142,16 +119,16 @@ class Profiles:
 
     def _relist(self, model: ServedModel, profile_set: ProfileSet) -> None:
         store, plans = self._workspace.store, profile_set.plans
-        store_model(store, model)
+        stored.store_model(store, model)
         # A name stays the same when its drafter's file is replaced.
         listed = {name: b for name, b in model.backends.items() if name in plans}
         kept = {name: b for name, b in listed.items() if b.plan.key == plans[name].key}
         if kept != listed:
             explore = self._workspace.config.explore
-            model.router = restore_router(store, model.name, plans, explore=explore)
+            model.router = stored.restore_router(store, model.name, plans, explore=explore)
         for plan in plans.values():
             if model.router.add_profile(plan.profile):
-                restore_speeds(store, model.router, plan)
+                stored.restore_speeds(store, model.router, plan)
         self._install(model, plans, kept, profile_set.footprints)
         self._scheduler.reroute(self._placement.backends)
 
@@ -176,11 +153,11 @@ class Profiles:
             return None
         derives, store = config.models[first.model].search, self._workspace.store
         catalogue = Catalogue(config, own, self._workspace.devices, derives=derives, store=store)
-        return restore_searcher(store, catalogue)
+        return stored.restore_searcher(store, catalogue)
 
     def _new_backend(self, model: ServedModel, plan: ProfilePlan, footprint: Footprint) -> Backend:
-        known = self._workspace.store.get("binaries", plan.binary_key, "toggle") is True
-        backend = Backend(plan, footprint, self._changed, toggles=known and not plan.baseline)
+        toggles = bool(stored.restore_toggle(self._workspace.store, plan)) and not plan.baseline
+        backend = Backend(plan, footprint, self._changed, toggles=toggles)
         self._placement.models[backend] = model
         if backend.attached:
             self._watchdog.attach(backend, model)
@@ -189,7 +166,7 @@ class Profiles:
     def _changed(self, backend: Backend, has_failed: bool) -> None:
         self._watchdog.watch(backend)
         if has_failed:  # before those who wait for it are refused
-            self.on_failure(backend)
+            self._on_failure(backend)
         self._scheduler.backend_changed(backend, has_failed)
 
     def _footprint(self, plan: ProfilePlan) -> Footprint:
@@ -198,12 +175,8 @@ class Profiles:
             return Footprint({})
         known = estimate(launch.args, launch.env, launch.cwd, workspace.devices, launch.info)
         with suppress(ValueError):
-            stored = Footprint.from_json(workspace.store.get("profiles", plan.key, "footprint"))
+            earlier = Footprint.from_json(workspace.store.get("profiles", plan.key, "footprint"))
             # One that was measured before a device was known has counted it as the host.
-            if stored.gpus == known.gpus and (not known.peers or len(stored.private) > 1):
-                known = replace(stored, peers=known.peers)
+            if earlier.gpus == known.gpus and (not known.peers or len(earlier.private) > 1):
+                known = replace(earlier, peers=known.peers)
         return stated(plan.config.memory, known)
-
-
-def _first(plans: Mapping[str, ProfilePlan]) -> ProfilePlan:
-    return next(iter(plans.values()))

@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from functools import partial
 
 from draftgate.policy.router import Router
+from draftgate.pool.backends.allocation import Allocation
+from draftgate.pool.cache.trust import Trust
 from draftgate.pool.models.catalogue import Catalogue
 from draftgate.pool.models.model import ServedModel
 from draftgate.pool.models.plan import ProfilePlan, digest
 from draftgate.pool.models.searcher import Searcher
 from draftgate.search.audit import Audit
+from draftgate.state.probes import StoredHandoff, StoredToggle
 from draftgate.state.search import EstimatedGain, EstimatedSearch, GainState, SearchState
 from draftgate.state.store import Store
 
@@ -58,13 +61,32 @@ def restore_searcher(store: Store, catalogue: Catalogue) -> Searcher:
     return found or Searcher(catalogue, None)
 
 
+def restore_trust(store: Store, plans: Mapping[str, ProfilePlan]) -> Trust:
+    """Only a failure is carried over. That hand-off works has to be shown again."""
+    trust = Trust()
+    stored = store.read("models", _handoff_key(plans), "handoff", StoredHandoff.model_validate)
+    if stored and stored.root == "unavailable":
+        trust.state = stored.root
+    return trust
+
+
+def restore_allocation(store: Store, plans: Mapping[str, ProfilePlan]) -> Allocation | None:
+    return Allocation.from_json(store.get("models", _allocation_key(plans), "room"))
+
+
+def restore_toggle(store: Store, plan: ProfilePlan) -> bool | None:
+    """None until its binary has been probed."""
+    stored = store.read("binaries", plan.binary_key, "toggle", StoredToggle.model_validate)
+    return stored.root if stored else None
+
+
 def store_model(store: Store, model: ServedModel) -> None:
     store_router(store, model.name, model.plans, model.router)
-    store.put("models", handoff_key(model.plans), handoff=model.trust.state)
+    store.put("models", _handoff_key(model.plans), handoff=model.trust.state)
     if model.audit.totals != GainState():
         store.put("models", _gain_key(model.plans), audit=model.audit.totals.model_dump())
     if model.allocation:
-        store.put("models", allocation_key(model.plans), room=model.allocation.to_json())
+        store.put("models", _allocation_key(model.plans), room=model.allocation.to_json())
     searcher = model.searcher
     if searcher and (stamps := searcher.catalogue.first_stamps):
         store.put("models", searcher.catalogue.key, drafters=stamps)
@@ -73,11 +95,11 @@ def store_model(store: Store, model: ServedModel) -> None:
         store.put("models", searcher.catalogue.key, replays=found)
 
 
-def handoff_key(plans: Mapping[str, ProfilePlan]) -> str:
+def _handoff_key(plans: Mapping[str, ProfilePlan]) -> str:
     return digest(sorted({plan.launch.cache_layout for plan in plans.values() if plan.launch}))
 
 
-def allocation_key(plans: Mapping[str, ProfilePlan]) -> str:
+def _allocation_key(plans: Mapping[str, ProfilePlan]) -> str:
     return digest("room", next((plan.key for plan in plans.values() if plan.launch), None))
 
 

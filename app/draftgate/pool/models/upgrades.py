@@ -8,7 +8,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from draftgate import clock
@@ -25,33 +25,25 @@ CHECK_EVERY = 5.0  # seconds; each check lists the binary's folder
 USUAL_QUIET = 120.0  # seconds, where idle_after is off
 
 
+@dataclass
 class Upgrades:
-    def __init__(
-        self,
-        workspace: Workspace,
-        placement: Placement,
-        scheduler: Scheduler,
-        reload: Callable[[], Awaitable[None]],
-    ) -> None:
-        self._workspace = workspace
-        self._placement = placement
-        self._scheduler = scheduler
-        self._reload = reload
-        self._replaced: dict[Path, str] = {}  # each binary that changed, with its new key
-        self._not_before = 0.0
-        self._failure: str | None = None
+    _workspace: Workspace
+    _placement: Placement
+    _scheduler: Scheduler
+    _reload: Callable[[], Awaitable[None]]
+    _replaced: dict[Path, str] = field(default_factory=dict)  # each binary, with its new key
+    _not_before: float = 0.0
+    _failure: str | None = None
 
     def advice(self, model: str) -> list[str]:
         paths = {plan.launch.program.path for plan in self._plans(model) if plan.launch}
         return [self._notice(path) for path in self._replaced if path in paths]
 
-    async def run(self) -> None:
-        while True:
-            await asyncio.sleep(min(CHECK_EVERY, self._quiet))
-            with suppress(OSError):  # as when descriptors run out; the next check tries again
-                await self.check(clock.now())
+    def interval(self) -> float:
+        return min(CHECK_EVERY, self._quiet)
 
-    async def check(self, now: float) -> None:
+    async def check(self) -> None:
+        now = clock.now()
         known = {p.launch.program.path: p.binary_key for p in self._plans() if p.launch}
         keys = await asyncio.to_thread(lambda: {path: binary_key_of(path) for path in known})
         replaced = {path: key for path, key in keys.items() if key != known[path]}

@@ -110,15 +110,15 @@ class Chooser:
         now: float,
         prefer: Backend | None = None,
     ) -> dict[str, _Offer]:
-        model, match, pinned_only = ticket.model, ticket.prefix, ticket.model.pinned_only
-        routed = [b for b in model.backends.values() if b.name not in pinned_only]
+        model, match = ticket.model, ticket.prefix
+        routed = [b for b in model.backends.values() if not model.is_pinned_only(b.name)]
         any_open = any(backend.is_open_to(ticket.number) for backend in routed)
         for backend in model.backends.values():
             backend.note_time(now)
         any_awake = any(b.is_open_to(ticket.number) and not b.is_asleep(now) for b in routed)
         offers: dict[str, _Offer] = {}
         for profile, hosts in model.hosts.items():
-            if profile in pinned_only and profile != ticket.situation.pin:
+            if model.is_pinned_only(profile) and profile != ticket.situation.pin:
                 continue
             host = hosts[0] if len(hosts) == 1 else self._best_host(ticket, hosts, prefer, now)
             backend = host.backend

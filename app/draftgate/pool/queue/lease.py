@@ -91,9 +91,6 @@ class Ticket:
         self.cause = "failover"
         self.avoid.add(backend)
 
-    def retry_alone(self) -> None:
-        self.cause, self.alone = "failover", True
-
     def follow_cache(self, seen: Observation) -> None:
         """Point at what an attempt left in its backend's cache."""
         held, match = seen.prompt_tokens + seen.cached_tokens + seen.generated, self.match

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def settle(lease: Lease, seen: Observation, recall: Recall | None, now: float) -> None:
-    match = lease.ticket.match
+    ticket, match = lease.ticket, lease.ticket.match
     assert match
     before = lease.backend.caches.entries.get(match.parent or 0)
     inherited = bool(lease.restored or (before and before.handed_off))
@@ -21,18 +21,31 @@ def settle(lease: Lease, seen: Observation, recall: Recall | None, now: float) -
     if seen.drafted and lease.is_baseline:
         seen.teaches = False  # this is not the speed of `off`
         _distrust_the_toggle(lease)
-    _teach_the_policy(lease, seen, now)
+    read = seen.prompt_tokens + seen.cached_tokens
+    if read and seen.generated and ticket.cause == "route":
+        ticket.situation.context = read  # it was an estimate
+    lease.router.observe(ticket.situation, lease.route.decision, seen, now)
+    ticket.model.unsaved = True
     settle_the_cache(lease, match, seen, recall, now)
 
 
 def settle_the_cache(
     lease: Lease, match: Match, seen: Observation, recall: Recall | None, now: float
 ) -> None:
-    if lease.restored:
-        _judge_the_handoff(lease, match, seen, now)
-    if lease.backend.server is lease.server:
-        lease.backend.note_attempt(generated=seen.generated, finished=seen.finished)
-        _record_the_cache(lease, match, seen, recall, now)
+    backend, read = lease.backend, seen.prompt_tokens + seen.cached_tokens
+    if lease.restored and read and seen.generated:
+        expected = min(lease.restored, match.shared, read)
+        lease.ticket.model.trust.judge(expected, lease.route.cached, seen.cached_tokens, now)
+    if lease.restored and read and lease.switch == "handoff" and not seen.handed_off:
+        lease.switch = "reread"
+    if backend.server is not lease.server:
+        return  # its caches have gone with its process
+    backend.note_attempt(generated=seen.generated, finished=seen.finished)
+    if read or seen.generated:
+        read, turn = read or match.context, lease.ticket.situation.turn
+        entry = Cached(match.thread, match.conversation, turn, read, read + seen.generated, now)
+        entry.handed_off, entry.recall = seen.handed_off, recall if seen.generated else None
+        backend.caches.record(entry, match.head, lease.task)
 
 
 def count_reread(lease: Lease, seen: Observation) -> Reread | None:
@@ -56,7 +69,7 @@ def count_drafts(lease: Lease, seen: Observation) -> None:
 
 def crowded_out(lease: Lease) -> None:
     """The server has emptied the slot, and the request gets one more try."""
-    lease.ticket.retry_alone()
+    lease.ticket.cause, lease.ticket.alone = "failover", True
     if match := lease.ticket.match:
         lease.backend.caches.forget(match.thread)
 
@@ -66,39 +79,3 @@ def _distrust_the_toggle(lease: Lease) -> None:
     if lease.route.fields and lease.backend.drafting.toggles:
         log.warning("%s ignored the toggle, which is no longer used.", lease.backend.label)
         lease.backend.note_probe(drafts=None, toggles=False)
-
-
-def _teach_the_policy(lease: Lease, seen: Observation, now: float) -> None:
-    ticket, read = lease.ticket, seen.prompt_tokens + seen.cached_tokens
-    if read and seen.generated and ticket.cause == "route":
-        ticket.situation.context = read  # it was an estimate
-    lease.router.observe(ticket.situation, lease.route.decision, seen, now)
-    ticket.model.unsaved = True
-
-
-def _judge_the_handoff(lease: Lease, match: Match, seen: Observation, now: float) -> None:
-    read = seen.prompt_tokens + seen.cached_tokens
-    if read and seen.generated:
-        expected = min(lease.restored, match.shared, read)
-        lease.ticket.model.trust.judge(expected, lease.route.cached, seen.cached_tokens, now)
-    if read and lease.switch == "handoff" and not seen.handed_off:
-        lease.switch = "reread"
-
-
-def _record_the_cache(
-    lease: Lease, match: Match, seen: Observation, recall: Recall | None, now: float
-) -> None:
-    read = seen.prompt_tokens + seen.cached_tokens
-    if read or seen.generated:
-        read = read or match.context
-        entry = Cached(
-            match.thread,
-            match.conversation,
-            lease.ticket.situation.turn,
-            read,
-            read + seen.generated,
-            now,
-            seen.handed_off,
-            recall if seen.generated else None,
-        )
-        lease.backend.caches.record(entry, match.head, lease.task)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 
 from draftgate import clock
@@ -18,7 +18,8 @@ from draftgate.pool.queue.lease import Lease, Route, Ticket
 
 # Only the head of a long queue is asked again at each change; the rest keep their routes.
 ASKED_AGAIN = 16
-SOONEST_SLEEP, LONGEST_WAKING = 1.0, 3600.0
+SOONEST_SLEEP = 1.0  # seconds; the least that --sleep-idle-seconds can be
+LONGEST_WAKING = 3600.0  # seconds; waking loads the model again
 
 
 class Scheduler:
@@ -53,7 +54,9 @@ class Scheduler:
             ticket.interrupted = ticket.model.is_in_idle_work
             ticket.met_idle_work = ticket.model.meets_idle_work(ticket.situation.conversation)
             ticket.number = self.last_number = self.last_number + 1
-        route = self._choose(ticket, None, now) if is_new and self.is_open else None
+        route = None
+        if is_new and self.is_open:
+            route = self._chooser.choose(ticket, None, self.running, now)
         if route and self._may_start(ticket, route, now):
             lease, self._delay = self._grant(ticket, route, now), 0.0
         elif is_new and len(self.queue) >= self.max_queue and (self.queue or self.running):
@@ -95,9 +98,9 @@ class Scheduler:
         return now - self._last_active if is_idle else 0.0
 
     def leases_on(self, backend: Backend) -> list[Lease]:
-        return (
-            [lease for lease in self.leases if lease.backend is backend] if backend.leases else []
-        )
+        if not backend.leases:
+            return []
+        return [lease for lease in self.leases if lease.backend is backend]
 
     def waiting_for(self, backend: Backend) -> list[Ticket]:
         return [ticket for ticket in self.queue if ticket.number in backend.waiting]
@@ -116,11 +119,9 @@ class Scheduler:
             return
         target, now = hosts[0].backend, clock.now()
         cached = target.caches.holds(ticket.match) if ticket.match else 0
-        model = ticket.model
-        connected = self._handoffs.connects_midway(
-            model, source, target
-        ) and model.trust.worth_trying(now)
-        if connected and self._handoffs.can_carry(target, source.caches.reachable(entry), cached):
+        connected = self._handoffs.connects_midway(ticket.model, source, target)
+        fits = self._handoffs.can_carry(target, source.caches.reachable(entry), cached)
+        if connected and fits and ticket.model.trust.worth_trying(now):
             source.pause()
             lease.paused_source = source
             if not await self._handoffs.save(ticket.model, source, entry):
@@ -165,7 +166,7 @@ class Scheduler:
             if route is None or self._should_ask_again(ticket, route, asked, now):
                 asked += route is not None
                 try:
-                    route = self._choose(ticket, ahead, now)
+                    route = self._chooser.choose(ticket, ahead, self.running, now)
                 except Exception as error:  # its own to report, and no other request's
                     self._dequeue(ticket).set_exception(error)
                     continue
@@ -181,9 +182,6 @@ class Scheduler:
         if ticket.committed or asked >= ASKED_AGAIN:
             return False
         return any(backend.has_free_slot for backend in ticket.model.backends.values())
-
-    def _choose(self, ticket: Ticket, ahead: Mapping[Backend, int] | None, now: float) -> Route:
-        return self._chooser.choose(ticket, ahead, self.running, now)
 
     def _may_start(self, ticket: Ticket, route: Route, now: float) -> bool:
         backend = route.backend
