@@ -21,7 +21,7 @@ def test_run_on_a_new_build_serves_a_command_written_for_an_old_one(tmp_path):
 @pytest.mark.real
 def test_run_serves_the_models_of_a_router_command(tmp_path):
     (tmp_path / "models.ini").write_text(
-        f"[*]\nmodel = {real.model('135m-q8')}\nignore-eos = true\nc = 512\n"
+        f"[*]\nmodel = {real.tiny_model('moe')}\nignore-eos = true\nc = 512\n"
         "[brief]\nn-predict = 2\n[long]\nn-predict = 7\n"
     )
     command = [real.llama_server(), "--models-preset", "models.ini", "--models-max", 1, "-t", 1]

@@ -184,7 +184,7 @@ def test_two_names_on_one_file_each_answer_with_their_own_settings(tmp_path):
     text = file(f"""
         apiKeys: [sk-swap]
         macros:
-          start: {real.llama_server()} --port ${{PORT}} -m {real.model("135m-q8")} -t 1 -c 512
+          start: {real.llama_server()} --port ${{PORT}} -m {real.tiny_model("moe")} -t 1 -c 512
         models:
           brief:
             cmd: ${{start}} --ignore-eos -n 3 --temp 0
