@@ -92,6 +92,11 @@ def test_the_command_runs_before_and_after_each_candidate_on_the_same_requests()
     assert [job.new_process for job in machine.passes[:4]] == [False, True, True, False]
 
 
+def test_a_drafter_that_was_found_is_tried_before_off_and_the_users_ngrams():
+    machine = Machine(Candidate("head", 1), others=[GRAMS])
+    assert machine.planner.upcoming()[:3] == [N3, OFF, GRAMS]
+
+
 def test_nothing_is_compared_with_a_run_from_an_earlier_spell():
     machine = Machine(sources=[NGRAM])
     machine.before_pass = interrupt_at(4)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from draftgate.search.candidates import Candidate, Source
+from draftgate.search.candidates import OFF, Candidate, Source
 from draftgate.search.lengths import Curve
 
 TELLING_LENGTH = 3  # tokens; from a shorter draft, longer ones are predicted badly
@@ -14,9 +14,12 @@ P_MIN_HARMS = 1.1  # times as slow as without, after which no higher one is trie
 
 
 def openers(given: Sequence[Candidate], sources: Mapping[str, Source]) -> list[Candidate]:
-    """The user's own, and one of each source from which its other lengths follow."""
+    """The user's own, and one of each source from which its other lengths follow.
+
+    A pause may end at any time, so those that gain least come last: `off`, and then n-grams.
+    """
     found = list(given)
-    for source in sorted(sources.values(), key=lambda source: source.ngram):  # these gain least
+    for source in sources.values():
         length = source.default_length
         if source.predictable:
             length = max(length or 0, TELLING_LENGTH)
@@ -25,7 +28,8 @@ def openers(given: Sequence[Candidate], sources: Mapping[str, Source]) -> list[C
             if max(own, default=0) >= TELLING_LENGTH:
                 continue
         found.append(Candidate(source.key, length))
-    return list(dict.fromkeys(found))
+    ngrams = {key for key, source in sources.items() if source.ngram}
+    return sorted(dict.fromkeys(found), key=lambda c: (c.source in ngrams, c == OFF))
 
 
 def belongs(
