@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from itertools import count
 from random import Random
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -151,6 +152,45 @@ def test_full_rounds_correct_a_first_look_that_early_turns_misled(early, late, w
         deep_session(machine)
         machine.idle()
     assert machine.winner == winner
+
+
+def test_early_turns_do_not_unseat_a_winner_that_was_measured_in_full():
+    machine = Machine(sources=(), others=[N3, N8])
+    machine.factor = lambda c, run: 1 if c != N8 else 2 if run[0].context < 18_000 else 0.4
+    for _ in range(2):
+        deep_session(machine)
+        machine.idle()
+    machine.planner.start_again()
+    winners = set()
+    machine.before_pass = lambda _: winners.add(machine.winner)
+    machine.idle()
+    assert winners == {N3}
+
+
+def test_audits_that_disagree_begin_the_search_anew_only_once():
+    """The command is far slower in every other conversation."""
+    machine = Machine(sources=(), others=[N3, N8])
+    deep_session(machine)
+    machine.idle()
+    machine.factor = lambda c, run: 0.2 if c == OFF and run[0].conversation % 2 else 1.0
+    for _ in range(4):
+        deep_session(machine, turns=12)
+    loser = N3 if machine.winner == N8 else N8
+    machine.planner.start_again = Mock(wraps=machine.planner.start_again)
+    assert Step.AUDIT in [task.step for task in machine.idle()]
+    assert machine.planner.start_again.call_count == 1
+    assert loser in machine.planner.standings.comparisons
+
+
+def test_short_answers_cannot_stand_for_a_long_one_that_was_thrown_away():
+    machine, stalls = Machine(sources=(), others=[N3]), count()
+    machine.factor = lambda c, run: 0.5 if c == N3 and run[1] > 1000 and next(stalls) % 2 else 1.0
+    machine.serve(conversations=6, turns=1, tokens=20)
+    machine.idle()
+    machine.serve(conversations=2, turns=1, tokens=20)
+    machine.serve(conversations=1, turns=1, tokens=2000)
+    machine.idle()
+    assert (machine.winner, machine.audit.pending) == (N3, 3)
 
 
 def test_an_audit_of_an_agents_side_requests_does_not_unseat_the_winner():

@@ -289,7 +289,9 @@ class Planner:
         """The latest round goes on where it can, since the command has already run in it."""
         fresh, latest = self._fresh(candidate, held_out), self._round
         is_new = candidate in self._openers and candidate not in self.standings.comparisons
-        is_first_look = is_new and not held_out
+        # Early turns must not unseat a winner that has been measured in full.
+        is_open = self.winner == self.command or self.winner in self._seen_briefly
+        is_first_look = is_new and is_open and not held_out
         if latest and (is_first_look or not latest.is_first_look):
             own = latest.held_out if held_out else latest.choosing
             if own and own <= set(fresh):
@@ -378,7 +380,9 @@ class Planner:
             if is_outdated:
                 standings.forget_what_is_contradicted(candidate)
             return
-        if standings.forget_what_is_contradicted(candidate):
+        # Once is enough for the same traffic, and a first look is expected to differ.
+        is_news = not (self._changes.is_resting or candidate in self._seen_briefly)
+        if standings.forget_what_is_contradicted(candidate) and is_news:
             self.live.keep_latest(2 * LATEST)
             self.start_again()
         lead = standings.shown(candidate, self.command)

@@ -141,7 +141,10 @@ class Round:
         their_paces = own.paces | command.paces if command.never_answered else command.paces
         half = self.held_out if held_out else self.choosing
         places = [n for n in sorted(own_paces.keys() & their_paces) if self.requests[n] in half]
-        if not places:
+        # Where the long answers were thrown away, the short ones cannot stand for them.
+        answered = [self.requests[n] for n in own.answered & command.answered]
+        tokens = sum([request.answer for request in answered if request in half])
+        if not places or 2 * sum([self.requests[n].answer for n in places]) < tokens:
             return None
         return Comparison(
             candidate=candidate.key,
@@ -162,6 +165,7 @@ class _Repeated:
     def __init__(self, first: Runs, second: Runs) -> None:
         pairs = {place: (run, second[place]) for place, run in first.items() if place in second}
         answered = {place: (a, b) for place, (a, b) in pairs.items() if a.tokens and b.tokens}
+        self.answered = set(answered)
         self._decodes = {place: pair for place, pair in answered.items() if _decodes_agree(*pair)}
         self._reads = [run for pair in pairs.values() for run in _agreeing_reads(*pair)]
         self.paces = {
