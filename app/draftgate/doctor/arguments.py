@@ -7,6 +7,7 @@ from draftgate.config.schema import OFF
 from draftgate.config.text import nearest
 from draftgate.doctor.findings import Finding, error, warning
 from draftgate.doctor.subject import Subject
+from draftgate.engine.args.drafters import TYPES
 from draftgate.engine.args.launch import Launch
 
 _NEWER = "Use a newer llama.cpp, or the fork that this needs, as this profile's llama_server."
@@ -64,8 +65,8 @@ def _unknown_types(subject: Subject) -> Iterator[Finding]:
     known = subject.info.spec_types
     for kind in subject.args.spec_types() if known else ():
         if kind not in known:
-            is_real = re.fullmatch("draft-(mtp|eagle3|dflash|dspark)", kind)
-            close = None if is_real else nearest(kind, known, cutoff=0.4)
+            needs_a_newer_build = kind in TYPES and TYPES[kind].extends not in known
+            close = None if needs_a_newer_build else nearest(kind, known, cutoff=0.4)
             yield error(
                 "unknown-spec-type",
                 f"{subject.binary} has no --spec-type {kind}. It has {', '.join(known)}.",
