@@ -73,6 +73,7 @@ def test_a_monitor_may_probe_with_head(router, path):
 def test_a_look_without_autoload_loads_and_evicts_nothing(router):
     for name in ("sees", "plain"):
         router.chat("Hi", model=name).raise_for_status()
+    wait_until(lambda: router.profiles("plain")["ngram"]["state"] == "ready")  # it loads second
     before = len(launches(router.binary))
     for name in ("sees", "fifth"):
         refused = router.http.get(f"/props?model={name}&autoload=false")

@@ -20,6 +20,11 @@ def test_trials_stay_within_their_budget_even_when_none_can_be_cut_short():
     assert lost <= (ADVANCE + SHARE * 300) * on_off * 1.2
 
 
+def test_off_is_tried_early_even_where_no_trial_can_be_cut_short():
+    box = Box(lambda profile, _: 300 if profile == "off" else 17)
+    assert settled([box.serve(ask(rescuable=False)) for _ in range(8)][4:]) == {"off"}
+
+
 def test_a_loser_that_recovers_comes_back():
     box = Box(lambda profile, _: 41 if profile == "off" else 10, noise=0.1)
     assert settled([box.serve(ask()) for _ in range(100)][2:]) == {"off"}

@@ -27,7 +27,8 @@ def text(seed, words):
 
 def started(folder, model, flags, **settings):
     """Two processes that run alike, so that only a move could change an answer."""
-    args = ["-m", real.tiny_model(model), "-t", "1", "-c", "4096", "--jinja", "--temp", "0"]
+    weights = real.tiny_model(model, vocabulary=49_152)  # the small one has near-ties on this text
+    args = ["-m", weights, "-t", "1", "-c", "4096", "--jinja", "--temp", "0"]
     served = {"args": [*args, *flags.split()], "profiles": {"first": {"args": "--seed 1"}}}
     config = {"llama_server": real.llama_server(), "models": {"m": served}, "explore": False}
     return serve(folder, config | settings)

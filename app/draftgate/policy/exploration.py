@@ -20,6 +20,7 @@ RECHECK_AFTER, RECHECK_SHARE = 20, 0.003
 # In typical requests: the most that a trial may cost, and what each request without one adds to
 # that. A cheaper occasion usually comes soon, so the price starts low and rises slowly.
 FIRST_PRICE, PRICE_RISE = 0.5, 1 / 25
+URGENT_PRICE = 2.0  # the same for `off` until it is measured, as no drafter can be judged before
 FRUITLESS = 0.25  # of its worth that is left after a trial that measured nothing
 LEAST_COST = 0.01  # of the request, so that trials which look free still use up the budget
 UNTRIED_GAIN = 0.05  # of a request; a probe alone must not rule out a profile that never served
@@ -66,7 +67,9 @@ class Explorer:
             if quote is best or not quote.option.resident or settling or tick < history.busy_until:
                 continue
             cost = self._cost(quotes, quote, best, back)
-            price = typical * (FIRST_PRICE + (tick - history.tick) * PRICE_RISE)
+            is_urgent = quote.record.profile.baseline and not quote.known
+            first_price = URGENT_PRICE if is_urgent else FIRST_PRICE
+            price = typical * (first_price + (tick - history.tick) * PRICE_RISE)
             if cost > price or cost > funds:
                 continue
             horizon = HORIZON * FRUITLESS**history.fruitless
