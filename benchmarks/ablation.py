@@ -99,6 +99,7 @@ TERMS = {
     "larger-rounds": ("search.requests.MOST_IF_DEEP", 0, DAYS),
     "first-look": ("search.planner.draw_first_look", nothing, TABLES),
     "second-try": ("search.budget.BREAK", 7200.0, TABLES),
+    "far-out-lengths": ("search.planner.FAR_OUT", math.inf, DAYS),
     "measuring-again": ("search.changes.Changes.is_resting", True, CHANGED),
     "waiting": ("search.budget.SECONDS_A_WAIT", math.inf, DAYS),
     "budget": ("search.budget.SHARE", math.inf, DAYS),

@@ -76,6 +76,14 @@ def test_idle_work_waits_longer_the_more_a_return_would_cost():
     assert "about 6.0 s" in waits[1].why
 
 
+def test_only_a_large_gain_is_worth_a_wait_that_the_budget_cannot_pay_for():
+    young, old, longest = GainState(busy=100), GainState(busy=3000), 120 * budget.MOST_WAITS
+    assert wait_for(young, 120, 30, may_gain_much=True).seconds == longest
+    assert wait_for(young, 120, 30).seconds == budget.LONG_PAUSE
+    assert "its budget cannot spare" in wait_for(young, 120, 30).why
+    assert wait_for(old, 120, 30).seconds == longest
+
+
 def test_past_its_budget_idle_work_stops_until_more_has_been_served():
     wait = wait_for(GainState(busy=1000, idle_waits=15), 1, 0)
     assert wait.seconds == budget.LONG_PAUSE and "after 500 s more of serving" in wait.why

@@ -182,6 +182,48 @@ def test_audits_that_disagree_begin_the_search_anew_only_once():
     assert loser in machine.planner.standings.comparisons
 
 
+def test_the_last_small_audit_of_a_pause_does_not_overrule_the_others():
+    machine = Machine(sources=(), others=[N3])
+    deep_session(machine)
+    machine.idle()
+    for turns in (5, 16, 16, 16):
+        deep_session(machine, turns)
+    machine.factor = lambda c, run: 0.3 if c == N3 and run[0].conversation == 2 else 1.0
+    assert [task.step for task in machine.idle()].count(Step.AUDIT) == 4
+    assert machine.winner == N3
+
+
+def test_a_lucky_confirmation_does_not_crown_what_is_behind_on_all_requests():
+    machine = Machine(sources=(), others=[N3])
+    machine.factor = lambda c, run: 1.0 if c == OFF else 0.2
+    machine.serve()
+    machine.idle()
+    [tried] = machine.planner.standings.comparisons[N3]
+    own = tried.own.model_copy(update={"paces": [pace * 0.7 for pace in tried.command.paces]})
+    machine.planner.standings.add(N3, tried.model_copy(update={"held_out": True, "own": own}))
+    assert machine.planner.standings.shown(N3, OFF).size < -0.2
+    assert not machine.planner.standings.confirmed()
+
+
+def test_one_easy_conversation_does_not_crown_a_much_longer_draft():
+    longest = Candidate("head", 16)
+    for conversations, winner in ((1, N3), (8, longest)):
+        machine = Machine(N3, (), [longest])
+        machine.speed = lambda c: {OFF: 0.5, N3: 1.0, longest: 1.4}[c]
+        machine.serve(conversations, turns=48 // conversations, read=10)
+        machine.idle()
+        assert machine.winner == winner
+
+
+@pytest.mark.parametrize(("typed", "is_far_out"), [(Candidate("head", 16), True), (N3, False)])
+def test_another_length_may_gain_much_only_where_the_command_is_far_out(typed, is_far_out):
+    machine = Machine(typed, [HEAD], chance=0.7)
+    machine.serve()
+    first, second = machine.idle()[:2]
+    assert (first.candidate, first.may_gain_much) == (OFF, True)
+    assert (second.candidate.source, second.may_gain_much) == ("head", is_far_out)
+
+
 def test_short_answers_cannot_stand_for_a_long_one_that_was_thrown_away():
     machine, stalls = Machine(sources=(), others=[N3]), count()
     machine.factor = lambda c, run: 0.5 if c == N3 and run[1] > 1000 and next(stalls) % 2 else 1.0

@@ -23,7 +23,7 @@ class Task:
     candidate: Candidate
     urgent: bool  # it is likely to change the winner, or gives the first verdict
     batch: Key | None = None  # of an audit
-    may_gain_much: bool = False  # a first look at a drafter that may be several times as fast
+    may_gain_much: bool = False  # a step towards a far faster winner, which may overdraw the budget
 
 
 @dataclass(slots=True)

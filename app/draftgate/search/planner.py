@@ -30,6 +30,7 @@ FRESH_SHARE = 0.1  # of the kept answers' tokens that must be new to a candidate
 PATIENCE = 3.0
 SLOWEST_READER = 10.0  # in prefill; no gain in decode is worth more
 SLOWEST_IN_AN_AUDIT = 30.0  # in prefill, since the verdict must know how slow a slow command is
+FAR_OUT = 1.2  # times the winner's decode speed, predicted for a length that may gain much
 MOST_FAILURES = 4  # comparisons in a row that taught nothing, before their candidate has to wait
 
 
@@ -67,6 +68,7 @@ class Planner:
         self._outdated: set[Candidate] = set()  # measured before the traffic seemed to change
         self._seen_briefly: set[Candidate] = set()  # only in a first look
         self._depths: dict[Candidate, dict[int, int]] = {}  # replayed, by conversation
+        self._new: Counter[Candidate] = Counter()  # comparisons since the latest live request
         self._round: Round | None = None
         self._rounds = self._seen = 0
 
@@ -94,6 +96,7 @@ class Planner:
         """A live request has ended."""
         self.live.add(request)
         self._seen += 1
+        self._new.clear()
         if not self._seen % LATEST:
             self.failures.clear()  # the fault may have lain in the requests, or in the moment
         if self._on_stand_ins and len(self.live) >= 2 * FEWEST:
@@ -193,20 +196,18 @@ class Planner:
         # Make sure of the winner, and of a candidate that is about to be.
         for candidate in (winner, *standings.confirmed()):
             if candidate not in self._given and not self._is_checked(candidate) and self._requests:
-                yield Task(Step.CHECK, candidate, True)
+                yield Task(Step.CHECK, candidate, True, may_gain_much=True)
         is_unsure = winner not in standings.comparisons or winner in self._outdated
         if winner != self.command and is_unsure and self._fresh(winner, True):
             yield Task(Step.CONFIRM, winner, self._is_in_doubt or winner not in self._outdated)
         leaders = [c for c in standings.leaders() if self._fresh(c, True)][:1]
         large = [c for c in leaders if rivals[c].leads(LARGE_LEAD, LIKELY)]
-        yield from (Task(Step.CONFIRM, candidate, True) for candidate in large)
+        yield from (Task(Step.CONFIRM, c, True, may_gain_much=True) for c in large)
 
         # Try what is unknown.
         for candidate in self._untried():
             if self._fresh(candidate, False):
-                # N-grams gain little, and so does `off` unless the winner has collapsed.
-                is_minor = self._has_ngrams(candidate) or (candidate == OFF and not winner_is_out)
-                is_major = candidate in self._openers and not is_minor
+                is_major = self._may_gain_much(candidate, winner_is_out)
                 yield Task(Step.TRY, candidate, candidate.is_plain, may_gain_much=is_major)
 
         # Settle what is close, or rests on too little.
@@ -223,6 +224,17 @@ class Planner:
         is_own_drafter = winner in self._given and winner != OFF and self.has_off
         if is_own_drafter and winner not in self.checked and self._requests:
             yield Task(Step.CHECK, winner, False)
+
+    def _may_gain_much(self, untried: Candidate, winner_is_out: bool) -> bool:
+        if untried == OFF:
+            # The first comparison also shows whether the command's draft length is far out.
+            return winner_is_out or not self.standings.comparisons
+        if self._has_ngrams(untried) or not untried.is_plain:
+            return False
+        curve = self.standings.curve(self.winner)
+        if curve and untried.source == self.winner.source and untried.length and self.winner.length:
+            return curve.speed(untried.length) > FAR_OUT * curve.speed(self.winner.length)
+        return untried in self._openers
 
     def _untried(self) -> list[Candidate]:
         standings = self.standings
@@ -372,17 +384,20 @@ class Planner:
     def _record(self, candidate: Candidate, comparison: Comparison) -> None:
         standings = self.standings
         standings.add(candidate, comparison)
+        # Those of one pause are samples of the same traffic, so none of them overrules another.
+        self._new[candidate] += 1
+        new = self._new[candidate]
         self.estimates.clear()
         self.has_measured = True
         is_outdated, self._is_in_doubt = candidate in self._outdated | self._seen_briefly, False
         self._outdated.discard(candidate)
         if candidate != self.winner:
             if is_outdated:
-                standings.forget_what_is_contradicted(candidate)
+                standings.forget_what_is_contradicted(candidate, new)
             return
         # Once is enough for the same traffic, and a first look is expected to differ.
         is_news = not (self._changes.is_resting or candidate in self._seen_briefly)
-        if standings.forget_what_is_contradicted(candidate) and is_news:
+        if standings.forget_what_is_contradicted(candidate, new) and is_news:
             self.live.keep_latest(2 * LATEST)
             self.start_again()
         lead = standings.shown(candidate, self.command)

@@ -89,7 +89,8 @@ class Standings:
         return sorted(open_, key=lambda candidate: len(self.done(candidate, False)))
 
     def confirmed(self) -> list[Candidate]:
-        return list(filter(self._is_confirmed, self.rivals()))
+        ahead = [c for c, found in self.rivals().items() if found.leads(LEAST_GAIN, LIKELY)]
+        return list(filter(self._is_confirmed, ahead))
 
     def done(self, candidate: Candidate, held_out: bool) -> list[Comparison]:
         """Its comparisons on one half of the requests."""
@@ -101,17 +102,17 @@ class Standings:
         gaps = ((self.gap(candidate, other, held_out=True), bar) for other, bar in bars.items())
         return all(found and found.leads(LEAST_GAIN, errors) for found, errors in gaps)
 
-    def forget_what_is_contradicted(self, candidate: Candidate) -> bool:
-        """Its earlier comparisons, if the latest contradicts them. Returns whether it did."""
-        *earlier, latest = self.comparisons[candidate]
+    def forget_what_is_contradicted(self, candidate: Candidate, new: int) -> bool:
+        """Its earlier comparisons, if the `new` latest contradict them. Returns whether it did."""
+        earlier, latest = self.comparisons[candidate][:-new], self.comparisons[candidate][-new:]
         before = self._against_the_command(candidate, earlier)
-        now = self._against_the_command(candidate, [latest])
+        now = self._against_the_command(candidate, latest)
         if not (before and now):
             return False
         differs = abs(now.size - before.size) > CHANGED * math.hypot(now.error, before.error)
         has_turned = (now.reversed() if before.size < 0 else now).leads(LEAST_GAIN, SURE)
         if differs or has_turned:
-            self.comparisons[candidate] = [latest]
+            self.comparisons[candidate] = latest
         return differs or has_turned
 
     def shown(self, one: Candidate, other: Candidate) -> Gap | None:
@@ -145,7 +146,11 @@ class Standings:
 
 
 def _text_noise(one: Candidate, other: Candidate) -> float:
-    """Easy text favours a long draft, as it may favour another drafter."""
+    """Easy text favours a long draft, as it may favour another drafter.
+
+    On hard text a much longer draft loses heavily, while a shorter one never loses much.
+    """
     if one.source != other.source:
         return TEXT_NOISE
-    return min(TEXT_NOISE, LENGTH_NOISE * abs(math.log((one.length or 1) / (other.length or 1))))
+    longer = LENGTH_NOISE * math.log((one.length or 1) / (other.length or 1))
+    return longer if longer > 0 else min(TEXT_NOISE, -longer)
