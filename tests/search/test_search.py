@@ -215,11 +215,12 @@ def test_one_easy_conversation_does_not_crown_a_much_longer_draft():
         assert machine.winner == winner
 
 
-@pytest.mark.parametrize(("typed", "is_far_out"), [(Candidate("head", 16), True), (N3, False)])
-def test_another_length_may_gain_much_only_where_the_command_is_far_out(typed, is_far_out):
-    machine = Machine(typed, [HEAD], chance=0.7)
+@pytest.mark.parametrize(("chance", "is_far_out"), [(0.9, False), (0.75, True), (0.6, True)])
+def test_another_length_may_gain_much_only_where_it_is_predicted_to(chance, is_far_out):
+    """At the lowest chance `off` wins first, so the winner has no curve to predict from."""
+    machine = Machine(Candidate("head", 16), [HEAD], chance=chance)
     machine.serve()
-    first, second = machine.idle()[:2]
+    first, second = [task for task in machine.idle() if task.step is Step.TRY][:2]
     assert (first.candidate, first.may_gain_much) == (OFF, True)
     assert (second.candidate.source, second.may_gain_much) == ("head", is_far_out)
 

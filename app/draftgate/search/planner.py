@@ -231,9 +231,9 @@ class Planner:
             return winner_is_out or not self.standings.comparisons
         if self._has_ngrams(untried) or not untried.is_plain:
             return False
-        curve = self.standings.curve(self.winner)
-        if curve and untried.source == self.winner.source and untried.length and self.winner.length:
-            return curve.speed(untried.length) > FAR_OUT * curve.speed(self.winner.length)
+        known = self.command if self.winner == OFF else self.winner
+        if untried.source == known.source and (curve := self.standings.curve(known)):
+            return curve.speed(untried.length or 0) > FAR_OUT * curve.speed(self.winner.length or 0)
         return untried in self._openers
 
     def _untried(self) -> list[Candidate]:
