@@ -31,7 +31,7 @@ class Recorder(Strategy):
         super().__init__([f"n{LENGTH}"])
         self.seen: list[Observation] = []
 
-    def end(self, attempt, now) -> None:
+    def end(self, attempt) -> None:
         self.seen.append(attempt.observation())
 
 

@@ -29,7 +29,7 @@ from tests.support import real
 
 SETTINGS = {"DRAFTGATE_IDLE_AFTER": "1", "DRAFTGATE_MEMORY": "1MiB"}
 GATEWAY, COMMAND, OFF = "draftgate", "command", "off"
-LAST_AUDIT = 60  # seconds of `tune` at the end, which begins with what is pending
+LAST_AUDIT = 150  # seconds of `tune` at the end, which begins with what is pending
 TWIN = "twin"  # a second server with speculation off, which shows the run's noise
 
 

@@ -38,7 +38,7 @@ def test_a_profile_has_one_trial_at_a_time():
     started = []
     for _ in range(8):
         started.append(box.router.decide(situation := ask(), pool()))
-        box.router.begin(situation, started[-1], 0.0)
+        box.router.begin(situation, started[-1])
     assert trials(started) == 1
 
 
@@ -46,9 +46,9 @@ def test_trials_that_measure_nothing_die_out():
     router, tried = Router(PROFILES), 0
     for _ in range(100):
         decision = router.decide(situation := ask(), pool())
-        router.begin(situation, decision, 0.0)
+        router.begin(situation, decision)
         seen = run_at(40, situation, teaches=decision.profile == "draft")
-        router.observe(situation, decision, seen, 0.0)
+        router.observe(situation, decision, seen)
         tried += decision.reason is Reason.EXPLORE
     assert 1 <= tried <= 8
 

@@ -110,7 +110,7 @@ def test_a_run_that_teaches_nothing_changes_nothing():
     before = router.export_profile("draft")["decode"]
     for _ in range(10):
         decision = router.decide(situation := ask(), pool())
-        router.observe(situation, decision, run_at(1, situation, teaches=False), 0.0)
+        router.observe(situation, decision, run_at(1, situation, teaches=False))
     assert router.export_profile("draft")["decode"] == before
     assert router.decide(ask(), pool()).profile == "draft"
 
@@ -150,7 +150,7 @@ def test_predicted_times_are_close_to_the_real_ones():
 def test_the_table_leaves_out_prefills_too_short_to_have_a_speed():
     router = Router(PROFILES)
     for seen in (Observation(400, 0, 8.0, 51, 5.0), Observation(1, 400, 0.5, 51, 5.0)):
-        router.observe(ask(400), Decision("off", Reason.PINNED), seen, 0.0)
+        router.observe(ask(400), Decision("off", Reason.PINNED), seen)
     router.seed("off", ask(400), Observation(400, 0, 1.0, 51, 1.0))  # a replay is left out too
     [row] = router.speeds("off")
     assert (row.context, row.turn, row.requests) == (512, "first", 2)

@@ -89,13 +89,13 @@ def test_whatever_is_reported_decisions_keep_to_the_rules_and_state_stays_sound(
             assert decision.profile in [option.profile for option in snapshot.options]
             assert is_allowed(decision.profile, situation)
             assert all(0 <= seconds < math.inf for seconds in decision.predicted.values())
-            router.begin(situation, decision, 0.0)
+            router.begin(situation, decision)
             kinds = (SECONDS, (None, *TOKENS), TOKENS, TOKENS, SECONDS)
             snapshot = any_snapshot(random)
             move = router.review(
                 situation, decision, Progress(*map(random.choice, kinds)), snapshot
             )
-            router.observe(situation, decision, any_observation(random), 0.0)
+            router.observe(situation, decision, any_observation(random))
             decision = move
         router.observe_load("a", random.choice(SECONDS))
         router.observe_handoff(random.choice(TOKENS), random.choice(SECONDS))

@@ -10,7 +10,7 @@ def started(router=None, **fields):
     router, situation, snapshot = router or tuned(cliff), ask(2000, **fields), pool()
     decision = router.decide(situation, snapshot)
     assert decision.profile == "draft"
-    router.begin(situation, decision, 0.0)
+    router.begin(situation, decision)
 
     def review(progress):
         snapshot.options[0].cached = snapshot.options[1].movable = 2000 * bool(progress.generated)
@@ -56,7 +56,7 @@ def test_any_request_can_leave_a_collapsed_prefill(prefilled):
     seen = Observation(finished=False, teaches=False)
     before = review.router.decide(ask(2000), pool()).predicted["draft"]
     for _ in range(2):
-        review.router.observe(review.situation, review.decision, seen, 0.0)
+        review.router.observe(review.situation, review.decision, seen)
     assert review.router.decide(ask(2000), pool()).predicted["draft"] > 2 * before
 
 
@@ -99,5 +99,5 @@ def test_on_a_slow_machine_a_slow_answer_is_not_blamed_on_its_drafter(prefill, t
     for _ in range(3):
         situation = ask(1900, pin="draft")
         seen = run_at(71 * prefill / 700, situation, prefill=prefill)
-        router.observe(situation, router.decide(situation, pool()), seen, 0.0)
+        router.observe(situation, router.decide(situation, pool()), seen)
     assert started(router)(decoding(130, 5.0)) == target

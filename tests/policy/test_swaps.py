@@ -26,10 +26,10 @@ def serve(router, requests, speed, *, load=8.0, held=(), machine=lambda _: 1.0, 
         snapshot = one_process(resident, OTHER[resident], held=caches, handoff=False)
         snapshot.winner = winner
         decisions.append(decision := router.decide(situation, snapshot))
-        router.begin(situation, decision, 0.0)
+        router.begin(situation, decision)
         resident = decision.profile
         seen = run_at(pace * speed(resident, number), situation, prefill=700 * pace)
-        router.observe(situation, decision, seen, 0.0)
+        router.observe(situation, decision, seen)
     return decisions
 
 

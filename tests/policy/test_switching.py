@@ -9,9 +9,9 @@ from tests.support.routing import PROFILES, ask, cliff, one_process, pool, run_a
 
 def serve(router, situation, snapshot, speed=cliff, **fields):
     decision = router.decide(situation, snapshot)
-    router.begin(situation, decision, 0.0)
+    router.begin(situation, decision)
     seen = run_at(speed(decision.profile, situation), situation, **fields)
-    router.observe(situation, decision, seen, 0.0)
+    router.observe(situation, decision, seen)
     return decision
 
 

@@ -71,12 +71,12 @@ class Box:
         """Returns the decision that the request started on."""
         first = decision = self.router.decide(situation, self.snapshot)
         while decision:
-            self.router.begin(situation, decision, 0.0)
+            self.router.begin(situation, decision)
             speed = self.speed(decision.profile, situation)
             speed *= self._random.lognormvariate(0, self.noise)
             done, move = self._generate(situation, decision, speed, tokens)
             seen = run_at(speed, situation, done, self.prefill, finished=not move, **fields)
-            self.router.observe(situation, decision, seen, 0.0)
+            self.router.observe(situation, decision, seen)
             self.seconds += seen.prefill_seconds + seen.decode_seconds
             decision, tokens = move, tokens - done
         return first

@@ -78,7 +78,7 @@ class Router:
             return Choice(quotes, trial.quote, snapshot, trial).decision(Reason.EXPLORE)
         return Choice(quotes, best, snapshot).decision(Reason.BEST)
 
-    def begin(self, situation: Situation, decision: Decision, now: float) -> None:
+    def begin(self, situation: Situation, decision: Decision) -> None:
         """The decision has been acted on."""
         choice = choice_of(decision)
         first_attempt = decision.reason is not Reason.FAILOVER and not (choice and choice.moves)
@@ -104,9 +104,7 @@ class Router:
         move = choice and self._rescue.review(situation, choice, progress, snapshot)
         return move.decision(Reason.BEST) if move else None
 
-    def observe(
-        self, situation: Situation, decision: Decision, observation: Observation, now: float
-    ) -> None:
+    def observe(self, situation: Situation, decision: Decision, observation: Observation) -> None:
         """An attempt has ended, however it did."""
         knowledge, choice, seen = self._knowledge, choice_of(decision), observation
         record = knowledge.records[decision.profile]

@@ -155,7 +155,7 @@ class _Engine:
         if start.held_up:
             self._run.held_up[request.index] = start.held_up
         self._running.append(attempt)
-        self._strategy.begin(attempt, self._now)
+        self._strategy.begin(attempt)
 
     def _review(self, attempt: Attempt) -> None:
         age = attempt.prefill_seconds if attempt.unread else attempt.decode_seconds
@@ -172,4 +172,4 @@ class _Engine:
         decoding[request.index] = decoding.get(request.index, 0.0) + attempt.decode_seconds
         cache = Cache(attempt.held, request.situation.turn, self._now, attempt.start.blind)
         self._machine.end(attempt.decision.profile, request, cache)
-        self._strategy.end(attempt, self._now)
+        self._strategy.end(attempt)

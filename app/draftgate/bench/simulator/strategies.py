@@ -35,13 +35,13 @@ class Strategy:
     def choose(self, request: Request, machine: Machine, now: float) -> Decision:
         return Decision(self.order[0], Reason.PINNED)
 
-    def begin(self, attempt: Attempt, now: float) -> None:
+    def begin(self, attempt: Attempt) -> None:
         pass
 
     def review(self, attempt: Attempt, machine: Machine, now: float) -> Decision | None:
         return None
 
-    def end(self, attempt: Attempt, now: float) -> None:
+    def end(self, attempt: Attempt) -> None:
         pass
 
     def rest(self, machine: Machine, now: float, until: float) -> float:
@@ -113,9 +113,9 @@ class Policy(Strategy):
     def choose(self, request: Request, machine: Machine, now: float) -> Decision:
         return self.router.decide(request.situation, machine.snapshot(now, request, None, 0))
 
-    def begin(self, attempt: Attempt, now: float) -> None:
+    def begin(self, attempt: Attempt) -> None:
         start = attempt.start
-        self.router.begin(attempt.request.situation, attempt.decision, now)
+        self.router.begin(attempt.request.situation, attempt.decision)
         if start.load:
             self.router.observe_load(attempt.decision.profile, start.load)
         if start.handoff:
@@ -129,9 +129,9 @@ class Policy(Strategy):
         snapshot = machine.snapshot(now, request, decision.profile, attempt.held)
         return self.router.review(request.situation, decision, progress, snapshot)
 
-    def end(self, attempt: Attempt, now: float) -> None:
+    def end(self, attempt: Attempt) -> None:
         seen = attempt.observation()
-        self.router.observe(attempt.request.situation, attempt.decision, seen, now)
+        self.router.observe(attempt.request.situation, attempt.decision, seen)
         request, start, profile = attempt.request, attempt.start, attempt.decision.profile
         lost = max(0, request.situation.context - request.fresh - start.cached)
         part = Part(self.idle.candidate(profile), profile == self.order[0], seen, lost)

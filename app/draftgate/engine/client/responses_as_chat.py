@@ -76,7 +76,11 @@ def _joined(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _kept_apart(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Reasoning goes with the call that follows it, and is dropped where none does."""
+    """Reasoning goes with the call that follows it, and is dropped where none does.
+
+    Of several calls after reasoning, only the last is kept. That is what ik_llama.cpp does, and
+    the prompt must be the one that it would have made.
+    """
     messages: list[dict[str, Any]] = []
     for turn in turns:
         if "tool_calls" in turn and messages and REASONING in messages[-1]:

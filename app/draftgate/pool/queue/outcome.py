@@ -24,7 +24,7 @@ def settle(lease: Lease, seen: Observation, recall: Recall | None, now: float) -
     read = seen.prompt_tokens + seen.cached_tokens
     if read and seen.generated and ticket.cause == "route":
         ticket.situation.context = read  # it was an estimate
-    lease.router.observe(ticket.situation, lease.route.decision, seen, now)
+    lease.router.observe(ticket.situation, lease.route.decision, seen)
     ticket.model.unsaved = True
     settle_the_cache(lease, match, seen, recall, now)
 

@@ -268,7 +268,7 @@ class Scheduler:
             lease.paused_source = route.transfer.source
             lease.paused_source.pause()
         if ticket.match:
-            lease.router.begin(ticket.situation, route.decision, now)
+            lease.router.begin(ticket.situation, route.decision)
         return lease
 
     async def _prepare(self, lease: Lease) -> None:
