@@ -41,6 +41,7 @@ TOOLS = {
 }
 FAULTS = ("kill", "kill", "freeze", "reload")
 # No hand-off: it is chosen by its cost, and on a busy machine rightly never.
+CRASH_LOOP = "has failed: crash loop"  # a pinned request then has nowhere to go
 COVERED = ("kill", "freeze", "reload", "swap", "restart")
 MOST_ROUNDS = 6
 
@@ -118,7 +119,7 @@ def judge(api, reply, stream, expected, *, calls):
     """What became of a request. Only the verdicts in upper case break a promise."""
     if reply.status_code != 200:
         message = reply.json()["error"]["message"]
-        excused = reply.status_code == 503 and "has failed: crash loop" in message
+        excused = reply.status_code == 503 and CRASH_LOOP in message
         return (
             "refused: its profiles were in a crash loop" if excused else f"FAILED UNSEEN: {message}"
         )
@@ -126,9 +127,13 @@ def judge(api, reply, stream, expected, *, calls):
         text, ending = read(api, reply, stream)
     except (AssertionError, KeyError):
         return "NOT WELL FORMED"
-    words, has_called = text.split(), '"name":"save"' in reply.text
+    # A reply on /v1/responses repeats the request's tools, so there the name alone proves nothing.
+    call = '"type":"function_call"' if api == "responses" else '"name":"save"'
+    words, has_called = text.split(), call in reply.text
     if words != (expected if ending == "whole" or has_called else expected[: len(words)]):
         return "TEXT LOST OR REPEATED"
+    if ending == "error" and CRASH_LOOP in str(events_of(reply)[-1]):
+        return "ended by an error: its profiles were in a crash loop"
     if ending == "error":
         return f"NOT CONTINUED: {events_of(reply)[-1]}"
     if ending == "whole" and has_called != calls:
