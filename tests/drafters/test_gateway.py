@@ -73,9 +73,10 @@ def test_only_the_right_drafters_load_and_nothing_connects_until_one_is_fetched(
             assert set(loaded(binary)) == {odd.name, broken.name} and not hub.requests
             lines = (tmp_path / "addresses").read_text().splitlines()
             hosts, ports = zip(*map(json.loads, lines), strict=True)
-            backends = set(map(int, re.findall(r"--port (\d+)", gateway.output())))
             assert set(hosts) == {"127.0.0.1"} and len(set(ports)) > 2
-            assert set(ports) <= {*backends, urlsplit(gateway.url).port}
+            # The log is written a moment late, so it may not name the latest backend yet.
+            others = set(map(str, ports)) - {str(urlsplit(gateway.url).port)}
+            wait_until(lambda: others <= set(re.findall(r"--port (\d+)", gateway.output())))
 
             crashes = loaded(binary).count(broken.name)
             fetch = [sys.executable, "-m", "draftgate", "drafters", "--fetch"]
