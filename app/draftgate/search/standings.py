@@ -74,10 +74,9 @@ class Standings:
 
     def leaders(self) -> list[Candidate]:
         """Those that are likely to beat the winner, and worth another round to confirm."""
-        ahead = {c: found for c, found in self.rivals().items() if found.leads(LEAST_GAIN, LIKELY)}
         return [
             candidate
-            for candidate, found in ahead.items()
+            for candidate, found in self._ahead().items()
             if len(self.done(candidate, True)) < MOST_ROUNDS or found.leads(LARGE_LEAD, SURE)
         ]
 
@@ -89,12 +88,14 @@ class Standings:
         return sorted(open_, key=lambda candidate: len(self.done(candidate, False)))
 
     def confirmed(self) -> list[Candidate]:
-        ahead = [c for c, found in self.rivals().items() if found.leads(LEAST_GAIN, LIKELY)]
-        return list(filter(self._is_confirmed, ahead))
+        return list(filter(self._is_confirmed, self._ahead()))
 
     def done(self, candidate: Candidate, held_out: bool) -> list[Comparison]:
         """Its comparisons on one half of the requests."""
         return [c for c in self.comparisons.get(candidate, ()) if c.held_out == held_out]
+
+    def _ahead(self) -> dict[Candidate, Gap]:
+        return {c: found for c, found in self.rivals().items() if found.leads(LEAST_GAIN, LIKELY)}
 
     def _is_confirmed(self, candidate: Candidate) -> bool:
         """Whether it beats the command and the winner, on requests that did not choose it."""
