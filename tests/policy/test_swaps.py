@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftgate.policy.types import HeldCache, Reason
-from tests.support.routing import ask, one_process, run_at, tuned
+from draftgate.policy.types import HeldCache, Option, Reason, Snapshot
+from tests.support.routing import ask, cliff, one_process, run_at, tuned
 
 OTHER = {"draft": "off", "off": "draft"}
 
@@ -62,6 +62,43 @@ def test_what_a_collapse_pushed_out_comes_back_after_a_wait_that_doubles():
     waits = [later - earlier for earlier, later in pairwise(at)]
     assert len(waits) >= 3
     assert all(1.6 * earlier < later < 2.2 * earlier for earlier, later in pairwise(waits))
+
+
+def stays_on_the_drafter(decisions):
+    return [len(list(run)) for profile, run in groupby(profiles(decisions)) if profile == "draft"]
+
+
+def test_a_winner_that_collapses_again_after_its_return_is_left_sooner():
+    first, *later = stays_on_the_drafter(serve(tuned(steady(25)), 600, steady(25), load=16.0))
+    assert later and max(later) <= first / 2
+
+
+def test_a_small_loss_that_lasts_is_left_once_it_has_cost_one_swap():
+    lost_a_request = 299 / 33 - 1.05 * 299 / 41
+    first, *_ = stays_on_the_drafter(serve(tuned(steady(33)), 80, steady(33), load=30.0))
+    assert first == pytest.approx(30 / lost_a_request, rel=0.2)
+
+
+def nothing_loaded(winner):
+    options = [Option(name, name, resident=False) for name in OTHER]
+    return Snapshot(0.0, options, winner=winner)
+
+
+@pytest.mark.parametrize(("context", "loaded"), [(200, "draft"), (16_000, "off")])
+def test_after_a_collapse_an_empty_box_loads_what_suits_the_request(context, loaded):
+    router, deep = tuned(cliff), ask(16_000)
+    assert router.decide(deep, nothing_loaded("draft")).profile == "draft"
+    while not router.has_collapsed("draft"):
+        router.begin(deep, decision := router.decide(deep, one_process("draft", "off")))
+        router.observe(deep, decision, run_at(cliff(decision.profile, deep), deep))
+    assert router.decide(ask(context), nothing_loaded("draft")).profile == loaded
+
+
+def test_a_broken_command_that_was_passed_over_is_not_loaded_for_the_next_request():
+    router, situation = tuned(steady(5)), ask()
+    router.begin(situation, decision := router.decide(situation, nothing_loaded(None)))
+    router.observe(situation, decision, run_at(41, situation))
+    assert decision.profile == router.decide(ask(), one_process("off", "draft")).profile == "off"
 
 
 def test_live_speeds_crown_nothing():

@@ -133,6 +133,30 @@ def test_on_deep_traffic_a_clear_winner_is_found_in_four_short_passes():
     assert max(replay.request.situation.context for replay in replays) <= 16_000
 
 
+def test_a_first_look_spends_little_time_on_a_command_that_served_its_early_turns_slowly():
+    machine = Machine(N8, sources=(), others=[N3])
+    machine.factor = lambda candidate, _: 0.05 if candidate == N8 else 1.0
+    deep_session(machine)
+    machine.serve(1, 12, context=30_000, on=OFF)
+    machine.before_pass = interrupt_at(5)
+    machine.idle()
+    runs = [replay.seen for job in machine.passes[:4] for replay in job.replays]
+    assert max(seen.decode_seconds for seen in runs) < 1.5 * 200 / 60
+    assert machine.winner != N8
+
+
+def test_off_stays_worth_an_early_try_while_it_serves_in_the_winners_place():
+    machine = Machine(N8, sources=(), others=[N3])
+    machine.serve()
+    machine.before_pass = interrupt_at(5)
+    machine.idle()
+    for on, is_major in ((machine.winner, False), (OFF, True)):
+        machine.serve(1, 1, on=on)
+        tasks = machine.planner.tasks(machine.audit)
+        [task] = [task for task in tasks if (task.step, task.candidate) == (Step.TRY, OFF)]
+        assert task.may_gain_much == is_major
+
+
 def test_a_first_look_crowns_nothing_that_leads_on_one_half_alone():
     for lucky_half in (False, True):
         machine = Machine(sources=(), others=[N3])

@@ -9,7 +9,12 @@ from draftgate.policy.speeds.knowledge import Knowledge
 from draftgate.policy.types import Observation, Snapshot
 
 COLLAPSE = 1.05  # times as long as `off` that a drafter may take, since that time is an estimate
-PAYBACK = 2.0  # times a swap's cost that must have been lost, since the way back costs as much
+# Times a swap's cost that a drafter must have lost before it is left:
+PAYBACK = 2.0  # since the way back costs as much
+PAYBACK_IF_LASTING = 1.0  # since it is unlikely to be wanted back soon
+PAYBACK_IF_REPEATED = 0.7  # since it has been left before, and is no better after its return
+LASTING = 12  # requests in a row for which it has been behind; a hard stretch of text is shorter
+REPEATED = 0.15  # share of the time since its return that it has lost; noise loses less
 FIRST_WAIT = 20.0  # times a swap's cost, in seconds served; so failed returns cost a few per cent
 LASTED = 4.0  # times the next wait that a return must last, for the waits to start over
 MOST_DOUBLINGS = 20  # of the wait, which by then is years; this keeps it a finite number
@@ -18,7 +23,10 @@ MOST_DOUBLINGS = 20  # of the wait, which by then is years; this keeps it a fini
 class Swaps:
     def __init__(self, knowledge: Knowledge) -> None:
         self._knowledge = knowledge
-        self._lost = 0.0  # seconds that drafters have lately lost against `off`, as measured
+        self.collapsed: str | None = None  # a winner that was left for `off`, until it serves again
+        self._loser: str | None = None  # the drafter that was measured last
+        self._lost = 0.0  # seconds that it has lately lost against `off`
+        self._behind = 0  # requests since it last had no loss
         self._pushed_out: str | None = None  # the latest winner that a live request has stopped
         self._times = 0  # that it was pushed out again soon after its return
         self._wait = 0.0  # in costs of a swap
@@ -57,17 +65,30 @@ class Swaps:
             ):
                 return winner
         is_slower = off and not off.option.resident and best.steady > off.steady
-        return off if off and is_slower and self._lost >= PAYBACK * cost(off) > 0 else None
+        lost = self._lost if best.option.profile == self._loser else 0.0
+        return off if off and is_slower and lost >= self._payback() * cost(off) > 0 else None
+
+    def _payback(self) -> float:
+        if self._loser == self._pushed_out and self._lost >= REPEATED * self._back:
+            return PAYBACK_IF_REPEATED
+        return PAYBACK_IF_LASTING if self._behind >= LASTING else PAYBACK
 
     def begin(self, chosen: Quote, snapshot: Snapshot, *, forced: bool) -> None:
         """`forced` means by a pin, a rule or what the request requires, and not by a collapse."""
+        winner = self._knowledge.winner(snapshot)
+        if chosen.option.profile == winner:
+            self.collapsed = None
         if chosen.option.resident:
             return
-        lost, self._lost, winner = self._lost, 0.0, self._knowledge.winner(snapshot)
-        if not any(
+        lost, self._lost, self._behind = self._lost, 0.0, 0
+        stops_it = any(
             o.profile == winner and o.backend in chosen.option.evicts for o in snapshot.options
-        ):
+        )
+        is_empty = not any(option.resident for option in snapshot.options)
+        passes_it_over = is_empty and winner not in (chosen.option.profile, self.collapsed)
+        if not (stops_it or passes_it_over):
             return
+        self.collapsed = None if forced else winner
         self._least_cost = lost / PAYBACK
         cost = max(self.cost(chosen, snapshot), self._least_cost)
         has_lasted = self._back >= LASTED * FIRST_WAIT * 2**self._times * cost
@@ -92,4 +113,7 @@ class Swaps:
             read = seen.prompt_tokens, seen.cached_tokens, max(1.0, seen.concurrency)
             on_off = knowledge.prefill.seconds(off.option.profile, *read)
             on_off += max(0, seen.generated - 1) * off.pace
+            if chosen.option.profile != self._loser:
+                self._loser, self._lost, self._behind = chosen.option.profile, 0.0, 0
             self._lost = max(0.0, self._lost + seconds - COLLAPSE * on_off)
+            self._behind = self._behind + 1 if self._lost else 0

@@ -16,9 +16,9 @@ from random import Random
 from draftgate.search import proposals
 from draftgate.search.audit import Audit, Key
 from draftgate.search.candidates import OFF, Candidate, Source
-from draftgate.search.changes import LATEST, Changes
+from draftgate.search.changes import Changes
 from draftgate.search.jobs import AnswerCheck, Job, Step, Task
-from draftgate.search.requests import FEWEST, KEPT, Recent, Request, draw, draw_first_look
+from draftgate.search.requests import FEWEST, KEPT, LATEST, Recent, Request, draw, draw_first_look
 from draftgate.search.rounds import Limits, Round
 from draftgate.search.standings import LARGE_LEAD, LIKELY, Standings
 from draftgate.state.search import Comparison, Kind, SearchState
@@ -30,6 +30,7 @@ FRESH_SHARE = 0.1  # of the kept answers' tokens that must be new to a candidate
 PATIENCE = 3.0
 SLOWEST_READER = 10.0  # in prefill; no gain in decode is worth more
 SLOWEST_IN_AN_AUDIT = 30.0  # in prefill, since the verdict must know how slow a slow command is
+FIRST_LOOK_SHARE = 0.4  # of that patience in decode; a first look has to fit into a pause
 FAR_OUT = 1.2  # times the winner's decode speed, predicted for a length that may gain much
 MOST_FAILURES = 4  # comparisons in a row that taught nothing, before their candidate has to wait
 
@@ -71,6 +72,7 @@ class Planner:
         self._new: Counter[Candidate] = Counter()  # comparisons since the latest live request
         self._round: Round | None = None
         self._rounds = self._seen = 0
+        self._latest_on: Candidate | None = None  # what served the latest live request
 
     @property
     def command(self) -> Candidate:
@@ -95,7 +97,7 @@ class Planner:
     def saw(self, request: Request, on: Candidate | None) -> None:
         """A live request has ended."""
         self.live.add(request)
-        self._seen += 1
+        self._seen, self._latest_on = self._seen + 1, on
         self._new.clear()
         if not self._seen % LATEST:
             self.failures.clear()  # the fault may have lain in the requests, or in the moment
@@ -152,7 +154,7 @@ class Planner:
         urgent = not audit.totals.audited or self._is_in_doubt
         audit.give_up(lambda on: on in self.dropped or not self._belongs(on))
         audits = [Task(Step.AUDIT, key[0], urgent, key) for key in audit.due() if key[0]]
-        tasks = sorted([*self._search_tasks(winner_is_out), *audits], key=_rank)
+        tasks = sorted([*self._search_tasks(), *audits], key=_rank)
         tasks += [Task(Step.RETURN, self.winner, True)] * winner_is_out
         return [
             task
@@ -188,7 +190,7 @@ class Planner:
 
     # Choosing a task.
 
-    def _search_tasks(self, winner_is_out: bool) -> Iterator[Task]:
+    def _search_tasks(self) -> Iterator[Task]:
         """In the order of their worth. Each step needs requests that are new to its candidate."""
         standings, winner, brief = self.standings, self.winner, self._seen_briefly
         rivals = standings.rivals()
@@ -207,7 +209,7 @@ class Planner:
         # Try what is unknown.
         for candidate in self._untried():
             if self._fresh(candidate, False):
-                is_major = self._may_gain_much(candidate, winner_is_out)
+                is_major = self._may_gain_much(candidate)
                 yield Task(Step.TRY, candidate, candidate.is_plain, may_gain_much=is_major)
 
         # Settle what is close, or rests on too little.
@@ -225,10 +227,10 @@ class Planner:
         if is_own_drafter and winner not in self.checked and self._requests:
             yield Task(Step.CHECK, winner, False)
 
-    def _may_gain_much(self, untried: Candidate, winner_is_out: bool) -> bool:
+    def _may_gain_much(self, untried: Candidate) -> bool:
         if untried == OFF:
             # The first comparison also shows whether the command's draft length is far out.
-            return winner_is_out or not self.standings.comparisons
+            return self._latest_on == OFF or not self.standings.comparisons
         if self._has_ngrams(untried) or not untried.is_plain:
             return False
         known = self.command if self.winner == OFF else self.winner
@@ -357,6 +359,9 @@ class Planner:
         reading = min(1 + self.live.decode_over_prefill / 2, SLOWEST_READER)
         reading = SLOWEST_IN_AN_AUDIT if is_audit else reading
         limits = Limits(self.max_tokens, patience, patience * max(1.0, reading / PATIENCE))
+        if choosing and held_out:
+            # The early turns may have been served by a drafter that had collapsed.
+            limits = limits._replace(decode=FIRST_LOOK_SHARE * patience, pace=self.live.quick_pace)
         return Round(self._rounds, self.command, self._has_ngrams, limits, choosing, held_out)
 
     def _compare(

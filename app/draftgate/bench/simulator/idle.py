@@ -94,7 +94,8 @@ class IdleWork:
                 self._settle(machine, open_)
         except _Arrival:
             self._publish(machine)
-            machine.stop_all_but(*machine.profiles)
+            serving = OFF if self._router.has_collapsed(self._winner) else self._winner
+            machine.stop_all_but(*machine.profiles if machine.is_resident(serving) else ())
 
     @property
     def _winner(self) -> str:
