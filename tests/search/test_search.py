@@ -379,6 +379,20 @@ def test_a_slow_reader_gives_way_when_the_traffic_turns_to_reading():
     assert machine.winner == OFF
 
 
+def test_a_slow_reader_that_has_won_is_heard_out_in_later_rounds():
+    """Once it serves, reading is a larger share of the time, which shortens the limit."""
+    machine = Machine(sources=(), others=[N3])
+    machine.prefill = lambda candidate: 700 if candidate == N3 else 3000
+    machine.serve(1, 30, context=10_000, growth=1000, read=800)
+    machine.before_pass = interrupt_at(5)
+    machine.idle()
+    assert machine.winner == N3
+    machine.serve(3, 30, context=10_000, growth=1000, read=800)
+    machine.idle()
+    cut = [r for job in machine.passes for r in job.replays if r.seen and not r.seen.generated]
+    assert machine.winner == N3 and not cut
+
+
 def test_a_collapsed_candidate_gets_little_time_and_loses():
     machine = Machine(sources=(), others=[N3, N8])
     machine.factor = lambda candidate, _: 0.01 if candidate == N3 else 1.0

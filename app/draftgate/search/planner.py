@@ -356,9 +356,11 @@ class Planner:
         # After a failure the limits are wider, since the whole machine may have become slower.
         patience = PATIENCE * 2 ** self.failures[candidate]
         # A slow reader is heard out while twice the speed in decode would make up for it.
-        reading = min(1 + self.live.decode_over_prefill / 2, SLOWEST_READER)
-        reading = SLOWEST_IN_AN_AUDIT if is_audit else reading
-        limits = Limits(self.max_tokens, patience, patience * max(1.0, reading / PATIENCE))
+        reading = min(max(PATIENCE, 1 + self.live.decode_over_prefill / 2), SLOWEST_READER)
+        # Those times are the winner's, and it may be a slow reader itself.
+        reading *= self.standings.winners_reading_time()
+        reading = max(reading, SLOWEST_IN_AN_AUDIT) if is_audit else reading
+        limits = Limits(self.max_tokens, patience, patience * reading / PATIENCE)
         if choosing and held_out:
             # The early turns may have been served by a drafter that had collapsed.
             limits = limits._replace(decode=FIRST_LOOK_SHARE * patience, pace=self.live.quick_pace)

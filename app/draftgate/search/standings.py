@@ -120,6 +120,11 @@ class Standings:
         """A leader is partly chosen by luck, so its figure comes from held-out requests."""
         return self.gap(one, other, held_out=True) or self.gap(one, other)
 
+    def winners_reading_time(self) -> float:
+        """Times as long as the command takes to read a prompt, and at least 1."""
+        known = [c for c in self.comparisons.get(self.winner, ()) if c.command.read_pace]
+        return max([1.0, *(c.own.read_pace / c.command.read_pace for c in known[-1:])])
+
     def curve(self, candidate: Candidate) -> Curve | None:
         """Its drafter's speed at every length, from this one. None if it has drafted nothing."""
         sides, length = self._sides(candidate), candidate.length
