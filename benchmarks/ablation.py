@@ -8,6 +8,7 @@ A term is run on the group of cases that it is for.
 import argparse
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import cache
 from statistics import fmean, stdev
 from unittest.mock import patch
@@ -18,10 +19,11 @@ from draftgate.bench.simulator.load import load_scenario
 from draftgate.bench.simulator.random_tables import random_scenario
 from draftgate.bench.simulator.scenario import WORKDAYS, Episode, ProfileSpeeds, Scenario
 from draftgate.bench.simulator.strategies import Policy
+from draftgate.policy.speeds.decode import KEPT_SAMPLES
 
 RESIDENT, ONE, CHANCES, CROWD, DAYS = "resident", "one", "chances", "crowd", "workday"
 THROTTLED, HICCUPS, UNPROBED, CHANGED = "throttled", "hiccups", "unprobed", "changed"
-TABLES = "tables"
+TABLES, NOISY, LONG = "tables", "noisy", "long"
 NEVER = -1e9  # log odds
 ONE_SLOT = {"processes": 1, "slots": 1, "handoff": False, "workloads": WORKDAYS}
 # Group -> what it changes in a scenario, and its cases: scenario, workload, hand-off.
@@ -61,6 +63,12 @@ CASES = {
         "hard-text workday no",
     ),
 }
+CASES[NOISY] = CASES[RESIDENT]
+# Group -> the constants of the simulator that it changes while its traffic is made.
+TRAFFIC = {
+    NOISY: {"workload.DRAFT_NOISE": 0.55, "workload.OFF_NOISE": 0.3},
+    LONG: {"workday.SESSIONS": 1, "workday.TURNS": (100, 200)},  # one conversation a day
+}
 RIGS = {"rtx5090-a": "n3", "rtx5090-b": "n16", "rtx-pro-6000": "n2", "dgx-spark": "off"}
 
 
@@ -72,12 +80,18 @@ def no_future(plan, *_):
     return [0.0] * len(plan._names)
 
 
+def keep_the_newest(model):
+    model.samples = model.samples[-KEPT_SAMPLES:]
+
+
 # Term -> what switches it off, under `draftgate`, and the group that it is for.
 TERMS = {
     "cliffs": ("policy.speeds.structure.MOST_CLIFFS", 0, RESIDENT),
     "drift": ("policy.speeds.structure.DRIFT_ODDS", NEVER, RESIDENT),
     "strong-effects": ("policy.speeds.structure.STRONG_ODDS", {}, RESIDENT),
     "odd-runs": ("policy.speeds.structure.ODD_RUN_ODDS", NEVER, HICCUPS),
+    "learned-noise": ("policy.speeds.decode.DecodeModel._learn_noise", nothing, NOISY),
+    "thinning": ("policy.speeds.decode.DecodeModel._thin", keep_the_newest, RESIDENT),
     "repeats": ("policy.speeds.learning.MOST_REPEATS", 0, RESIDENT),
     "returning-caches": ("policy.speeds.traffic.Traffic.will_return", lambda *_: 0.5, CHANCES),
     "slowdowns": ("policy.speeds.slowdowns.LONGEST", 0, THROTTLED),
@@ -90,15 +104,21 @@ TERMS = {
     "splitting": ("policy.pricing._charge_for_splitting", nothing, CROWD),
     "guess-of-off": ("policy.pricing.READ_OVER_DECODE", 1e9, UNPROBED),
     "leaving": ("policy.swaps.PAYBACK", math.inf, ONE),
+    "lasting-loss": ("policy.swaps.LASTING", math.inf, TABLES),
+    "repeated-loss": ("policy.swaps.REPEATED", math.inf, TABLES),
+    "staying-off": ("policy.router.Router.has_collapsed", nothing, TABLES),
     "coming-back": ("policy.swaps.FIRST_WAIT", math.inf, CHANCES),
     "doubling": ("policy.swaps.MOST_DOUBLINGS", 0, ONE),
     "other-lengths": ("search.proposals.MOST_LENGTHS", 0, DAYS),
     "p-mins": ("search.proposals.P_MINS", (), DAYS),
     "later-rounds": ("search.standings.MOST_ROUNDS", 1, DAYS),
-    "deeper-turns": ("search.planner.DEEPER", math.inf, DAYS),
-    "larger-rounds": ("search.requests.MOST_IF_DEEP", 0, DAYS),
+    "deeper-turns": ("search.planner.DEEPER", math.inf, LONG),
+    "larger-rounds": ("search.requests.MOST_IF_DEEP", 0, TABLES),
     "first-look": ("search.planner.draw_first_look", nothing, TABLES),
+    "short-look": ("search.planner.FIRST_LOOK_SHARE", 1.0, TABLES),
+    "latest-pace": ("search.requests.Recent.quick_pace", math.inf, TABLES),
     "second-try": ("search.budget.BREAK", 7200.0, TABLES),
+    "third-try": ("search.budget.TRIES_FOR_A_FIRST_FIGURE", 1, TABLES),
     "far-out-lengths": ("search.planner.FAR_OUT", math.inf, DAYS),
     "measuring-again": ("search.changes.Changes.is_resting", True, CHANGED),
     "waiting": ("search.budget.SECONDS_A_WAIT", math.inf, DAYS),
@@ -107,7 +127,7 @@ TERMS = {
 
 
 def cases(group: str, seed: int) -> Iterator[tuple[Scenario, str]]:
-    if group == DAYS:
+    if group in (DAYS, LONG):
         for rig, typed in RIGS.items():
             yield load_scenario(rig).varied(typed=typed), "workday"
         for table, workload in enumerate(WORKDAYS, 2 * seed):
@@ -127,7 +147,10 @@ def cases(group: str, seed: int) -> Iterator[tuple[Scenario, str]]:
 @cache
 def prepared(group: str, seed: int) -> list[tuple]:
     pairs = [(scenario, scenario.workloads[name]) for scenario, name in cases(group, seed)]
-    return [(*pair, traffic(*pair, seed)) for pair in pairs]
+    with ExitStack() as patches:
+        for name, value in TRAFFIC.get(group, {}).items():
+            patches.enter_context(patch(f"draftgate.bench.simulator.{name}", value))
+        return [(*pair, traffic(*pair, seed)) for pair in pairs]
 
 
 def runs(group: str, seeds: range) -> list[Run]:
