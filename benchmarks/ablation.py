@@ -17,13 +17,13 @@ from draftgate.bench.simulator.compare import long_waits, traffic
 from draftgate.bench.simulator.engine import Run, serve
 from draftgate.bench.simulator.load import load_scenario
 from draftgate.bench.simulator.random_tables import random_scenario
-from draftgate.bench.simulator.scenario import WORKDAYS, Episode, ProfileSpeeds, Scenario
+from draftgate.bench.simulator.scenario import OFF, WORKDAYS, Episode, ProfileSpeeds, Scenario
 from draftgate.bench.simulator.strategies import Policy
 from draftgate.policy.speeds.decode import KEPT_SAMPLES
 
 RESIDENT, ONE, CHANCES, CROWD, DAYS = "resident", "one", "chances", "crowd", "workday"
 THROTTLED, HICCUPS, UNPROBED, CHANGED = "throttled", "hiccups", "unprobed", "changed"
-TABLES, NOISY, LONG = "tables", "noisy", "long"
+TABLES, COLLAPSED, NOISY, LONG = "tables", "collapsed", "noisy", "long"
 NEVER = -1e9  # log odds
 ONE_SLOT = {"processes": 1, "slots": 1, "handoff": False, "workloads": WORKDAYS}
 # Group -> what it changes in a scenario, and its cases: scenario, workload, hand-off.
@@ -104,9 +104,8 @@ TERMS = {
     "splitting": ("policy.pricing._charge_for_splitting", nothing, CROWD),
     "guess-of-off": ("policy.pricing.READ_OVER_DECODE", 1e9, UNPROBED),
     "leaving": ("policy.swaps.PAYBACK", math.inf, ONE),
-    "lasting-loss": ("policy.swaps.LASTING", math.inf, TABLES),
-    "repeated-loss": ("policy.swaps.REPEATED", math.inf, TABLES),
-    "staying-off": ("policy.router.Router.has_collapsed", nothing, TABLES),
+    "repeated-loss": ("policy.swaps.REPEATED", math.inf, COLLAPSED),
+    "staying-off": ("policy.router.Router.has_collapsed", nothing, COLLAPSED),
     "coming-back": ("policy.swaps.FIRST_WAIT", math.inf, CHANCES),
     "doubling": ("policy.swaps.MOST_DOUBLINGS", 0, ONE),
     "other-lengths": ("search.proposals.MOST_LENGTHS", 0, DAYS),
@@ -115,15 +114,21 @@ TERMS = {
     "deeper-turns": ("search.planner.DEEPER", math.inf, LONG),
     "larger-rounds": ("search.requests.MOST_IF_DEEP", 0, TABLES),
     "first-look": ("search.planner.draw_first_look", nothing, TABLES),
-    "short-look": ("search.planner.FIRST_LOOK_SHARE", 1.0, TABLES),
-    "latest-pace": ("search.requests.Recent.quick_pace", math.inf, TABLES),
+    "short-look": ("search.planner.FIRST_LOOK_SHARE", 1.0, COLLAPSED),
+    "latest-pace": ("search.requests.Recent.quick_pace", math.inf, COLLAPSED),
     "second-try": ("search.budget.BREAK", 7200.0, TABLES),
-    "third-try": ("search.budget.TRIES_FOR_A_FIRST_FIGURE", 1, TABLES),
+    "third-try": ("search.budget.TRIES_FOR_A_FIRST_FIGURE", 1, COLLAPSED),
     "far-out-lengths": ("search.planner.FAR_OUT", math.inf, DAYS),
     "measuring-again": ("search.changes.Changes.is_resting", True, CHANGED),
     "waiting": ("search.budget.SECONDS_A_WAIT", math.inf, DAYS),
     "budget": ("search.budget.SHARE", math.inf, DAYS),
 }
+
+
+def with_a_slow_command(scenario: Scenario) -> Scenario:
+    """The table's own drafters are there to be found."""
+    speed = scenario.profiles[OFF].decode[0].speed / 4
+    return scenario.varied(profiles={"typed": ProfileSpeeds(decode=speed), **scenario.profiles})
 
 
 def cases(group: str, seed: int) -> Iterator[tuple[Scenario, str]]:
@@ -133,9 +138,10 @@ def cases(group: str, seed: int) -> Iterator[tuple[Scenario, str]]:
         for table, workload in enumerate(WORKDAYS, 2 * seed):
             yield random_scenario(table).varied(**ONE_SLOT), workload
         return
-    if group == TABLES:
+    if group in (TABLES, COLLAPSED):
         for table, workload in enumerate([*WORKDAYS] * 3, 6 * seed):
-            yield random_scenario(table).varied(**ONE_SLOT), workload
+            scenario = random_scenario(table).varied(**ONE_SLOT)
+            yield with_a_slow_command(scenario) if group == COLLAPSED else scenario, workload
         return
     changes, listed = CASES[group]
     for name, workload, handoff in map(str.split, listed.split(",")):

@@ -73,12 +73,6 @@ def test_a_winner_that_collapses_again_after_its_return_is_left_sooner():
     assert later and max(later) <= first / 2
 
 
-def test_a_small_loss_that_lasts_is_left_once_it_has_cost_one_swap():
-    lost_a_request = 299 / 33 - 1.05 * 299 / 41
-    first, *_ = stays_on_the_drafter(serve(tuned(steady(33)), 80, steady(33), load=30.0))
-    assert first == pytest.approx(30 / lost_a_request, rel=0.2)
-
-
 def nothing_loaded(winner):
     options = [Option(name, name, resident=False) for name in OTHER]
     return Snapshot(0.0, options, winner=winner)

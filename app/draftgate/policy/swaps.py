@@ -9,11 +9,8 @@ from draftgate.policy.speeds.knowledge import Knowledge
 from draftgate.policy.types import Observation, Snapshot
 
 COLLAPSE = 1.05  # times as long as `off` that a drafter may take, since that time is an estimate
-# Times a swap's cost that a drafter must have lost before it is left:
-PAYBACK = 2.0  # since the way back costs as much
-PAYBACK_IF_LASTING = 1.0  # since it is unlikely to be wanted back soon
-PAYBACK_IF_REPEATED = 0.7  # since it has been left before, and is no better after its return
-LASTING = 12  # requests in a row for which it has been behind; a hard stretch of text is shorter
+PAYBACK = 2.0  # times a swap's cost that must have been lost, since the way back costs as much
+PAYBACK_IF_REPEATED = 0.7  # the same, for a winner that is no better after its return
 REPEATED = 0.15  # share of the time since its return that it has lost; noise loses less
 FIRST_WAIT = 20.0  # times a swap's cost, in seconds served; so failed returns cost a few per cent
 LASTED = 4.0  # times the next wait that a return must last, for the waits to start over
@@ -26,7 +23,6 @@ class Swaps:
         self.collapsed: str | None = None  # a winner that was left for `off`, until it serves again
         self._loser: str | None = None  # the drafter that was measured last
         self._lost = 0.0  # seconds that it has lately lost against `off`
-        self._behind = 0  # requests since it last had no loss
         self._pushed_out: str | None = None  # the latest winner that a live request has stopped
         self._times = 0  # that it was pushed out again soon after its return
         self._wait = 0.0  # in costs of a swap
@@ -66,12 +62,9 @@ class Swaps:
                 return winner
         is_slower = off and not off.option.resident and best.steady > off.steady
         lost = self._lost if best.option.profile == self._loser else 0.0
-        return off if off and is_slower and lost >= self._payback() * cost(off) > 0 else None
-
-    def _payback(self) -> float:
-        if self._loser == self._pushed_out and self._lost >= REPEATED * self._back:
-            return PAYBACK_IF_REPEATED
-        return PAYBACK_IF_LASTING if self._behind >= LASTING else PAYBACK
+        is_repeated = self._loser == self._pushed_out and lost >= REPEATED * self._back
+        payback = PAYBACK_IF_REPEATED if is_repeated else PAYBACK
+        return off if off and is_slower and lost >= payback * cost(off) > 0 else None
 
     def begin(self, chosen: Quote, snapshot: Snapshot, *, forced: bool) -> None:
         """`forced` means by a pin, a rule or what the request requires, and not by a collapse."""
@@ -80,7 +73,7 @@ class Swaps:
             self.collapsed = None
         if chosen.option.resident:
             return
-        lost, self._lost, self._behind = self._lost, 0.0, 0
+        lost, self._lost = self._lost, 0.0
         stops_it = any(
             o.profile == winner and o.backend in chosen.option.evicts for o in snapshot.options
         )
@@ -114,6 +107,5 @@ class Swaps:
             on_off = knowledge.prefill.seconds(off.option.profile, *read)
             on_off += max(0, seen.generated - 1) * off.pace
             if chosen.option.profile != self._loser:
-                self._loser, self._lost, self._behind = chosen.option.profile, 0.0, 0
+                self._loser, self._lost = chosen.option.profile, 0.0
             self._lost = max(0.0, self._lost + seconds - COLLAPSE * on_off)
-            self._behind = self._behind + 1 if self._lost else 0
