@@ -52,23 +52,6 @@ def test_a_request_does_not_wait_for_a_candidates_load(tmp_path):
         assert gateway.metric("backend_restarts_total") == 0
 
 
-def test_a_request_that_ends_idle_work_is_not_served_by_a_drafter_that_collapsed(tmp_path):
-    collapsed = "--fake-draft-cost", 0, "--fake-draft-speed", 3
-    setup = searching(tmp_path, "--fake-time-scale", 1, head=collapsed, idle_after=30)
-    setup.model.update(search=False, profiles={"mine": {"args": "--spec-type draft-mtp"}})
-    with serve(tmp_path, setup.config) as gateway:
-        wait_until(lambda: route_of(gateway.chat("Hello"))[0] == "off", 600)
-        assert not replays(setup.binary)
-        wait_until(lambda: replays(setup.binary), 3600)
-        assert "draft-mtp" in setup.launches()[-1].argv
-        launches = len(setup.launches())
-        for _ in range(3):
-            gateway.chat("Hello again")
-        [off] = setup.launches()[launches:]
-        assert "draft-mtp" not in off.argv
-        assert {r["pid"] for r in setup.received() if "Hello again" in str(r["body"])} == {off.pid}
-
-
 @pytest.mark.parametrize("rest", ["ttl", "sleep"])
 def test_it_holds_off_neither_a_ttl_nor_the_servers_sleep(tmp_path, rest):
     args = "--sleep-idle-seconds 2" * (rest == "sleep")

@@ -92,10 +92,10 @@ def test_an_impatient_users_wait_is_billed_and_idle_work_stops_at_its_budget(tmp
         attempt = gateway.model()["search"]["next_attempt"]
         assert attempt["seconds"] > 10 and re.search("over its budget of 1%", attempt["why"])
 
-        # Nothing has been compared yet, so there are two more tries, each after a break.
-        for _ in range(2):
-            wait_until(lambda: "draft-mtp" in setup.launches()[-1].argv)
-            reply = gateway.chat(talk := next_turn(talk, reply))
+        # Nothing has been compared yet, so there is one more try after a break.
+        launches = len(setup.launches())
+        wait_until(lambda: len(setup.launches()) > launches)
+        gateway.chat(next_turn(talk, reply))
         attempt = gateway.model()["search"]["next_attempt"]
         assert attempt["seconds"] > 3600 and re.search("over its budget of 1%", attempt["why"])
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from draftgate.policy.types import HeldCache, Option, Reason, Snapshot
-from tests.support.routing import ask, cliff, one_process, run_at, tuned
+from tests.support.routing import ask, one_process, run_at, tuned
 
 OTHER = {"draft": "off", "off": "draft"}
 
@@ -73,24 +73,10 @@ def test_a_winner_that_collapses_again_after_its_return_is_left_sooner():
     assert later and max(later) <= first / 2
 
 
-def nothing_loaded(winner):
-    options = [Option(name, name, resident=False) for name in OTHER]
-    return Snapshot(0.0, options, winner=winner)
-
-
-@pytest.mark.parametrize(("context", "loaded"), [(200, "draft"), (16_000, "off")])
-def test_after_a_collapse_an_empty_box_loads_what_suits_the_request(context, loaded):
-    router, deep = tuned(cliff), ask(16_000)
-    assert router.decide(deep, nothing_loaded("draft")).profile == "draft"
-    while not router.has_collapsed("draft"):
-        router.begin(deep, decision := router.decide(deep, one_process("draft", "off")))
-        router.observe(deep, decision, run_at(cliff(decision.profile, deep), deep))
-    assert router.decide(ask(context), nothing_loaded("draft")).profile == loaded
-
-
 def test_a_broken_command_that_was_passed_over_is_not_loaded_for_the_next_request():
     router, situation = tuned(steady(5)), ask()
-    router.begin(situation, decision := router.decide(situation, nothing_loaded(None)))
+    nothing_loaded = Snapshot(0.0, [Option(name, name, resident=False) for name in OTHER])
+    router.begin(situation, decision := router.decide(situation, nothing_loaded))
     router.observe(situation, decision, run_at(41, situation))
     assert decision.profile == router.decide(ask(), one_process("off", "draft")).profile == "off"
 

@@ -90,12 +90,8 @@ def test_past_its_budget_idle_work_stops_until_more_has_been_served():
     assert wait_for(GainState(busy=1501, idle_waits=15), 1, 0).seconds == 1
 
 
-@pytest.mark.parametrize(("has_compared", "tries"), [(True, 1), (False, 2)])
-def test_past_the_budget_a_first_look_gets_a_try_or_two_in_a_break(has_compared, tries):
-    last, spent = (
-        GainState(busy=1000, idle_waits=15, held_up=count, has_compared=has_compared)
-        for count in (tries, tries + 1)
-    )
-    assert wait_for(last, 1, 0, may_gain_much=True).seconds == budget.BREAK
-    assert wait_for(last, 1, 0).seconds == budget.LONG_PAUSE
-    assert wait_for(spent, 1, 0, may_gain_much=True).seconds == budget.LONG_PAUSE
+def test_past_the_budget_a_first_look_gets_one_more_try_in_a_break():
+    once, twice = (GainState(busy=1000, idle_waits=15, held_up=count) for count in (1, 2))
+    assert wait_for(once, 1, 0, may_gain_much=True).seconds == budget.BREAK
+    assert wait_for(once, 1, 0).seconds == budget.LONG_PAUSE
+    assert wait_for(twice, 1, 0, may_gain_much=True).seconds == budget.LONG_PAUSE

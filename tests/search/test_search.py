@@ -133,11 +133,10 @@ def test_on_deep_traffic_a_clear_winner_is_found_in_four_short_passes():
     assert max(replay.request.situation.context for replay in replays) <= 16_000
 
 
-def test_a_first_look_spends_little_time_on_a_command_that_served_its_early_turns_slowly():
+def test_a_first_look_spends_little_time_on_a_command_that_has_collapsed():
     machine = Machine(N8, sources=(), others=[N3])
     machine.factor = lambda candidate, _: 0.05 if candidate == N8 else 1.0
-    deep_session(machine)
-    machine.serve(1, 12, context=30_000, on=OFF)
+    machine.serve(1, 30, context=10_000, growth=1000, on=OFF)
     machine.before_pass = interrupt_at(5)
     machine.idle()
     runs = [replay.seen for job in machine.passes[:4] for replay in job.replays]

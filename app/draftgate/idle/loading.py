@@ -77,13 +77,11 @@ class Loads:
         return host
 
     def make_way(self) -> None:
-        """Stop whatever would keep a request from the profile that serves. It never waits."""
-        model, serving = self._model, self._model.best_profile
-        if model.router.has_collapsed(serving):
-            serving = next((name for name, plan in model.plans.items() if plan.baseline), serving)
-        wanted = [host.backend for host in model.hosts.get(serving, ())]
-        is_at_hand = any(backend.state is State.READY for backend in wanted)
-        for backend in self._loaded.difference(wanted):
+        """Stop whatever would keep a request from the winner. It never waits."""
+        model = self._model
+        winners = [host.backend for host in model.hosts.get(model.best_profile, ())]
+        is_at_hand = any(backend.state is State.READY for backend in winners)
+        for backend in self._loaded.difference(winners):
             is_of_use = is_at_hand and not model.is_pinned_only(backend.name)
             if not is_of_use or backend.state is State.STARTING:
                 self._pool.residency.dismiss(backend)

@@ -66,8 +66,10 @@ class Router:
         best = _best(resident or quotes.all)
         winner = quotes.find(self._knowledge.winner(snapshot))
         if not resident:
-            first = self._first_to_load(winner, quotes.off, snapshot) if winner else None
-            return Choice(quotes, first or best, snapshot).decision(Reason.BEST)
+            # Until replays have chosen, an earlier run may have shown the command to be broken.
+            is_sound = winner and (snapshot.winner or not _is_broken(winner, quotes.off))
+            first = winner if winner and is_sound else best
+            return Choice(quotes, first, snapshot).decision(Reason.BEST)
         if winner and snapshot.winner and winner in resident and not winner.record.served:
             return Choice(quotes, winner, snapshot).decision(Reason.BEST)
         if swap := self._swaps.choose(quotes, best, snapshot):
@@ -75,16 +77,6 @@ class Router:
         if self._explore and best.record.served and (trial := self._explorer.choose(quotes, best)):
             return Choice(quotes, trial.quote, snapshot, trial).decision(Reason.EXPLORE)
         return Choice(quotes, best, snapshot).decision(Reason.BEST)
-
-    def _first_to_load(self, winner: Quote, off: Quote | None, snapshot: Snapshot) -> Quote | None:
-        if off and self.has_collapsed(winner.option.profile) and winner.steady > off.steady:
-            return off
-        # Until replays have chosen, an earlier run may have shown the command to be broken.
-        return winner if snapshot.winner or not _is_broken(winner, off) else None
-
-    def has_collapsed(self, winner: str) -> bool:
-        """Whether live requests have left it for `off`, and it has not served since."""
-        return winner == self._swaps.collapsed
 
     def begin(self, situation: Situation, decision: Decision) -> None:
         """The decision has been acted on."""

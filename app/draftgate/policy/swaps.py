@@ -20,7 +20,6 @@ MOST_DOUBLINGS = 20  # of the wait, which by then is years; this keeps it a fini
 class Swaps:
     def __init__(self, knowledge: Knowledge) -> None:
         self._knowledge = knowledge
-        self.collapsed: str | None = None  # a winner that was left for `off`, until it serves again
         self._loser: str | None = None  # the drafter that was measured last
         self._lost = 0.0  # seconds that it has lately lost against `off`
         self._pushed_out: str | None = None  # the latest winner that a live request has stopped
@@ -68,20 +67,16 @@ class Swaps:
 
     def begin(self, chosen: Quote, snapshot: Snapshot, *, forced: bool) -> None:
         """`forced` means by a pin, a rule or what the request requires, and not by a collapse."""
-        winner = self._knowledge.winner(snapshot)
-        if chosen.option.profile == winner:
-            self.collapsed = None
         if chosen.option.resident:
             return
-        lost, self._lost = self._lost, 0.0
+        lost, self._lost, winner = self._lost, 0.0, self._knowledge.winner(snapshot)
         stops_it = any(
             o.profile == winner and o.backend in chosen.option.evicts for o in snapshot.options
         )
         is_empty = not any(option.resident for option in snapshot.options)
-        passes_it_over = is_empty and winner not in (chosen.option.profile, self.collapsed)
+        passes_it_over = is_empty and chosen.option.profile != winner
         if not (stops_it or passes_it_over):
             return
-        self.collapsed = None if forced else winner
         self._least_cost = lost / PAYBACK
         cost = max(self.cost(chosen, snapshot), self._least_cost)
         has_lasted = self._back >= LASTED * FIRST_WAIT * 2**self._times * cost

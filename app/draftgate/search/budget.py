@@ -16,7 +16,6 @@ SECONDS_A_WAIT = 3.0  # each so many that a returning request would lose add one
 MOST_WAITS = 7.0  # times `idle_after`, unless the budget is too small for the work
 LONG_PAUSE = 7200.0  # seconds, after which the user has gone and work needs no budget
 BREAK = 1800.0  # seconds, after which work that may gain much needs none
-TRIES_FOR_A_FIRST_FIGURE = 2  # in a break, after the first request that had to wait
 
 ONLY_A_PAUSE = "`idle_after` has to pass with no request"
 
@@ -38,10 +37,9 @@ def _wait_for(task: Task, totals: GainState, idle_after: float, at_risk: float) 
     """`at_risk` is the seconds that a request would lose if it came at the worst moment."""
     budget = max(SHARE * totals.busy, UNNOTICED) - totals.idle_waits
     # One unlucky return can use up a new gateway's budget for days, before it has compared
-    # anything. So the few tasks that may gain much get another try, or two.
-    more_tries = 1 if totals.has_compared else TRIES_FOR_A_FIRST_FIGURE
-    has_a_try = task.may_gain_much and totals.held_up <= more_tries
-    longest = max(BREAK if has_a_try else LONG_PAUSE, idle_after)
+    # anything. So the few tasks that may gain much go on until a second request has waited.
+    has_second_try = task.may_gain_much and totals.held_up <= 1
+    longest = max(BREAK if has_second_try else LONG_PAUSE, idle_after)
     if budget < 0:
         missing = totals.idle_waits / SHARE - totals.busy
         return Wait(

@@ -4,10 +4,11 @@ from collections import deque
 from collections.abc import Collection
 from statistics import median
 
-from draftgate.search.requests import LATEST, Request, without_body
+from draftgate.search.requests import Request, without_body
 from draftgate.state.search import Kind
 
-EARLIER = 36  # requests that the latest are set against
+LATEST = 12  # requests that are set against those before them
+EARLIER = 36  # requests
 LONGEST_REST = 384  # requests
 PACE_CHANGE = 1.4  # times as fast or as slow; conversations differ by less
 

@@ -16,9 +16,9 @@ from random import Random
 from draftgate.search import proposals
 from draftgate.search.audit import Audit, Key
 from draftgate.search.candidates import OFF, Candidate, Source
-from draftgate.search.changes import Changes
+from draftgate.search.changes import LATEST, Changes
 from draftgate.search.jobs import AnswerCheck, Job, Step, Task
-from draftgate.search.requests import FEWEST, KEPT, LATEST, Recent, Request, draw, draw_first_look
+from draftgate.search.requests import FEWEST, KEPT, Recent, Request, draw, draw_first_look
 from draftgate.search.rounds import Limits, Round
 from draftgate.search.standings import LARGE_LEAD, LIKELY, Standings
 from draftgate.state.search import Comparison, Kind, SearchState
@@ -30,7 +30,7 @@ FRESH_SHARE = 0.1  # of the kept answers' tokens that must be new to a candidate
 PATIENCE = 3.0
 SLOWEST_READER = 10.0  # in prefill; no gain in decode is worth more
 SLOWEST_IN_AN_AUDIT = 30.0  # in prefill, since the verdict must know how slow a slow command is
-FIRST_LOOK_SHARE = 0.4  # of that patience in decode; a first look has to fit into a pause
+FIRST_LOOK_SHARE = 0.4  # of PATIENCE in decode, since a first look has to fit into a pause
 FAR_OUT = 1.2  # times the winner's decode speed, predicted for a length that may gain much
 MOST_FAILURES = 4  # comparisons in a row that taught nothing, before their candidate has to wait
 
@@ -360,10 +360,8 @@ class Planner:
         # Those times are the winner's, and it may be a slow reader itself.
         reading *= self.standings.winners_reading_time()
         reading = max(reading, SLOWEST_IN_AN_AUDIT) if is_audit else reading
-        limits = Limits(self.max_tokens, patience, patience * reading / PATIENCE)
-        if choosing and held_out:
-            # The early turns may have been served by a drafter that had collapsed.
-            limits = limits._replace(decode=FIRST_LOOK_SHARE * patience, pace=self.live.quick_pace)
+        writing = FIRST_LOOK_SHARE * patience if choosing and held_out else patience
+        limits = Limits(self.max_tokens, writing, patience * reading / PATIENCE)
         return Round(self._rounds, self.command, self._has_ngrams, limits, choosing, held_out)
 
     def _compare(

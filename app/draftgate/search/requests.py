@@ -1,6 +1,5 @@
 """Requests that can be replayed, and how a few are drawn for a round."""
 
-import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -13,7 +12,6 @@ from draftgate.state.search import Kind
 
 KEPT = 96  # requests whose bodies stay in memory
 WINDOW = 256  # requests that describe the traffic
-LATEST = 12  # requests that describe the traffic of the moment
 DEPTHS = (2048, 8192, 32_768)  # tokens; the edges of the bands of context
 SHORTEST_ANSWER = 8  # tokens; fewer have no speed to speak of
 LONG_ANSWER = 256  # tokens; a first look prefers answers that are no longer
@@ -97,12 +95,6 @@ class Recent:
     def reading(self) -> float:
         """Prompt tokens read for each token generated."""
         return sum([r.read for r in self.window]) / max(1, sum([r.answer for r in self.window]))
-
-    @property
-    def quick_pace(self) -> float:
-        """Seconds a token that a quarter of the latest answers have beaten."""
-        paces = [r.pace for r in self.window if r.answer >= SHORTEST_ANSWER and r.pace][-LATEST:]
-        return sorted(paces)[len(paces) // 4] if paces else math.inf
 
     @property
     def decode_over_prefill(self) -> float:

@@ -64,7 +64,6 @@ class Limits(NamedTuple):
     # Times as long as the quickest known:
     decode: float
     prefill: float
-    pace: float = math.inf  # seconds a token that count as known for every request
 
 
 class Round:
@@ -88,7 +87,7 @@ class Round:
         self._command, self._has_ngrams, self._limits = command, has_ngrams, limits
         self._before: Runs = {}  # the command's latest pass, which also opens the next comparison
         # The quickest known, for the time limits: seconds a token, and seconds a prompt token.
-        self._paces = [min(request.pace or math.inf, limits.pace) for request in requests]
+        self._paces = {place: r.pace or math.inf for place, r in enumerate(self.requests)}
         read = sum([request.read for request in requests if request.prefill_seconds])
         self._read_pace = sum([r.prefill_seconds for r in requests]) / max(1, read) or math.inf
 

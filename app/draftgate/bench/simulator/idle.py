@@ -94,8 +94,7 @@ class IdleWork:
                 self._settle(machine, open_)
         except _Arrival:
             self._publish(machine)
-            serving = OFF if self._router.has_collapsed(self._winner) else self._winner
-            machine.stop_all_but(*machine.profiles if machine.is_resident(serving) else ())
+            machine.stop_all_but(*machine.profiles if machine.is_resident(self._winner) else ())
 
     @property
     def _winner(self) -> str:
