@@ -10,7 +10,7 @@ from draftgate.policy.types import Observation, Snapshot
 
 COLLAPSE = 1.05  # times as long as `off` that a drafter may take, since that time is an estimate
 PAYBACK = 2.0  # times a swap's cost that must have been lost, since the way back costs as much
-PAYBACK_IF_REPEATED = 0.7  # the same, for a winner that is no better after its return
+SHARE_IF_REPEATED = 0.35  # of PAYBACK, for a winner that is no better after its return
 REPEATED = 0.15  # share of the time since its return that it has lost; noise loses less
 FIRST_WAIT = 20.0  # times a swap's cost, in seconds served; so failed returns cost a few per cent
 LASTED = 4.0  # times the next wait that a return must last, for the waits to start over
@@ -62,7 +62,7 @@ class Swaps:
         is_slower = off and not off.option.resident and best.steady > off.steady
         lost = self._lost if best.option.profile == self._loser else 0.0
         is_repeated = self._loser == self._pushed_out and lost >= REPEATED * self._back
-        payback = PAYBACK_IF_REPEATED if is_repeated else PAYBACK
+        payback = SHARE_IF_REPEATED * PAYBACK if is_repeated else PAYBACK
         return off if off and is_slower and lost >= payback * cost(off) > 0 else None
 
     def begin(self, chosen: Quote, snapshot: Snapshot, *, forced: bool) -> None:
